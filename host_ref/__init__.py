@@ -1,10 +1,11 @@
-"""The NumPy reference: the block-map rule, bit for bit as the GPU runs it, and sparse attention.
+"""The NumPy reference: the block-map rule bit for bit, sparse attention, `Budget` and `Within`.
 
 Arrays are `[batch, heads, tokens, dim]` and are trusted to be valid; `sparge` checks them.
 """
 
+from host_ref import budget
 from host_ref.attention import attention
 from host_ref.blockmap import blockmap
 from host_ref.lut import decode_lut, encode_lut
 
-__all__ = ["attention", "blockmap", "decode_lut", "encode_lut"]
+__all__ = ["attention", "blockmap", "budget", "decode_lut", "encode_lut"]

@@ -1,10 +1,20 @@
 """Attention over the kept blocks, one Q block at a time, in float32."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from host_ref.geometry import causal_offsets, visible_blocks
 from host_ref.lut import decode_lut
+
+
+class StandIns(NamedTuple):
+    """One more key for each K block, which no mask hides."""
+
+    keys: NDArray  # [batch, kv heads, nk, dim]
+    values: NDArray
+    bias: NDArray  # [batch, q heads, nq, nk], added to the logits; minus infinity hides one
 
 
 @np.errstate(all="ignore")  # NaN and infinity pass through, as on the GPU.
@@ -15,6 +25,7 @@ def attention(
     lut: NDArray | None = None,
     valid_block_num: NDArray | None = None,
     *,
+    stand_ins: StandIns | None = None,
     blkq: int = 128,
     blkk: int = 64,
     is_causal: bool = False,
@@ -44,20 +55,26 @@ def attention(
                         blocks = decode_lut(lut[row], valid_block_num[row], visible)
                     key_index = (blocks[:, None] * blkk + np.arange(blkk)).ravel()
                     key_index = key_index[key_index < sk]
-                    if key_index.size == 0:
+                    if key_index.size == 0 and stand_ins is None:
                         continue
                     rows = slice(q_block * blkq, min((q_block + 1) * blkq, sq))
                     queries = q[b, h, rows].astype(np.float32) * np.float32(scale)
                     logits = queries @ _gather(keys, key_index).T
                     if offset is not None:
                         _mask_future(logits, rows.start + offset, key_index)
-                    out[b, h, rows], lse[b, h, rows] = _weigh(logits, _gather(values, key_index))
+                    seen = _gather(values, key_index)
+                    if stand_ins is not None:
+                        more = queries @ stand_ins.keys[b, kv_head].T
+                        more += stand_ins.bias[b, h, q_block]
+                        logits = np.concatenate([logits, more], axis=1)
+                        seen = np.concatenate([seen, stand_ins.values[b, kv_head]])
+                    out[b, h, rows], lse[b, h, rows] = _weigh(logits, seen)
     return out, lse
 
 
 def _gather(x: NDArray, index: NDArray) -> NDArray:
     """`x[index]`, with no copy where the rows are neighbours."""
-    if (np.diff(index) == 1).all():
+    if index.size and (np.diff(index) == 1).all():
         return x[index[0] : index[-1] + 1]
     return x.take(index, axis=0)
 

@@ -1,9 +1,19 @@
 """The block-map rule, as `docs/block-map.md` states it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from host_ref.geometry import causal_offsets, count_blocks, first_diagonal_block, visible_blocks
+from host_ref.geometry import (
+    Range,
+    any_in_block,
+    causal_offsets,
+    count_blocks,
+    dense_tokens,
+    first_diagonal_block,
+    visible_blocks,
+)
 from host_ref.pooling import mean_key, pool
 from host_ref.selection import choose, scores
 
@@ -25,6 +35,7 @@ def blockmap(
     q_offset: ArrayLike = 0,
     attention_sink: bool = False,
     smooth_k: bool = False,
+    dense_ranges: Sequence[Range] = (),
     scale: float | None = None,
 ) -> NDArray:
     """The uint8 `[batch, q heads, nq, nk]` map of the blocks to compute.
@@ -45,11 +56,13 @@ def blockmap(
 
     kept = np.empty((batch, q_heads, nq, nk), np.uint8)
     column = np.arange(nk)
+    dense_rows = any_in_block(dense_tokens(dense_ranges, sq), blkq)
+    dense_columns = any_in_block(dense_tokens(dense_ranges, sk), blkk)
     step = max(1, SCORES_AT_ONCE // nk)
     for b, offset in enumerate(causal_offsets(batch, is_causal, q_offset)):
         n_visible = visible_blocks(sq, sk, blkq, blkk, offset)
         visible = column < n_visible[:, None]
-        always = np.broadcast_to(attention_sink & (column == 0), (nq, nk))
+        always = dense_rows[:, None] | dense_columns | attention_sink & (column == 0)
         if offset is not None:
             always = always | (column >= first_diagonal_block(sq, sk, blkq, blkk, offset)[:, None])
 

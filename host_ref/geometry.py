@@ -1,12 +1,32 @@
 """Which K blocks each Q block can see."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+Range = tuple[int, int | None]  # The start and stop of a slice of tokens
 
 
 def count_blocks(length: int, block_rows: int) -> int:
     """The number of blocks that cover `length` rows. The last may be short."""
     return -(-length // block_rows)
+
+
+def block_sizes(tokens: int, block_rows: int) -> NDArray:
+    return np.minimum(tokens - np.arange(0, tokens, block_rows), block_rows)
+
+
+def dense_tokens(ranges: Sequence[Range], tokens: int) -> NDArray:
+    """Whether each token lies in one of the ranges."""
+    dense = np.zeros(tokens, bool)
+    for start, stop in ranges:
+        dense[start:stop] = True
+    return dense
+
+
+def any_in_block(flags: NDArray, block_rows: int) -> NDArray:
+    return np.logical_or.reduceat(flags, np.arange(0, len(flags), block_rows))
 
 
 def visible_blocks(sq: int, sk: int, blkq: int, blkk: int, q_offset: int | None) -> NDArray:

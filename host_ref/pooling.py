@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from host_ref.geometry import count_blocks
+from host_ref.geometry import block_sizes, count_blocks
 
 CHUNK = 8  # Neighbouring elements of a row that one lane reads.
 ROW_LANES = 8  # Lanes that share a row.
@@ -24,7 +24,7 @@ class Pooled(NamedTuple):
 def pool(x: NDArray, block_rows: int) -> Pooled:
     """Pool one head's float32 `[tokens, dim]` rows."""
     tokens, dim = x.shape
-    sizes = _block_sizes(tokens, block_rows).astype(np.float32)
+    sizes = block_sizes(tokens, block_rows).astype(np.float32)
     width = count_blocks(dim, CHUNK * ROW_LANES) * CHUNK * ROW_LANES
     padded = np.zeros((len(sizes) * block_rows, width), np.float32)
     padded[:tokens, :dim] = x
@@ -38,13 +38,9 @@ def pool(x: NDArray, block_rows: int) -> Pooled:
 def mean_key(k: NDArray, blkk: int) -> NDArray:
     """One head's mean key, as the float64 weighted mean of its pooled rows."""
     tokens, dim = k.shape
-    sums = pool(k, blkk).rows.astype(np.float64) * _block_sizes(tokens, blkk)[:, None]
+    sums = pool(k, blkk).rows.astype(np.float64) * block_sizes(tokens, blkk)[:, None]
     sums = np.concatenate([sums, np.zeros((-len(sums) % PARTIAL_SUMS, dim))])
     return (_sum_rows(sums) / tokens).astype(np.float32)
-
-
-def _block_sizes(tokens: int, block_rows: int) -> NDArray:
-    return np.minimum(tokens - np.arange(0, tokens, block_rows), block_rows)
 
 
 def _sum_in_order(x: NDArray, axis: int) -> NDArray:

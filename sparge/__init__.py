@@ -1,17 +1,22 @@
 """Block-sparse attention: predict the blocks that matter, and compute only those."""
 
 from sparge.api import attention, blockmap
-from sparge.block_map import AttentionStats, BlockMap
+from sparge.block_map import AttentionStats, BlockMap, Selection
 from sparge.errors import OutOfMemoryError, SlowPathWarning
-from sparge.selectors import MeanSim
+from sparge.order import TokenOrder
+from sparge.selectors import Budget, MeanSim, Within
 
 __version__ = "0.1.0"
 __all__ = [
     "AttentionStats",
     "BlockMap",
+    "Budget",
     "MeanSim",
     "OutOfMemoryError",
+    "Selection",
     "SlowPathWarning",
+    "TokenOrder",
+    "Within",
     "attention",
     "blockmap",
 ]

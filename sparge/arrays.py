@@ -82,3 +82,12 @@ def from_numpy(x: NDArray, place: Place) -> Array:
     if x.dtype.name == "bfloat16":
         return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16).to(place)
     return torch.from_numpy(x).to(place)
+
+
+def moved(x: Array, device: Any) -> Array:
+    """As a tensor on a torch device, or with `None` as a NumPy array."""
+    if device is not None:
+        import torch
+
+        device = torch.device(device)
+    return from_numpy(to_numpy(x), device)

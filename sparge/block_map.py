@@ -1,17 +1,20 @@
-"""`BlockMap` and `AttentionStats`: the results that describe blocks."""
+"""`BlockMap`, `Selection` and `AttentionStats`: the results that describe blocks."""
 
 import sys
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from sparge.arrays import Array, dtype_name, from_numpy, is_tensor, place_of, to_numpy
+from host_ref.budget.blocks import BLKK, BLKQ
+from sparge.arrays import Array, dtype_name, is_tensor, moved, place_of
 from sparge.density import CausalMask, density
 from sparge.memory import require_host_memory
 from sparge.options import as_block_size
+from sparge.order import TokenOrder
 from sparge.problem import Blocks
 from sparge.routing import operations_for
+from sparge.selectors import check_order
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +35,7 @@ class BlockMap(Blocks):
     @property
     def density(self) -> float:
         """Kept blocks over visible blocks. Reading it waits for the device."""
-        return density(self, self._mask)
+        return density(self.block_map, self.blkq, self.blkk, self._mask)
 
     @classmethod
     def from_mask(cls, mask: Array, *, blkq: int, blkk: int) -> "BlockMap":
@@ -66,22 +69,58 @@ class BlockMap(Blocks):
 
     def to(self, device: Any) -> "BlockMap":
         """This map as tensors on a torch device, or with `None` as NumPy arrays."""
-        if device is not None:
-            import torch
-
-            device = torch.device(device)
         names = "block_map", "lut", "valid_block_num"
-        return replace(self, **{x: from_numpy(to_numpy(getattr(self, x)), device) for x in names})
+        return replace(self, **{x: moved(getattr(self, x), device) for x in names})
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """What `Budget` or `Within` chose, from `stats.blocks`. Pass it as `blocks` to use it again.
+
+    Attributes:
+        block_map: uint8 `[B, Hq, nq, nk]`, 1 for a kept block of the ordered tokens.
+        order: Their order, or `None` for the caller's own.
+    """
+
+    block_map: Array
+    order: TokenOrder | None = None
+    _mask: CausalMask | None = field(default=None, repr=False)
+    blkq: ClassVar[int] = BLKQ
+    blkk: ClassVar[int] = BLKK
+
+    def __post_init__(self) -> None:
+        place_of("block_map", self.block_map)
+        if (dtype := dtype_name(self.block_map.dtype)) != "uint8":
+            raise TypeError(f"block_map is {dtype}, but must be uint8. Cast it.")
+        check_order(self.order)
+
+    @property
+    def density(self) -> float:
+        """Kept blocks over visible blocks. Reading it waits for the device."""
+        return density(self.block_map, self.blkq, self.blkk, self._mask)
+
+    def to(self, device: Any) -> "Selection":
+        """This selection as tensors on a torch device, or with `None` as NumPy arrays."""
+        order = self.order and self.order.to(device)
+        return Selection(moved(self.block_map, device), order, self._mask)
 
 
 @dataclass(frozen=True, eq=False)
 class AttentionStats:
-    """What a call to `attention` computed."""
+    """What a call to `attention` computed.
 
-    _blocks: Blocks | None = field(repr=False)
-    _mask: CausalMask | None = field(repr=False)
+    Attributes:
+        blocks: What to pass as `blocks` for the same choice again.
+    """
+
+    blocks: BlockMap | Selection | None = field(repr=False)
 
     @property
     def density(self) -> float:
         """Computed blocks over visible blocks. Reading it waits for the device."""
-        return 1.0 if self._blocks is None else density(self._blocks, self._mask)
+        return 1.0 if self.blocks is None else self.blocks.density
+
+    @property
+    def order(self) -> TokenOrder | None:
+        """For a later `Budget` or `Within`. `None` where the tokens kept their order."""
+        return self.blocks.order if isinstance(self.blocks, Selection) else None

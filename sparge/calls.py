@@ -1,17 +1,30 @@
 """The operations when they run at once: check the arguments, then hand over to a back end.
 
-`sparge.integrations.torch_ops` has the same three functions for torch to trace.
+`sparge.integrations.torch_ops` has the same functions for torch to trace.
 """
 
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from sparge.arrays import Array, describe_place, dtype_name, native_backend, place_of
+import numpy as np
+
+from host_ref.budget.blocks import BLKK, BLKQ
+from sparge.arrays import (
+    Array,
+    Place,
+    describe_place,
+    dtype_name,
+    is_gpu,
+    native_backend,
+    place_of,
+    to_numpy,
+)
 from sparge.backends import gpu, host
 from sparge.options import Series, as_block_size, check_series_fits
+from sparge.order import TokenOrder
 from sparge.problem import Blocks, MapArrays, Problem, describe
-from sparge.selectors import THRESHOLDS, MeanSim
+from sparge.selectors import THRESHOLDS, BudgetRequest, BudgetResults, MeanSim
 
 
 class Options(NamedTuple):
@@ -48,6 +61,24 @@ def attention(
     return backend.attention(problem, operands, blocks, options.q_offset, want_lse, want_blocks)
 
 
+def budget_attention(
+    operands: Sequence[Array],
+    request: BudgetRequest,
+    options: Options,
+    want_lse: bool,
+    want_blocks: bool,
+) -> BudgetResults:
+    problem = _describe(operands, None, options)
+    if request.order is not None:
+        _check_order_fits(request.order, problem)
+    if request.block_map is not None:
+        _check_reused("The selection", request.block_map, problem.map_shape(BLKQ, BLKK), problem)
+    backend = host if problem.backend == "host" else gpu
+    return backend.budget_attention(
+        problem, operands, request, options.q_offset, want_lse, want_blocks
+    )
+
+
 def _describe(
     operands: Sequence[Array], blocks: Blocks | MeanSim | None, options: Options
 ) -> Problem:
@@ -81,12 +112,7 @@ def _check_map_arrays(problem: Problem, blkq: int, blkk: int, *arrays: tuple[Any
     as_block_size("blkq", blkq)
     as_block_size("blkk", blkk)
     for _, dtype, place in arrays:
-        # On the host a map may be of either kind.
-        if place != problem.place and {*map(native_backend, (place, problem.place))} != {"host"}:
-            raise ValueError(
-                f"The block map is {describe_place(place)}, but q is "
-                f"{describe_place(problem.place)}. Move it there once with blocks.to(device)."
-            )
+        _check_place("The block map", place, problem)
         if dtype_name(dtype) != "int32":
             raise TypeError(f"A block map's LUT and counts must be int32, not {dtype_name(dtype)}.")
     shape, counts_shape = (tuple(shape) for shape, _, _ in arrays)
@@ -100,4 +126,35 @@ def _check_map_arrays(problem: Problem, blkq: int, blkk: int, *arrays: tuple[Any
     if counts_shape != shape[:3]:
         raise ValueError(
             f"valid_block_num has shape {list(counts_shape)}, but the LUT needs {list(shape[:3])}."
+        )
+
+
+def _check_order_fits(order: TokenOrder, problem: Problem) -> None:
+    if problem.is_causal:
+        raise ValueError("Under a causal mask tokens keep their order. Leave the order out.")
+    for name, x, shape in zip("qk", (order.q, order.k), problem.order_shapes, strict=True):
+        _check_reused(f"The order of {name}", x, shape, problem)
+        # On a GPU this would wait. There a damaged order reads nothing outside the tensors.
+        if not is_gpu(problem.place) and (np.sort(to_numpy(x)) != np.arange(shape[2])).any():
+            raise ValueError(
+                f"The order of {name} must list each token from 0 to {shape[2] - 1} once in each "
+                "head, but does not."
+            )
+
+
+def _check_reused(what: str, x: Array, shape: tuple[int, ...], problem: Problem) -> None:
+    _check_place(what, place_of(what, x), problem)
+    if tuple(x.shape) != shape:
+        raise ValueError(
+            f"{what} has shape {list(x.shape)}, but these tensors need {list(shape)}. "
+            "Take it from a call with the same batch, heads and lengths."
+        )
+
+
+def _check_place(what: str, place: Place, problem: Problem) -> None:
+    """On the host, arrays may be of either kind."""
+    if place != problem.place and {*map(native_backend, (place, problem.place))} != {"host"}:
+        raise ValueError(
+            f"{what} is {describe_place(place)}, but q is {describe_place(problem.place)}. "
+            "Move it there once with its .to(device)."
         )

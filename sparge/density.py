@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from host_ref.geometry import visible_blocks
-from sparge.arrays import to_numpy
+from sparge.arrays import Array, to_numpy
 from sparge.backends.host import host_offsets
 from sparge.options import Series
-from sparge.problem import Blocks
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,13 +17,13 @@ class CausalMask:
     q_offset: Series
 
 
-def density(blocks: Blocks, mask: CausalMask | None) -> float:
+def density(block_map: Array, blkq: int, blkk: int, mask: CausalMask | None) -> float:
     """Waits for the device. With no visible block at all, the density is 0."""
-    kept = to_numpy(blocks.block_map)
+    kept = to_numpy(block_map)
     if mask is None:
         return int(np.count_nonzero(kept)) / kept.size
     offsets = np.atleast_1d(host_offsets(mask.q_offset))
-    counts = [visible_blocks(mask.sq, mask.sk, blocks.blkq, blocks.blkk, x) for x in offsets]
+    counts = [visible_blocks(mask.sq, mask.sk, blkq, blkk, x) for x in offsets]
     visible = np.arange(kept.shape[-1]) < np.array(counts)[:, None, :, None]
     kept, visible = np.broadcast_arrays(kept, visible)
     return int(np.count_nonzero(kept & visible)) / max(int(np.count_nonzero(visible)), 1)

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from host_ref.geometry import Range
 from sparge.arrays import Place, describe_place, dtype_name, is_compiling, is_gpu, is_tensor
 
 # One number, or one for each head or sequence: a tuple, or a GPU tensor that is read there.
 Series = Any
 BLOCK_SIZES = (64, 128)
+DenseRanges = tuple[Range, ...]
+MAX_RANGES = 32  # As in params.h
 
 
 def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
@@ -91,3 +94,38 @@ def as_q_offset(value: Any, is_causal: bool) -> Series:
     if not is_causal:
         raise ValueError("q_offset moves the causal mask, so it needs is_causal=True.")
     return series
+
+
+def as_dense_ranges(value: Any) -> DenseRanges:
+    """From pairs, slices or ranges."""
+    if not isinstance(value, (list, tuple)):
+        raise TypeError(
+            f"dense_ranges must be a list of (start, stop) pairs, not {type(value).__name__}. "
+            "The last 226 tokens are [(-226, None)]."
+        )
+    if len(value) > MAX_RANGES:
+        raise ValueError(
+            f"dense_ranges has {len(value)} ranges, but the limit is {MAX_RANGES}. Join some."
+        )
+    return tuple(_as_range(item) for item in value)
+
+
+def _as_range(item: Any) -> Range:
+    bounds = item
+    if isinstance(item, (slice, range)) and item.step in (None, 1):
+        bounds = item.start, item.stop
+    if (
+        not isinstance(bounds, (list, tuple))
+        or len(bounds) != 2
+        or not all(x is None or (isinstance(x, Integral) and type(x) is not bool) for x in bounds)
+    ):
+        raise TypeError(
+            f"dense_ranges holds {item!r}, but each item must be a (start, stop) pair of integers "
+            "or None, with no step. The last 226 tokens are [(-226, None)]."
+        )
+    start, stop = int(bounds[0] or 0), None if bounds[1] is None else int(bounds[1])
+    if stop is not None and (stop == 0 or ((start < 0) == (stop < 0) and stop <= start)):
+        raise ValueError(
+            f"dense_ranges holds {item!r}, which is empty. A stop of None means the end."
+        )
+    return start, stop

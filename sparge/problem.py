@@ -62,6 +62,11 @@ class Problem:
     backend: str  # Never "auto"
     in_place: tuple[bool, ...]  # For q, k and v: whether a GPU kernel can read it as it lies.
     strides: tuple[Strides, ...]  # Theirs if so, and otherwise those of a packed copy.
+    stand_ins: bool = False  # Whether the blocks of K and V are followed by their means
+
+    @property
+    def order_shapes(self) -> tuple[tuple[int, int, int], ...]:
+        return (self.batch, self.q_heads, self.sq), (self.batch, self.kv_heads, self.sk)
 
     @property
     def out_shape(self) -> tuple[int, ...]:

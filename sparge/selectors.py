@@ -1,11 +1,21 @@
 """Selectors: rules that choose the blocks within a call to `attention`."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, fields
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from sparge.arrays import is_compiling
-from sparge.options import Series, as_block_size, as_flag, as_real, as_series
+from sparge.arrays import Array, is_compiling
+from sparge.options import (
+    DenseRanges,
+    Series,
+    as_block_size,
+    as_dense_ranges,
+    as_flag,
+    as_real,
+    as_series,
+)
+from sparge.order import TokenOrder
 
 THRESHOLDS = ("simthreshd1", "cdfthreshd", "topk")
 
@@ -24,6 +34,8 @@ class MeanSim:
         blkq, blkk: The rows in a block of Q and of K, each 64 or 128.
         attention_sink: Always keep K block 0.
         smooth_k: Subtract each head's mean key before pooling K.
+        dense_ranges: `(start, stop)` pairs, read as slices of the queries and of the keys. These
+            queries see every key, and every query sees these keys.
     """
 
     simthreshd1: Series = None
@@ -33,6 +45,7 @@ class MeanSim:
     blkk: int = 64
     attention_sink: bool = False
     smooth_k: bool = False
+    dense_ranges: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
         store = object.__setattr__
@@ -43,15 +56,92 @@ class MeanSim:
         store(self, "blkk", as_block_size("blkk", self.blkk))
         store(self, "attention_sink", as_flag("attention_sink", self.attention_sink))
         store(self, "smooth_k", as_flag("smooth_k", self.smooth_k))
+        store(self, "dense_ranges", as_dense_ranges(self.dense_ranges))
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The least error for a share of the blocks. A skipped block's means stand in for it.
+
+    Attributes:
+        density: Above 0 and up to 1: the share of each head's visible blocks to compute. Blocks
+            that must be kept count toward it, and are kept even beyond it.
+        dense_ranges: As for `MeanSim`.
+        order: An earlier call's `stats.order`, which spares finding one.
+    """
+
+    density: float = 0.25
+    _: KW_ONLY
+    dense_ranges: Sequence[Any] = ()
+    order: TokenOrder | None = None
+
+    def __post_init__(self) -> None:
+        _check_fields(self, "density", "a share above 0 and up to 1, such as 0.25")
+
+
+@dataclass(frozen=True)
+class Within:
+    """As `Budget`, with the least density for about this error. An estimate, not a guarantee.
+
+    Attributes:
+        rel_l1: Above 0 and up to 1: `sum |out - exact| / sum |exact|` over each sequence.
+        dense_ranges: As for `MeanSim`.
+        order: An earlier call's `stats.order`, which spares finding one.
+    """
+
+    rel_l1: float = 0.05
+    _: KW_ONLY
+    dense_ranges: Sequence[Any] = ()
+    order: TokenOrder | None = None
+
+    def __post_init__(self) -> None:
+        cure = "an error above 0 and up to 1, such as 0.05. For exact attention pass blocks=None"
+        _check_fields(self, "rel_l1", cure)
+
+
+def _check_fields(selector: Budget | Within, name: str, needed: str) -> None:
+    goal = as_real(name, getattr(selector, name))
+    if not 0 < goal <= 1:
+        raise ValueError(f"{name} is {goal}, but must be {needed}.")
+    check_order(selector.order)
+    object.__setattr__(selector, name, goal)
+    object.__setattr__(selector, "dense_ranges", as_dense_ranges(selector.dense_ranges))
+
+
+def check_order(order: Any) -> None:
+    if order is not None and not isinstance(order, TokenOrder):
+        raise TypeError(
+            f"order must be a TokenOrder or None, not {type(order).__name__}. "
+            "Pass the stats.order of a call with return_stats=True."
+        )
+
+
+Aim = Literal["density", "rel_l1", "block_map"]
+
+
+class BudgetRequest(NamedTuple):
+    """A `Budget`, a `Within` or a `Selection`, as the back ends take it."""
+
+    aim: Aim
+    goal: float = 0.0  # The density or the error
+    dense_ranges: DenseRanges = ()
+    order: TokenOrder | None = None
+    block_map: Array | None = None
+
+
+# The output, the LSE, the map and the order. What is not wanted may be None.
+BudgetResults = tuple[Array, Array | None, Array | None, TokenOrder | None]
 
 
 _FIELDS = [field.name for field in fields(MeanSim)]
+NO_RANGES = ()
 _PLAIN = {type(None), bool, int, float}
 
 
 def mean_sim(*values: Any) -> MeanSim:
     """The `MeanSim` with these fields in order. Plain numbers are checked only the first time."""
-    if is_compiling() or not _PLAIN.issuperset(map(type, values)):
+    *others, dense_ranges = values
+    if is_compiling() or not _PLAIN.issuperset(map(type, others)) or dense_ranges is not NO_RANGES:
         return _build(*values)
     return _build_once(*values)
 

@@ -31,9 +31,10 @@ class MainLoop {
 
   DEVICE void run() {
     load_q();
-    const Head keys(in_.k, row_.batch, row_.kv_head(g_), g_.sk, in_.dim);
-    const Head values(in_.v, row_.batch, row_.kv_head(g_), g_.sk, p_.v_dim);
-    TileWalk<1, KEYS> walk(p_, row_);
+    const int tokens = count_keys<Config::STAND_INS>(g_);
+    const Head keys(in_.k, row_.batch, row_.kv_head(g_), tokens, in_.dim);
+    const Head values(in_.v, row_.batch, row_.kv_head(g_), tokens, p_.v_dim);
+    TileWalk<Config::STAND_INS, 1, KEYS> walk(p_, row_);
     Tile<1> tile = walk.next(g_), next = walk.next(g_);
     K k(keys, part(keys, tile));
     V v(values, part(values, tile));
@@ -48,6 +49,9 @@ class MainLoop {
       multiply_keys(scores, v, part(values, next));
       logits_.transform(scores);
       if (tile.flags & NEEDS_MASK) mask<Layout>(scores, tile, g_.sk);
+      if (Config::STAND_INS && (tile.flags & OF_MEANS))
+        add_log_weights<Layout>(scores, log_weights_of(p_, map_row(p_, row_), tile),
+                                logits_.scale_left());
       softmax_.follow_maxima(scores, offset_);
       offset_[0] -= WEIGHT_EXPONENT;
       if (softmax_.must_rescale()) rescale_output();
@@ -146,7 +150,8 @@ class MainLoop {
     const auto totals = softmax_.finish();
     const int query = row_.first_query(g_) + Layout::query(0);
     if (query >= g_.sq) return;
-    u16* const to = token_address(p_.out, row_.batch, row_.head, query) + V::first_column();
+    const int token = output_token<Config::STAND_INS>(p_, row_, query);
+    u16* const to = token_address(p_.out, row_.batch, row_.head, token) + V::first_column();
     UNROLL for (int panel = 0; panel < Config::V_DIM; panel += PANEL)
       UNROLL for (int column = panel; column < panel + PANEL / 2; column += CELL) {
         const auto value = [&](int i) {
@@ -157,9 +162,9 @@ class MainLoop {
           cell[i / 2] = pack<ELEMENT>(value(i), value(i + 1));
         if (column < p_.v_dim - V::first_column()) *reinterpret_cast<Cell*>(to + column) = cell;
       }
-    const float lse = totals.lse[0] - WEIGHT_EXPONENT * Softmax::LN_2;
+    const float lse = totals.lse[0] - WEIGHT_EXPONENT * LN_2;
     if (p_.lse && mma_half() == 0)
-      p_.lse[i64(row_.batch * g_.q_heads + row_.head) * g_.sq + query] = lse;
+      p_.lse[i64(row_.batch * g_.q_heads + row_.head) * g_.sq + token] = lse;
   }
 
   const CdnaOperands& in_;

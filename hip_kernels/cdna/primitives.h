@@ -5,6 +5,7 @@
 #define SHARED __attribute__((shared))
 #define KERNEL(THREADS) \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(THREADS, THREADS))) void
+#define LONE_KERNEL KERNEL  // For a workgroup that may take all the registers of a compute unit
 
 namespace sparge {
 
@@ -37,6 +38,9 @@ DEVICE u32 sum_lanes(u32 x) {
 // Both give a scalar register, so that what follows from it costs no vector instructions.
 DEVICE u32 read_lane(u32 x, int lane) { return __builtin_amdgcn_readlane(x, lane); }
 DEVICE u32 uniform(u32 x) { return __builtin_amdgcn_readfirstlane(x); }  // Where all lanes agree
+
+// `sum` plus the products of four pairs of signed bytes.
+DEVICE int dot_bytes(u32 a, u32 b, int sum) { return __builtin_amdgcn_sdot4(a, b, sum, false); }
 
 DEVICE void memcpy(void* to, const void* from, u64 bytes) { __builtin_memcpy(to, from, bytes); }
 DEVICE float bits_to_float(u32 bits) { return __builtin_bit_cast(float, bits); }

@@ -12,6 +12,11 @@ DEVICE u16* token_address(const Tensor& x, int batch, int head, int token) {
   return x.data + batch * x.batch_stride + head * x.head_stride + token * x.token_stride;
 }
 
+// The token at a position of an order, or of none. A damaged order leads nowhere outside the head.
+DEVICE int token_at(const int* order, int position, int tokens) {
+  return order ? lesser<u32>(order[position], tokens - 1) : position;
+}
+
 DEVICE int count_rows(const Geometry& g) { return g.batch * g.q_heads * g.nq; }
 
 // One Q block of one head.

@@ -28,9 +28,18 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
   DEVICE const T& operator[](int i) const { return items[i]; }
 };
 
+constexpr int CHUNK = 8;  // Neighbouring 16-bit elements that a lane reads at once
+using Chunk = Vector<u32, CHUNK / 2>;
+
+constexpr float LOG2_E = 1.442695041f, LN_2 = 0.6931471806f;
+
 template <class T> DEVICE T lesser(T a, T b) { return b < a ? b : a; }
 template <class T> DEVICE T greater(T a, T b) { return b > a ? b : a; }
 template <class T> DEVICE T clamp(T x, T low, T high) { return lesser(greater(x, low), high); }
+DEVICE float confine(float x, float low, float high) {  // A NaN becomes `low`.
+  return -max_number(-max_number(x, low), -high);
+}
+DEVICE float magnitude(float x) { return max_number(x, -x); }
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE float minus_infinity() { return bits_to_float(0xff800000u); }
 

@@ -6,7 +6,6 @@
 
 namespace sparge {
 
-constexpr int CHUNK = 8;         // Neighbouring elements that a lane reads: 16 bytes
 constexpr int ROW_LANES = 8;     // Lanes that share a row
 constexpr int PARTIAL_SUMS = 8;  // Interleaved partial sums over rows, or over blocks
 constexpr int POOL_THREADS = ROW_LANES * PARTIAL_SUMS;
@@ -73,15 +72,20 @@ struct RowShare {
 template <class Config>
 struct PackedShare {
   using Share = RowShare<Config::DIM>;
-  Vector<u32, CHUNK / 2> chunks[Share::CHUNKS];
+  Chunk chunks[Share::CHUNKS];
 
   // Columns from `dim` on are zeros, and are not read.
   DEVICE static PackedShare load(const u16* row, int dim) {
     PackedShare x = {};
     UNROLL for (int c = 0; c < Share::CHUNKS; ++c)
       if (Share::column(c) < dim)
-        x.chunks[c] = *reinterpret_cast<const Vector<u32, CHUNK / 2>*>(row + Share::column(c));
+        x.chunks[c] = *reinterpret_cast<const Chunk*>(row + Share::column(c));
     return x;
+  }
+
+  DEVICE void store(u16* row, int dim) const {
+    UNROLL for (int c = 0; c < Share::CHUNKS; ++c)
+      if (Share::column(c) < dim) *reinterpret_cast<Chunk*>(row + Share::column(c)) = chunks[c];
   }
 
   DEVICE Share to_float() const {

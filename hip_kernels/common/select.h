@@ -2,6 +2,7 @@
 // searches for the score at which to cut, so a row may have any length.
 #pragma once
 #include "common/lut.h"
+#include "common/ranges.h"
 #include "common/score.h"
 
 namespace sparge {
@@ -160,7 +161,8 @@ DEVICE void select_row(const BlockMapParams& p, int index, Candidate* cache) {
   if (simthreshd1 != simthreshd1) simthreshd1 = topk > 0 ? minus_infinity() : CDF_SIMILARITY;
 
   // A row without candidates keeps every visible block.
-  const bool selects = p.pooled_q.similarity[index] > simthreshd1 && (topk > 0 || cdf < 1);
+  const bool selects = p.pooled_q.similarity[index] > simthreshd1 && (topk > 0 || cdf < 1) &&
+                       !is_dense(p.dense[0], row.q_block, g.blkq);
   const int count = selects ? visible : 0;
   const float* similarity =
       p.pooled_k.similarity + i64(row.batch * g.kv_heads + row.kv_head(g)) * g.nk;
@@ -178,7 +180,8 @@ DEVICE void select_row(const BlockMapParams& p, int index, Candidate* cache) {
     const int block = first + lane_index();
     const u32 key = candidates.own_key(first);
     const bool chosen = cut.chooses(key, block);
-    const bool always = key == 0 || block >= diagonal || block == sink;
+    const bool dense = is_dense(p.dense[1], block, g.blkk);
+    const bool always = key == 0 || block >= diagonal || block == sink || dense;
     const bool kept = block < visible && (chosen || always);
     if (block < g.nk) block_map[block] = kept;
     return kept;

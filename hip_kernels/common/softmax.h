@@ -35,7 +35,6 @@ class OnlineSoftmax {
   static constexpr int ROWS = Layout::ROWS;
 
  public:
-  static constexpr float LOG2_E = 1.442695041f, LN_2 = 0.6931471806f;
   static constexpr float HEADROOM = 8;  // Weights stay below 2**8, well within fp16.
   // Past this, rounding the scaled reference would shift the weights, so it is subtracted first.
   static constexpr float HUGE_EXPONENT = 4096;
@@ -105,7 +104,7 @@ class OnlineSoftmax {
     }
   }
 
-  DEVICE static bool is_huge(float offset) { return max_number(offset, -offset) > HUGE_EXPONENT; }
+  DEVICE static bool is_huge(float offset) { return magnitude(offset) > HUGE_EXPONENT; }
 
   DEVICE bool is_stale(float top, float offset) const {
     return fused_multiply_add(top, to_exponent_, -offset) > HEADROOM || is_huge(offset);

@@ -28,10 +28,10 @@ struct Min {
   template <class T> DEVICE T operator()(T a, T b) const { return lesser(a, b); }
 };
 
-// Combines each run of LANES neighbouring lanes in pairs, nearest first. All get the result.
-template <class Op, int LANES = WAVE, class T>
+// Combines each LANES lanes that lie STRIDE apart, in pairs, nearest first. All get the result.
+template <class Op, int LANES = WAVE, int STRIDE = 1, class T>
 DEVICE T reduce(T x) {
-  UNROLL for (int mask = 1; mask < LANES; mask *= 2) x = Op{}(x, exchange(x, mask));
+  UNROLL for (int mask = 1; mask < LANES; mask *= 2) x = Op{}(x, exchange(x, mask * STRIDE));
   return x;
 }
 

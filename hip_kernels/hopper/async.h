@@ -53,6 +53,14 @@ DEVICE void load_box(u32 to, const TensorMap& from, int batch, int head, int tok
       "r"(head), "r"(batch), "r"(shared_address(&done)) : "memory");
 }
 
+// Copies a multiple of 16 bytes, and makes the barrier expect them. An arrival must follow.
+DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& done) {
+  asm volatile(
+      "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;\n"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)) : "memory");
+}
+
 DEVICE void wait_at_named_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

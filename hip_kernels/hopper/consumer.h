@@ -108,7 +108,7 @@ class Consumer {
   }
 
   DEVICE void close_row(int row) {
-    store_output<ELEMENT>(p_, row, out_, totals_);
+    store_output<Config>(p_, row, out_, totals_);
     clear_output();
   }
 
@@ -147,9 +147,16 @@ class Consumer {
 
   // Frees what the finished scores were made from, and turns them into softmax weights.
   DEVICE void weigh(Scores& scores, int k, const KvTile& tile) {
-    pipeline_.slots[k].release();
+    const bool of_means = Config::STAND_INS && has(tile, OF_MEANS);
+    if (!of_means) pipeline_.slots[k].release();
     if (has(tile, Config::Q_IN_REGISTERS ? FIRST_OF_ROW : LAST_OF_ROW)) pipeline_.q.release();
     logits_.transform(scores);
+    if constexpr (Config::STAND_INS) {
+      if (of_means) {
+        add_log_weights<Layout>(scores, pipeline_.log_weights[k], logits_.scale_left());
+        pipeline_.slots[k].release();
+      }
+    }
     if (has(tile, NEEDS_MASK)) mask<Layout>(scores, tile, p_.geometry.sk);
     softmax_.update(scores);
     pin(scores);

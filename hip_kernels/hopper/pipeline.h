@@ -48,6 +48,7 @@ struct alignas(1024) Pipeline {
 
   u16 q_data[QUERIES * Config::QK_DIM];
   u16 slot_data[Config::SLOTS][Config::TILE_KEYS * SLOT_DIM];
+  u16 log_weights[Config::SLOTS][Config::STAND_INS ? Config::TILE_KEYS : CHUNK];  // For OF_MEANS
   Tile<SPANS> tiles[Config::SLOTS];
   Handover slots[Config::SLOTS], q;
   int q_row;  // The row that q_data belongs to

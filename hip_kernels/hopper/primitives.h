@@ -4,6 +4,8 @@
 #define DEVICE __device__ __forceinline__
 #define SHARED __shared__
 #define KERNEL(THREADS) extern "C" __global__ __launch_bounds__(THREADS) void
+// For a workgroup that may take all the registers of a compute unit.
+#define LONE_KERNEL(THREADS) extern "C" __global__ __launch_bounds__(THREADS, 1) void
 
 namespace sparge {
 
@@ -26,6 +28,12 @@ DEVICE u32 sum_lanes(u32 x) { return __reduce_add_sync(ALL_LANES, x); }
 DEVICE int count_lanes(LaneMask lanes) { return __popc(lanes); }
 DEVICE int highest_lane(LaneMask lanes) { return 31 - __clz(lanes); }
 DEVICE int atomic_add(int* x, int n) { return atomicAdd(x, n); }
+
+// `sum` plus the products of four pairs of signed bytes.
+DEVICE int dot_bytes(u32 a, u32 b, int sum) {
+  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  return sum;
+}
 
 DEVICE float bits_to_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 float_to_bits(float x) { return __float_as_uint(x); }

@@ -30,10 +30,10 @@ class Producer {
       // Q in registers frees its buffer early. Otherwise it is in use until the row before ends,
       // and K and V must not wait behind it.
       if (Config::Q_IN_REGISTERS) load_q(index, row);
-      TileWalk<SPANS> walk(p, row);
+      TileWalk<Config::STAND_INS, SPANS> walk(p, row);
       do {
         const Source source = {walk.next(g), row.batch, kv_head};
-        load_k(source);
+        load_k(source, index);
         if (!(previous.tile.flags & NO_MORE)) load_v(previous);
         if (!Config::Q_IN_REGISTERS && (source.tile.flags & FIRST_OF_ROW)) load_q(index, row);
         previous = source;
@@ -73,10 +73,13 @@ class Producer {
     }
   }
 
-  DEVICE void load_k(const Source& source) {
+  DEVICE void load_k(const Source& source, int row) {
     const int slot = free_slot();
     if (elected()) {
       pipeline_.tiles[slot] = source.tile;
+      if (Config::STAND_INS && (source.tile.flags & OF_MEANS))
+        load_bytes(pipeline_.log_weights[slot], log_weights_of(params_.common, row, source.tile),
+                   Config::TILE_KEYS * sizeof(u16), pipeline_.slots[slot].filled);
       load<Config::QK_DIM>(pipeline_.matrix(slot), params_.k, source.batch, source.kv_head,
                            source.tile.first_key, pipeline_.slots[slot].filled);
     }

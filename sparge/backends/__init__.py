@@ -1,1 +1,1 @@
-"""The back ends. `host` and `gpu` have the same three functions, and take checked arguments."""
+"""The back ends. `host` and `gpu` have the same functions, and take checked arguments."""

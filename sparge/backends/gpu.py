@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from sparge.arrays import Array, Place, native_backend
 from sparge.backends.session import Buffer, Session, open_session
 from sparge.options import Series
+from sparge.order import TokenOrder
 from sparge.plans import support
 from sparge.plans.attention import plan_attention
 from sparge.plans.blockmap import BlockMapPlan, plan_blockmap
+from sparge.plans.budget import plan_budget
 from sparge.plans.fields import DeviceSeries
+from sparge.plans.order import plan_order
 from sparge.problem import Blocks, MapArrays, Problem
-from sparge.selectors import MeanSim
+from sparge.selectors import BudgetRequest, BudgetResults, MeanSim
 
 
 def blockmap(
@@ -78,6 +81,51 @@ def attention(
         return session.deliver(out), None if lse is None else session.deliver(lse), blocks
 
 
+def budget_attention(
+    problem: Problem,
+    operands: Sequence[Array],
+    request: BudgetRequest,
+    q_offset: Series,
+    want_lse: bool,
+    want_blocks: bool,
+) -> BudgetResults:
+    with open_session(problem.backend, problem.place) as session:
+        plan = plan_budget(session.device, problem, request.aim, request.dense_ranges)
+        out = session.empty(problem.out_shape, problem.dtype)
+        lse = session.empty(problem.order_shapes[0], "float32") if want_lse else None
+        block_map = session.empty(plan.map_shape, "uint8")
+        addresses = session.operands(problem, operands)
+
+        order, found = request.order, []
+        if order is None and not problem.is_causal:
+            ordering = plan_order(session.device, problem, request.dense_ranges)
+            found = [session.empty(shape, "int32") for shape in problem.order_shapes]
+            orders = [x.data_ptr() for x in found]
+            # Ordering is done before the other plan starts, so they share their memory.
+            workspace = session.scratch(max(plan.workspace_bytes, ordering.workspace_bytes))
+            ordering.launch(session.stream, addresses, orders, workspace)
+        else:
+            orders = [session.packed(order.q), session.packed(order.k)] if order else [0, 0]
+            workspace = session.scratch(plan.workspace_bytes)
+
+        given_map = 0 if request.block_map is None else session.packed(request.block_map)
+        plan.launch(
+            session.stream,
+            addresses,
+            _send(session, q_offset, problem.batch),
+            orders,
+            request.goal,
+            (given_map, block_map.data_ptr()),
+            (out.data_ptr(), 0 if lse is None else lse.data_ptr()),
+            workspace,
+        )
+        results = session.deliver(out), None if lse is None else session.deliver(lse)
+        if not want_blocks:
+            return *results, None, None
+        order = TokenOrder(*map(session.deliver, found)) if found else order
+        return *results, session.deliver(block_map), order
+
+
 def _map_layout(
     problem: Problem, blocks: Blocks | MeanSim | None
 ) -> tuple[int, int, int, int, bool]:
@@ -86,16 +134,15 @@ def _map_layout(
         return 1, 1, 128, 128, not problem.is_causal
     if isinstance(blocks, MeanSim):
         plain_topk = type(blocks.topk) is float and blocks.topk > 0 and blocks.simthreshd1 is None
-        even = plain_topk and not problem.is_causal
+        even = plain_topk and not problem.is_causal and not blocks.dense_ranges
         return problem.batch, problem.q_heads, blocks.blkq, blocks.blkk, even
     batch, heads, _ = blocks.valid_block_num.shape
     return batch, heads, blocks.blkq, blocks.blkk, False
 
 
 def _plan_rule(session: Session, problem: Problem, rule: MeanSim) -> BlockMapPlan:
-    return plan_blockmap(
-        session.device, problem, rule.blkq, rule.blkk, rule.attention_sink, rule.smooth_k
-    )
+    fixed = rule.blkq, rule.blkk, rule.attention_sink, rule.smooth_k, rule.dense_ranges
+    return plan_blockmap(session.device, problem, *fixed)
 
 
 def _map_buffers(session: Session, plan: BlockMapPlan) -> Sequence[Buffer]:

@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import host_ref
+from host_ref.budget.blocks import BLKK, BLKQ
 from sparge.arrays import Array, Place, from_numpy, is_tensor, to_numpy
 from sparge.memory import require_host_memory
 from sparge.options import Series
+from sparge.order import TokenOrder
 from sparge.problem import MAX_TOKENS, Blocks, MapArrays, Problem, as_bhsd
-from sparge.selectors import MeanSim
+from sparge.selectors import BudgetRequest, BudgetResults, MeanSim
 
 
 def blockmap(
@@ -32,6 +34,7 @@ def blockmap(
         q_offset=host_offsets(q_offset),
         attention_sink=rule.attention_sink,
         smooth_k=rule.smooth_k,
+        dense_ranges=rule.dense_ranges,
         scale=problem.scale,
     )
     return from_numpy(block_map, problem.place), *encode_lut(block_map, problem.place)
@@ -71,11 +74,44 @@ def attention(
         q_offset=host_offsets(q_offset),
         scale=problem.scale,
     )
-    return (
-        from_numpy(np.ascontiguousarray(as_bhsd(out, problem.layout)), problem.place),
-        from_numpy(lse, problem.place) if want_lse else None,
-        blocks,
+    return *_deliver(problem, out, lse if want_lse else None), blocks
+
+
+def budget_attention(
+    problem: Problem,
+    operands: Sequence[Array],
+    request: BudgetRequest,
+    q_offset: Series,
+    want_lse: bool,
+    want_blocks: bool,
+) -> BudgetResults:
+    _require_memory(problem, None)
+    entries = math.prod(problem.map_shape(BLKQ, BLKK))
+    require_host_memory(entries + 16 * entries // problem.batch + 4096 * problem.sk, "The ranking")
+    q, k, v = (as_bhsd(to_numpy(x), problem.layout) for x in operands)
+    order = request.order
+    if order is None and not problem.is_causal:
+        found = host_ref.budget.order_tokens(q, k, request.dense_ranges)
+        order = TokenOrder(*(from_numpy(x, problem.place) for x in found))
+    goal: Any = request.goal if request.block_map is None else to_numpy(request.block_map)
+    out, lse, block_map = host_ref.budget.attention(
+        q,
+        k,
+        v,
+        (to_numpy(order.q), to_numpy(order.k)) if order else None,
+        **{request.aim: goal},
+        dense_ranges=request.dense_ranges,
+        is_causal=problem.is_causal,
+        q_offset=host_offsets(q_offset),
+        scale=problem.scale,
     )
+    results = _deliver(problem, out, lse if want_lse else None)
+    return *results, from_numpy(block_map, problem.place), order
+
+
+def _deliver(problem: Problem, out: NDArray, lse: NDArray | None) -> tuple[Array, Array | None]:
+    out = np.ascontiguousarray(as_bhsd(out, problem.layout))
+    return from_numpy(out, problem.place), None if lse is None else from_numpy(lse, problem.place)
 
 
 def host_offsets(q_offset: Series) -> NDArray:

@@ -30,6 +30,11 @@ def require_main_loop(device: Device) -> MainLoop:
     return MAIN_LOOPS[device.target]
 
 
+def stand_in_pitch(nk: int) -> int:
+    """The weights of a row's stand-ins fill whole tiles of any main loop."""
+    return count_blocks(nk, 128) * 128
+
+
 class AttentionPlan:
     """For a map with this batch and these heads, where 1 broadcasts, or for no map.
 
@@ -48,7 +53,7 @@ class AttentionPlan:
         even: bool,
         loop: MainLoop | None = None,
     ) -> None:
-        batch, heads, nq, _ = problem.map_shape(blkq, blkk)
+        batch, heads, nq, nk = problem.map_shape(blkq, blkk)
         rows = batch * heads * nq
         self.out_shape, self.lse_shape = problem.out_shape, (batch, heads, problem.sq)
 
@@ -59,12 +64,14 @@ class AttentionPlan:
         p.map_head_stride = nq if map_heads > 1 else 0
         p.map_batch_stride = map_heads * nq if map_batch > 1 else 0
         p.scale, p.v_dim = problem.scale, problem.v_dim
+        p.stand_ins.pitch = stand_in_pitch(nk)
         p.queue.sorts_windows = 2 * problem.sk * (problem.dim + problem.v_dim) > L2_BYTES
         self._lock = threading.Lock()  # Held from writing the parameters until they are launched.
         self._write = field_writer(
             p,
             *series_fields("geometry.q_offset"),
             *("lut", "valid_block_num", "out.data", "lse", "queue.next_ticket", "queue.order"),
+            *("stand_ins.log_weights", "stand_ins.q_order"),
         )
 
         # Bound even where it is not launched, so that no later length causes a compile.
@@ -85,11 +92,12 @@ class AttentionPlan:
         lut_and_counts: tuple[int, int],
         out_and_lse: tuple[int, int],
         workspace: int,
+        log_weights_and_q_order: tuple[int, int] = (0, 0),
     ) -> None:
         """A null LUT keeps every block, and a null LSE is not written."""
         queue = (workspace, workspace + self._order_offset) if self._queued else (0, 0)
         with self._lock:
-            self._write(*q_offset, *lut_and_counts, *out_and_lse, *queue)
+            self._write(*q_offset, *lut_and_counts, *out_and_lse, *queue, *log_weights_and_q_order)
             if self._queued:
                 self._schedule(stream)
             self._loop.launch(stream, operands)

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from host_ref.geometry import count_blocks
+from sparge.options import DenseRanges
 from sparge.plans.fields import (
     DeviceSeries,
     Workspace,
     padded_dim,
     series_fields,
     set_geometry,
+    set_ranges,
     set_strides,
 )
 from sparge.problem import Problem
@@ -40,6 +42,7 @@ class BlockMapPlan:
         blkk: int,
         attention_sink: bool,
         smooth_k: bool,
+        dense_ranges: DenseRanges,
     ) -> None:
         self.shape = batch, q_heads, nq, nk = problem.map_shape(blkq, blkk)
         kv_heads, dim = batch * problem.kv_heads, padded_dim(problem.dim)
@@ -63,6 +66,8 @@ class BlockMapPlan:
         set_geometry(p.geometry, problem, blkq, blkk)
         set_strides(p.q, problem.strides[0])
         set_strides(p.k, problem.strides[1])
+        set_ranges(p.dense[0], dense_ranges, problem.sq)
+        set_ranges(p.dense[1], dense_ranges, problem.sk)
         p.scale, p.dim, p.attention_sink = problem.scale, problem.dim, attention_sink
         stride = WAVES_IN_CACHE_STRIDE * device.wave
         p.cached_blocks = min(count_blocks(nk, stride) * stride, MAX_CACHED_BLOCKS)

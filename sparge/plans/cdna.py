@@ -1,7 +1,7 @@
 """The CDNA main loop: its tile sizes, and its launch."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import product
 
 from sparge.plans.fields import SMALLEST_SCALE, padded_dim, set_strides
@@ -31,6 +31,7 @@ class CdnaConfig:
     reads_ahead: int  # Operands on their way from LDS
     raise_priority: bool = True  # Whether a wave with MFMAs to issue goes first on its SIMD
     rows_in_run: int = 32  # Neighbouring rows that go to one chiplet
+    stand_ins: bool = False
 
     @property
     def groups_per_unit(self) -> int:
@@ -69,8 +70,10 @@ def fitting_configs(dim: int, v_dim: int, blkq: int, scale: float) -> list[CdnaC
     return sorted(fitting, key=lambda c: (c.waves_per_simd == 1, -c.tile_keys))
 
 
-def choose_config(dim: int, v_dim: int, blkq: int, scale: float) -> CdnaConfig:
-    return fitting_configs(dim, v_dim, blkq, scale)[0]
+def choose_config(
+    dim: int, v_dim: int, blkq: int, scale: float, stand_ins: bool = False
+) -> CdnaConfig:
+    return replace(fitting_configs(dim, v_dim, blkq, scale)[0], stand_ins=stand_ins)
 
 
 class CdnaLoop:
@@ -84,7 +87,9 @@ class CdnaLoop:
         rows: int,
         config: CdnaConfig | None = None,
     ) -> None:
-        config = config or choose_config(problem.dim, problem.v_dim, blkq, problem.scale)
+        config = config or choose_config(
+            problem.dim, problem.v_dim, blkq, problem.scale, problem.stand_ins
+        )
         whole = new_params("CdnaAttentionParams")
         self.params = whole.common
         self.params.queue.workers = min(rows, device.compute_units * config.groups_per_unit)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sparge.options import DenseRanges
 from sparge.problem import Problem, Strides
 
 # The kernels' `Series`: the address of one float64 for each head or sequence, or 0 and one value.
@@ -28,6 +29,17 @@ def set_geometry(geometry: Any, problem: Problem, blkq: int, blkk: int) -> None:
 
 def set_strides(tensor: Any, strides: Strides) -> None:
     tensor.batch_stride, tensor.head_stride, tensor.token_stride = strides
+
+
+def set_ranges(ranges: Any, dense_ranges: DenseRanges, tokens: int) -> int:
+    """Cuts slices to these tokens, and to what no earlier one covers. Returns the tokens in all."""
+    covered = total = 0
+    for start, stop, _ in sorted(slice(*x).indices(tokens) for x in dense_ranges):
+        if (start := max(start, covered)) < stop:
+            ranges.starts[ranges.count], ranges.stops[ranges.count] = start, stop
+            ranges.count += 1
+            covered, total = stop, total + stop - start
+    return total
 
 
 class Workspace:

@@ -50,6 +50,7 @@ def new_params(name: str) -> Any:
 def field_writer(params: Any, *paths: str) -> Callable[..., None]:
     """A function that sets the pointers and doubles at these dotted paths, from its arguments.
 
+    A number in a path is an index into an array.
     It rewrites the whole struct in one step, many times quicker than ctypes sets fields. So set
     all other fields before making it.
     """
@@ -57,8 +58,12 @@ def field_writer(params: Any, *paths: str) -> Callable[..., None]:
     for path in paths:
         kind, offset = type(params), 0
         for name in path.split("."):
-            offset += getattr(kind, name).offset
-            kind = dict(kind._fields_)[name]
+            if name.isdecimal():
+                kind = kind._type_
+                offset += int(name) * ctypes.sizeof(kind)
+            else:
+                offset += getattr(kind, name).offset
+                kind = dict(kind._fields_)[name]
         code_at[offset] = {ctypes.c_uint64: "Q", ctypes.c_double: "d"}[kind]
     offsets = range(0, ctypes.sizeof(params), 8)
     layout = struct.Struct("".join(code_at.get(offset, "Q") for offset in offsets))

@@ -113,6 +113,8 @@ for kind, flag in (("u32", carries), ("i32", overflows)):
 define("s_addc_u32", "u32 u32", lambda a, b, scc: a + b + scc, carries, takes_scc=True)
 define("s_subb_u32", "u32 u32", lambda a, b, scc: a - b - scc, carries, takes_scc=True)
 define("s_mul_i32", "i32 i32", operator.mul)
+define("s_brev_b32", "u32", lambda a: int(f"{a:032b}"[::-1], 2))
+define("s_bfe_u32", "u32 u32", lambda a, b: a >> b % 32 & (1 << (b >> 16) % 128) - 1, nonzero(32))
 define("s_abs_i32", "i32", abs, nonzero(32))
 define("s_movk_i32", "i16", lambda a: a)
 define("s_addk_i32", "i32 i16", operator.add, overflows, in_place=True)

@@ -7,7 +7,8 @@ from tests.isa.memory import ATOMIC, READ, WRITE
 from tests.isa.operands import reader, scalar_reader
 from tests.isa.wave import ALL_LANES, DECODERS, LANES, decodes
 
-SIZES = {"ubyte": 1, "byte": 1, "dword": 4, "dwordx2": 8, "dwordx3": 12, "dwordx4": 16}
+SIZES = {"ubyte": 1, "byte": 1, "ushort": 2, "short": 2}
+SIZES |= {"dword": 4, "dwordx2": 8, "dwordx3": 12, "dwordx4": 16}
 
 
 def active(w):
@@ -124,8 +125,8 @@ def define_lds(form, suffix, size, stride):
         def execute(w):
             claims = [claim(w, READ, place, offset, size) for offset in each]
             values = np.concatenate([w.lds.words[index] for index, _ in claims])
-            if size == 2:
-                values = values >> 8 * (claims[0][1] & 2) & 0xFFFF
+            if size < 4:
+                values = values >> 8 * (claims[0][1] & 3) & (1 << 8 * size) - 1
             rows(w, to)[:, active(w)] = values
             w.start("lds", to.mask, touches_lds=True)
 
@@ -136,18 +137,20 @@ def define_lds(form, suffix, size, stride):
 
         def execute(w):
             for offset, source in zip(each, data, strict=True):
-                index, _ = claim(w, WRITE, place, offset, size)
-                w.lds.words[index] = rows(w, source)[:, active(w)]
+                index, addresses = claim(w, WRITE, place, offset, size)
+                if size < 4:
+                    w.lds.words.view(f"u{size}")[addresses // size] = w.v[source.row, active(w)]
+                else:
+                    w.lds.words[index] = rows(w, source)[:, active(w)]
             w.start("lds", touches_lds=True)
 
         return execute
 
     DECODERS[f"ds_read{form}_{suffix}"] = decode_read
-    if size >= 4:
-        DECODERS[f"ds_write{form}_{suffix}"] = decode_write
+    DECODERS[f"ds_write{form}_b{8 * size}"] = decode_write
 
 
-for suffix, size in (("u16", 2), ("b32", 4), ("b64", 8), ("b128", 16)):
+for suffix, size in (("u8", 1), ("u16", 2), ("b32", 4), ("b64", 8), ("b128", 16)):
     define_lds("", suffix, size, 0)
     if size in (4, 8):
         define_lds("2", suffix, size, 1)

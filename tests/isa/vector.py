@@ -6,7 +6,7 @@ import operator
 import numpy as np
 
 from tests.isa.code_object import Fault
-from tests.isa.operands import TYPES, pair_reader, reader, scalar_reader, writer
+from tests.isa.operands import SELECTIONS, TYPES, pair_reader, reader, scalar_reader, writer
 from tests.isa.scalar import COMPARISONS
 from tests.isa.wave import DECODERS, LANES, decodes
 
@@ -16,15 +16,19 @@ def define(name, signature, compute, *, accumulates=False):
     results, sources = (side.split() for side in signature.split("<"))
 
     def decode(operands, modifiers):
-        if modifiers.pop("dst_sel", "DWORD") != "DWORD":
+        selection = modifiers.pop("dst_sel", "DWORD")
+        unused = modifiers.pop("dst_unused", None)
+        if selection != "DWORD" and (unused != "UNUSED_PAD" or results != ["u32"]):
             raise Fault("unknown modifier dst_sel")
-        modifiers.pop("dst_unused", None)
         inputs = operands[len(results) :] + operands[:accumulates]
         reads = [
             reader(operand, kind, modifiers.pop(f"src{i}_sel", "DWORD"))
             for i, (operand, kind) in enumerate(zip(inputs, sources, strict=True))
         ]
         write, *more = map(writer, operands, results)
+        if selection != "DWORD":
+            shift, bits = SELECTIONS[selection]
+            return lambda w: write(w, (compute(*[read(w) for read in reads]) & bits) << shift)
 
         def execute_both(w):
             first, second = compute(*[read(w) for read in reads])
@@ -51,6 +55,12 @@ def wide(x):
 def flushed(x):
     """The transcendental unit knows no denormals."""
     return np.where(abs(x) < 2.0**-126, x * 0, x)
+
+
+def median(a, b, c):
+    """With a NaN among them, the least of the others."""
+    middle = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+    return np.where(middle == middle, middle, np.fmin(np.fmin(a, b), c))
 
 
 def fma32(a, b, c):
@@ -84,6 +94,11 @@ def permute_bytes(high, low, selectors):
     both = np.empty((LANES, 2), np.uint32)
     both[:, 0], both[:, 1] = low, high
     return both.view(np.uint8).take(list(selectors.tobytes()), 1).view(np.uint32)[:, 0]
+
+
+def dot_bytes(a, b, c):
+    a, b = (np.full(LANES, x, np.uint32).view(np.int8).reshape(LANES, 4) for x in (a, b))
+    return (a.astype(np.int32) * b).sum(1, np.int32) + c
 
 
 def with_carry(compute):
@@ -123,6 +138,8 @@ define_each("u32", 3, add_lshl=lambda a, b, n: a + b << (n & 31))
 define("v_lshl_add_u64", "u64 < u64 u32 u64", lambda a, n, c: (a << (n & 7)) + c)
 define("v_mul_u32_u24", "u32 < u32 u32", lambda a, b: (a & 0xFFFFFF) * (b & 0xFFFFFF))
 define("v_mad_u32_u24", "u32 < u32 u32 u32", lambda a, b, c: (a & 0xFFFFFF) * (b & 0xFFFFFF) + c)
+define("v_mad_i32_i24", "i32 < i32 i32 i32", lambda a, b, c: (a << 8 >> 8) * (b << 8 >> 8) + c)
+define("v_dot4c_i32_i8", "i32 < u32 u32 i32", dot_bytes, accumulates=True)
 define("v_mad_u64_u32", "u64 mask < u32 u32 u64", multiply_add_wide)
 define("v_mad_i64_i32", "i64 mask < i32 i32 i64", multiply_add_wide)
 define("v_bcnt_u32_b32", "u32 < u32 u32", lambda a, b: bits_of(a).sum(-1, np.uint32) + b)
@@ -142,6 +159,8 @@ define_each("f32 f64", 1, floor=np.floor, ceil=np.ceil, trunc=np.trunc)
 define_each("f32 f64", 2, mul=operator.mul)
 define_each("f32", 1, exp=lambda x: flushed(np.exp2(x)), log=lambda x: np.log2(flushed(x)))
 define_each("f32", 1, rcp=lambda x: flushed(1 / flushed(x)), rcp_iflag=np.reciprocal)
+define_each("f32", 3, med3=median)
+define("v_cvt_f32_ubyte0", "f32 < u32", lambda a: np.float32(a & 0xFF))
 define_each("f64", 1, rcp=np.reciprocal)
 define_each("f32", 3, fmamk=fma32, fmaak=fma32)
 for f, fma in (("f32", fma32), ("f64", fma64)):
@@ -183,6 +202,16 @@ def flags(modifiers, name, default):
     """A modifier with a flag for each source, such as op_sel:[1,0]."""
     given = modifiers.pop(name, None)
     return [int(x) for x in given[1:-1].split(",")] if given else [default] * 3
+
+
+@decodes("v_fma_mix_f32")
+def _mixed_sources(operands, modifiers):
+    """op_sel_hi marks the sources that are float16, and op_sel chooses their half."""
+    to, *sources = operands
+    choices = zip(sources, flags(modifiers, "op_sel_hi", 0), flags(modifiers, "op_sel", 0), strict=False)
+    reads = [reader(x, "f16", f"WORD_{half}") if short else reader(x, "f32") for x, short, half in choices]
+    write = writer(to, "f32")
+    return lambda w: write(w, fma32(*[read(w) for read in reads]))
 
 
 def define_packed(name, compute):

@@ -1,0 +1,24 @@
+// The kernels of Budget and Within, in launch order. Config is as for blockmap.hip, with V_DIM.
+#include "common/budget/choose.h"
+
+using namespace sparge;
+
+struct Widest {
+  static constexpr Element ELEMENT = Config::ELEMENT;
+  static constexpr int DIM = Config::DIM > Config::V_DIM ? Config::DIM : Config::V_DIM;
+};
+
+KERNEL(POOL_THREADS) arrange_tokens(const BudgetParams p) { arrange_block<Widest>(p); }
+KERNEL(PRODUCT_THREADS) score_keys(const BudgetParams p) { score_pooled_queries<Config>(p); }
+KERNEL(WAVE) rank_blocks(const BudgetParams p) { rank_row(p, group_index()); }
+
+// These four are for Within alone.
+LONE_KERNEL(HEAD_THREADS) find_rungs(const BudgetParams p) { place_rungs(p, group_index()); }
+LONE_KERNEL(PRODUCT_THREADS) sample_queries(const BudgetParams p) { compute_samples<Config>(p); }
+KERNEL(WAVE) measure_samples(const BudgetParams p) {
+  measure_sample<Config::ELEMENT>(p, group_index());
+}
+KERNEL(SUM_THREADS) sum_errors(const BudgetParams p) { sum_samples(p, group_index()); }
+
+LONE_KERNEL(HEAD_THREADS) choose_blocks(const BudgetParams p) { choose_in_head(p, group_index()); }
+KERNEL(WAVE) write_rows(const BudgetParams p) { write_row(p, group_index()); }
