@@ -128,6 +128,9 @@ class BudgetRequest(NamedTuple):
     order: TokenOrder | None = None
     block_map: Array | None = None
 
+    def finds_order(self, is_causal: bool) -> bool:
+        return self.order is None and self.block_map is None and not is_causal
+
 
 # The output, the LSE, the map and the order. What is not wanted may be None.
 BudgetResults = tuple[Array, Array | None, Array | None, TokenOrder | None]

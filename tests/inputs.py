@@ -31,6 +31,15 @@ def make_qkv(device, sq, sk=None, *, batch=1, heads=2, kv_heads=None, dim=64, v_
     return q, tokens(kv_heads, sk, dim), tokens(kv_heads, sk, v_dim or dim)
 
 
+def clustered_qkv(device, tokens, *, heads, dim=64):
+    """Each token belongs to one of a few clusters, in no order, and attends mostly to its own."""
+    generator = torch.Generator().manual_seed(0)
+    cluster = torch.randperm(tokens, generator=generator) % 8
+    centres = torch.randn(2, 1, heads, 8, dim, generator=generator)[[0, 0, 1]][..., cluster, :]
+    noise = torch.randn(3, 1, heads, tokens, dim, generator=generator)
+    return [*((centres + 0.5 * noise) * (24 / dim) ** 0.25).to(device, torch.bfloat16)]
+
+
 def random_map(q, k, blkq=128, blkk=64, seed=0):
     """Each row has a density of its own, from empty to full."""
     generator = torch.Generator().manual_seed(seed)

@@ -20,11 +20,11 @@ def _allowed(q, k, blocks, is_causal, q_offset, queries):
     return allowed
 
 
-def _attend(q, k, v, allowed, scale, dtype):
+def _attend(q, k, v, allowed, scale, dtype, bias=0):
     """Plain attention, with each step's result rounded to `dtype`."""
     work = torch.promote_types(dtype, torch.float32)
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1).to(work) for x in (k, v))
-    logits = (q.to(work) @ k.mT * scale).to(dtype).to(work).masked_fill(~allowed, -math.inf)
+    logits = (q.to(work) @ k.mT * scale + bias).to(dtype).to(work).masked_fill(~allowed, -math.inf)
     weights = logits.softmax(-1).masked_fill(~allowed, 0).to(dtype).to(work)
     return (weights @ v).to(dtype).double(), logits.logsumexp(-1)
 
@@ -36,14 +36,67 @@ def assert_attention(out, q, k, v, blocks=None, *, lse=None, is_causal=False, q_
     queries = torch.as_tensor(range(q.shape[2]) if queries is None else queries, device=q.device)
     allowed = _allowed(q, k, blocks, is_causal, q_offset, queries)
     scale = q.shape[3] ** -0.5 if scale is None else scale
-    exact, exact_lse = _attend(q[:, :, queries], k, v, allowed, scale, torch.float64)
-    plain, _ = _attend(q[:, :, queries], k, v, allowed, scale, q.dtype)
-    ours, theirs = (out[:, :, queries].double() - exact).abs(), (plain - exact).abs()
-    assert ours.max() <= 2 * theirs.max()
-    assert ours.mean() <= 2 * theirs.mean()
+    exact_lse = _assert_near(out[:, :, queries], q[:, :, queries], k, v, allowed, scale)
     if lse is not None:
         assert (lse.shape, lse.dtype) == (q.shape[:3], torch.float32)
         torch.testing.assert_close(lse[:, :, queries].double(), exact_lse, rtol=1e-5, atol=1e-4)
+
+
+def _assert_near(out, q, k, v, allowed, scale, bias=0):
+    exact, exact_lse = _attend(q, k, v, allowed, scale, torch.float64, bias)
+    plain, _ = _attend(q, k, v, allowed, scale, q.dtype, bias)
+    ours, theirs = (out.double() - exact).abs(), (plain - exact).abs()
+    assert ours.max() <= 2 * theirs.max()
+    assert ours.mean() <= 2 * theirs.mean()
+    return exact_lse
+
+
+def _in_order(x, order):
+    assert (order.sort().values == torch.arange(x.shape[2], device=x.device)).all()
+    return x.take_along_dim(order.long().reshape(order.shape + (1,) * (x.ndim - 3)), 2)
+
+
+def _means(x, size):
+    return torch.stack([part.double().mean(2) for part in x.split(size, 2)], 2).to(x.dtype)
+
+
+def _log_weights(q, k, scale, is_causal):
+    """For how many keys each stand-in counts, for each Q block."""
+    logits = _means(q, 128).double() @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).double().mT
+    weights = []
+    for block in (logits * scale).split(64, 3):
+        plain = math.log(block.shape[3])
+        shortfall = block.logsumexp(3) - block.mean(3) - plain
+        weights.append(plain + (0.75 * shortfall).clamp(0, math.log(256)) * (not is_causal))
+    return torch.stack(weights, 3)
+
+
+def assert_stand_ins(out, q, k, v, selection, *, lse=None, is_causal=False, q_offset=0, scale=None,
+                     queries=None):  # fmt: skip
+    """As `assert_attention`, where the means of each skipped block stand in for it."""
+    assert (out.shape, out.dtype, out.device) == ((*q.shape[:3], v.shape[3]), q.dtype, q.device)
+    assert (selection.order is None) or not is_causal
+    if order := selection.order:
+        out, q, lse = (x if x is None else _in_order(x, order.q) for x in (out, q, lse))
+        k, v = _in_order(k, order.k), _in_order(v, order.k)
+    queries = torch.as_tensor(range(q.shape[2]) if queries is None else queries, device=q.device)
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    kept = _allowed(q, k, selection, is_causal, q_offset, queries)
+    skipped = _allowed(q, k, None, is_causal, q_offset, queries) & ~kept
+    stands_in = torch.stack([part.any(3) for part in skipped.split(64, 3)], 3)
+    assert torch.equal(stands_in, torch.stack([part.all(3) for part in skipped.split(64, 3)], 3))
+
+    bias = _log_weights(q, k, scale, is_causal)[:, :, queries // 128]
+    bias = torch.nn.functional.pad(bias, (k.shape[2], 0))
+    k, v = (torch.cat([x, _means(x, 64)], 2) for x in (k, v))
+    allowed = torch.cat([kept, stands_in], 3)
+    exact_lse = _assert_near(out[:, :, queries], q[:, :, queries], k, v, allowed, scale, bias)
+    if lse is not None:  # A mean may round the other way, and a GPU holds weights in float16.
+        torch.testing.assert_close(lse[:, :, queries].double(), exact_lse, rtol=1e-5, atol=1e-2)
+
+
+def relative_l1(out, exact):
+    return float((out.double() - exact.double()).abs().sum() / exact.double().abs().sum())
 
 
 def assert_same_map(ours, theirs):

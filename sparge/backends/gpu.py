@@ -97,7 +97,7 @@ def budget_attention(
         addresses = session.operands(problem, operands)
 
         order, found = request.order, []
-        if order is None and not problem.is_causal:
+        if request.finds_order(problem.is_causal):
             ordering = plan_order(session.device, problem, request.dense_ranges)
             found = [session.empty(shape, "int32") for shape in problem.order_shapes]
             orders = [x.data_ptr() for x in found]

@@ -90,7 +90,7 @@ def budget_attention(
     require_host_memory(entries + 16 * entries // problem.batch + 4096 * problem.sk, "The ranking")
     q, k, v = (as_bhsd(to_numpy(x), problem.layout) for x in operands)
     order = request.order
-    if order is None and not problem.is_causal:
+    if request.finds_order(problem.is_causal):
         found = host_ref.budget.order_tokens(q, k, request.dense_ranges)
         order = TokenOrder(*(from_numpy(x, problem.place) for x in found))
     goal: Any = request.goal if request.block_map is None else to_numpy(request.block_map)

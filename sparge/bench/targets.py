@@ -12,8 +12,9 @@ import click
 import numpy as np
 
 import sparge
-from sparge.arrays import is_gpu, numpy_dtype
+from sparge.arrays import is_gpu, moved, numpy_dtype
 from sparge.bench.cli import plain_errors
+from sparge.bench.inputs import synthetic
 from sparge.bench.machine import Machine, find_machine
 from sparge.bench.timing import Call, wall_ms
 
@@ -48,6 +49,12 @@ def _random_qkv(tokens: int, dim: int = 128) -> tuple[Any, Any, Any]:
 
     torch.manual_seed(0)
     return torch.randn(3, 1, HEADS, tokens, dim, dtype=torch.bfloat16, device="cuda").unbind()
+
+
+def _local_qkv(tokens: int) -> list[Any]:
+    """One head of `sparge-bench`'s synthetic input, for every head."""
+    one_head = synthetic(1, 1, 1, tokens, 128, "bfloat16", "BHSD", seed=0).arrays
+    return [moved(x, "cuda").repeat(1, HEADS, 1, 1) for x in one_head]
 
 
 def _random_map(tokens: int, blkq: int, blkk: int, density: float) -> sparge.BlockMap:
@@ -123,6 +130,34 @@ def whole(machine: Machine) -> Iterator[Result]:
         )
 
 
+def budget(machine: Machine) -> Iterator[Result]:
+    """On random input `Within` runs dense, its worst case. What it adds is seen on input with
+    structure, beside a `Budget` of the density that it finds."""
+    for tokens, target in ((16 * K, None), (32 * K, 2.6), (128 * K, 3.0)):
+        qkv, local = _random_qkv(tokens), _local_qkv(tokens)
+        _, stats = sparge.attention(*local, sparge.Within(0.05), return_stats=True)
+        calls: dict[str, Call] = {
+            "cuDNN": _cudnn(qkv),
+            "Budget": partial(sparge.attention, *qkv, sparge.Budget(0.25)),
+            "Within": partial(sparge.attention, *qkv, sparge.Within(0.05)),
+            "local Budget": partial(sparge.attention, *local, sparge.Budget(stats.density)),
+            "local Within": partial(sparge.attention, *local, sparge.Within(0.05)),
+        }
+        ms = machine.time(calls, 6, RATE_TURN_MS)
+        size, theirs = f"{tokens // K}K", ms["cuDNN"]
+        if target:
+            detail = f"{ms['Budget']:.3f} against {theirs:.3f} ms"
+            what = f"whole call, Budget(0.25), {size} / cuDNN"
+            yield Result(what, theirs / ms["Budget"], target, detail)
+        added = ms["local Within"] - ms["local Budget"]
+        detail = f"{ms['local Within']:.3f} against {ms['local Budget']:.3f} ms"
+        what = f"Within over Budget({stats.density:.2f}), {size}, % of cuDNN"
+        yield Result(what, 100 * added / theirs, 5, detail, is_limit=True)
+        what = f"time of Within where it runs dense, {size} / cuDNN"
+        detail = f"{ms['Within']:.3f} against {theirs:.3f} ms"
+        yield Result(what, ms["Within"] / theirs, 1.2, detail, is_limit=True)
+
+
 def blockmap(machine: Machine) -> Iterator[Result]:
     """Random blocks are not self-similar, so the CDF case turns that test off to force a search."""
     for tokens, limit in ((8 * K, 2), (32 * K, 2), (128 * K, 4)):
@@ -177,7 +212,7 @@ def host(machine: Machine) -> Iterator[Result]:
 
 
 GROUPS: dict[str, Callable[[Machine], Iterator[Result]]] = {
-    group.__name__: group for group in (python, blockmap, whole, dense, rates, host)
+    group.__name__: group for group in (python, blockmap, whole, budget, dense, rates, host)
 }
 
 

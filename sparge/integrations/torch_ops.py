@@ -83,7 +83,7 @@ def budget_attention(
         _split_ranges(request.dense_ranges),
         *_flatten(options),
     )
-    if order is None and not options.is_causal:
+    if request.finds_order(options.is_causal):
         order = TokenOrder(*found)
     return out, lse if want_lse else None, block_map, order
 
@@ -95,6 +95,12 @@ def _split_ranges(ranges: Sequence[Any]) -> list[int]:
 
 def _join_ranges(bounds: list[int]) -> DenseRanges:
     return tuple(zip(bounds[::2], bounds[1::2], strict=True))
+
+
+def _unflatten_request(*flat: Any) -> BudgetRequest:
+    q_order, k_order, block_map, aim, goal, dense_ranges = flat
+    order = None if q_order is None else TokenOrder(q_order, k_order)
+    return BudgetRequest(aim, goal, _join_ranges(dense_ranges), order, block_map)
 
 
 def _split(series: Series) -> tuple[list[Any], Tensor | None]:
@@ -197,11 +203,9 @@ def _empty_results(q: Tensor, v: Tensor, layout: str) -> tuple[Tensor, Tensor]:
     f"str aim, float goal, int[] dense_ranges, {_OPTIONS}) -> ({', '.join(['Tensor'] * 5)})",
 )
 def _budget_attention(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[Any, ...]:
-    q_order, k_order, block_map, aim, goal, dense_ranges = flat[:6]
-    given = None if q_order is None else TokenOrder(q_order, k_order)
-    request = BudgetRequest(aim, goal, _join_ranges(dense_ranges), given, block_map)
+    request = _unflatten_request(*flat[:6])
     *results, order = calls.budget_attention((q, k, v), request, _unflatten(*flat[6:]), True, True)
-    if order is None or given:
+    if order is None or order is request.order:
         return *results, *(q.new_empty(0, dtype=torch.int32) for _ in "qk")
     return *results, order.q, order.k
 
@@ -209,7 +213,7 @@ def _budget_attention(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[Any,
 @_budget_attention.register_fake
 def _budget_shapes(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[Tensor, ...]:
     layout, is_causal = flat[6:8]
-    finds_order = flat[0] is None and not is_causal
+    finds_order = _unflatten_request(*flat[:6]).finds_order(is_causal)
     shapes = [to_bhsd(x.shape, layout)[:3] if finds_order else 0 for x in (q, k)]
     order = [q.new_empty(shape, dtype=torch.int32) for shape in shapes]
     return *_empty_results(q, v, layout), _empty_map(q, k, BLKQ, BLKK, layout), *order

@@ -106,7 +106,7 @@ class BudgetPlan:
         out_and_lse: tuple[int, int],
         workspace: int,
     ) -> None:
-        """The orders of q and k are null under a causal mask, and so is a map that is not given."""
+        """Null orders leave the tokens as they lie, and with a null given map one is chosen."""
         at = {name: workspace + offset for name, offset in self._offsets.items()}
         q, k, v = (
             at.get("sides.0.copy.data", operands[0]),

@@ -6,6 +6,8 @@ import pytest
 
 from sparge.plans import cdna, hopper
 from sparge.plans.blockmap import blockmap_program
+from sparge.plans.budget import budget_program
+from sparge.plans.order import order_program
 from sparge.plans.support import SUPPORT
 from sparge.runtime import hiprtc, nvrtc
 from sparge.runtime.params import struct_types
@@ -16,7 +18,14 @@ from tests.isa.loop_report import waves_per_simd
 
 DIMS = [64, 128, 192, 256]
 DTYPES = dict(zip(DIMS, ["float16", "bfloat16"] * 2, strict=True))
-PORTABLE = [SUPPORT, *(blockmap_program(dtype, dim) for dim, dtype in DTYPES.items())]
+
+
+def portable_programs(dim):
+    dtype = DTYPES[dim]
+    return blockmap_program(dtype, dim), order_program(dtype, dim), budget_program(dtype, dim, dim)
+
+
+PORTABLE = [SUPPORT, *(program for dim in DIMS for program in portable_programs(dim))]
 
 
 def assert_clean(report):
@@ -43,14 +52,14 @@ def test_portable_kernels_for_cdna(compiler, program, target):
     assert_fits_cdna(compiler, program, target)
 
 
-@pytest.mark.parametrize("blkq", [64, 128])
+@pytest.mark.parametrize(("blkq", "stand_ins"), [(64, False), (128, False), (128, True)])
 @pytest.mark.parametrize("v_dim", DIMS)
 @pytest.mark.parametrize("dim", DIMS)
-def test_attention_for_gfx942(compiler, dim, v_dim, blkq):
+def test_attention_for_gfx942(compiler, dim, v_dim, blkq, stand_ins):
     small = dim == v_dim <= 128
     for dtype in ("float16", "bfloat16") if small else (DTYPES[dim],):
         for scale in (1, -1) if small else (1 if dim == v_dim else -1,):
-            config = cdna.choose_config(dim, v_dim, blkq, scale)
+            config = cdna.choose_config(dim, v_dim, blkq, scale, stand_ins)
             notes = assert_fits_cdna(compiler, config.program(dtype), "gfx942")["attention"]
             assert notes[".group_segment_fixed_size"] == config.lds_bytes
             assert waves_per_simd(notes) >= max(config.waves_per_simd, 2 * small)
@@ -58,7 +67,8 @@ def test_attention_for_gfx942(compiler, dim, v_dim, blkq):
 
 def attention_programs(dim):
     configs = {"float16": (dim, dim, 64, 1), "bfloat16": (dim, dim, 128, 1)}
-    return [cdna.choose_config(*config).program(dtype) for dtype, config in configs.items()]
+    configs = [*configs.items(), (DTYPES[dim], (dim, dim, 128, 1, True))]
+    return [cdna.choose_config(*config).program(dtype) for dtype, config in configs]
 
 
 @pytest.mark.parametrize("dim", DIMS)
@@ -70,7 +80,7 @@ def test_attention_for_gfx90a(compiler, dim):
 @pytest.mark.parametrize("dim", DIMS)
 def test_all_kernels_for_gfx950(amd_tools, dim):
     """With clang alone: this target is newer than the hipRTC that can be installed."""
-    for program in (SUPPORT, blockmap_program(DTYPES[dim], dim), *attention_programs(dim)):
+    for program in (SUPPORT, *portable_programs(dim), *attention_programs(dim)):
         assert_fits_cdna(clang, program, "gfx950")
 
 
@@ -91,11 +101,11 @@ def test_portable_kernels_for_hopper(program):
     assert_clean(nvrtc.build(program, "sm_90a")[1])
 
 
-@pytest.mark.parametrize("blkq", [64, 128])
+@pytest.mark.parametrize(("blkq", "stand_ins"), [(64, False), (128, False), (128, True)])
 @pytest.mark.parametrize("v_dim", DIMS)
 @pytest.mark.parametrize("dim", DIMS)
-def test_attention_for_hopper(dim, v_dim, blkq):
-    config = hopper.choose_config(dim, v_dim, blkq, scale=1 if dim == v_dim else -1)
+def test_attention_for_hopper(dim, v_dim, blkq, stand_ins):
+    config = hopper.choose_config(dim, v_dim, blkq, 1 if dim == v_dim else -1, stand_ins)
     assert_clean(nvrtc.build(config.program(DTYPES[dim]), "sm_90a")[1])
 
 

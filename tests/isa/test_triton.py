@@ -49,10 +49,11 @@ def matmul_operands(element):
     return a, b, np.full((128, 64), np.nan, np.float32)
 
 
+@pytest.mark.parametrize("side", ["", "-16"], ids=["32x32", "16x16"])
 @pytest.mark.parametrize("element", DTYPES)
-def test_matmul(run, element):
+def test_matmul(run, element, side):
     a, b, out = matmul_operands(element)
-    run(f"matmul-{element}", 2, (a, b, out))
+    run(f"matmul-{element}{side}", 2, (a, b, out))
     np.testing.assert_array_equal(out, a.astype(float) @ b.astype(float))
 
 

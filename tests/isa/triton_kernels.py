@@ -56,15 +56,15 @@ def arithmetic(a, b, out):
     tl.store(out + at + 1792, tl.where(wide < 0, x & 0xFFFF, tl.abs(y)))
 
 
-def build(function, element, result):
+def build(function, element, result, side=32):
     signature = dict.fromkeys(function.arg_names, f"*{element}") | {"out": f"*{result}"}
     aligned = [["tt.divisibility", 16], ["tt.pointer_range", 32]]
     attributes = {(index,): aligned for index, name in enumerate(signature) if name != "keys"}
     signature |= {"keys": "i32"} if "keys" in signature else {}
     source = triton.compiler.ASTSource(function, signature, attrs=attributes)
-    options = {"num_warps": 4, "matrix_instr_nonkdim": 32, "enable_fp_fusion": True}
+    options = {"num_warps": 4, "matrix_instr_nonkdim": side, "enable_fp_fusion": True}
     kernel = triton.compile(source, GPUTarget("hip", "gfx942", 64), options)
-    stem = Path(sys.argv[1]) / f"{function.__name__}-{element}"
+    stem = Path(sys.argv[1]) / f"{function.__name__}-{element}-{side}".removesuffix("-32")
     stem.with_suffix(".hsaco").write_bytes(kernel.asm["hsaco"])
     stem.with_suffix(".shared").write_text(str(kernel.metadata.shared))
 
@@ -72,5 +72,6 @@ def build(function, element, result):
 if __name__ == "__main__":
     for element in ("fp16", "bf16"):
         build(matmul, element, "fp32")
+        build(matmul, element, "fp32", side=16)
         build(attention, element, element)
     build(arithmetic, "i32", "i32")

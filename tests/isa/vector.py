@@ -208,8 +208,13 @@ def flags(modifiers, name, default):
 def _mixed_sources(operands, modifiers):
     """op_sel_hi marks the sources that are float16, and op_sel chooses their half."""
     to, *sources = operands
-    choices = zip(sources, flags(modifiers, "op_sel_hi", 0), flags(modifiers, "op_sel", 0), strict=False)
-    reads = [reader(x, "f16", f"WORD_{half}") if short else reader(x, "f32") for x, short, half in choices]
+    choices = zip(
+        sources, flags(modifiers, "op_sel_hi", 0), flags(modifiers, "op_sel", 0), strict=False
+    )
+    reads = [
+        reader(x, "f16", f"WORD_{half}") if short else reader(x, "f32")
+        for x, short, half in choices
+    ]
     write = writer(to, "f32")
     return lambda w: write(w, fma32(*[read(w) for read in reads]))
 

@@ -157,3 +157,44 @@ def test_a_selector_is_a_frozen_value():
     assert {sparge.MeanSim(topk=np.array([0.5, 1]))} == {sparge.MeanSim(topk=[0.5, 1.0])}
     with pytest.raises(dataclasses.FrozenInstanceError):
         sparge.MeanSim().topk = 0.5
+
+
+@pytest.mark.parametrize("selector", [sparge.Budget, sparge.Within])
+@pytest.mark.parametrize(
+    ("goal", "error", "message"),
+    [
+        (0, ValueError, "is 0.0, but must be .* above 0 and up to 1"),
+        (25, ValueError, "is 25.0"),
+        (math.nan, ValueError, "is NaN"),
+        ("0.25", TypeError, "must be a number"),
+        ([0.25, 0.5], TypeError, "must be a number"),
+    ],
+)
+def test_goals(selector, goal, error, message):
+    with pytest.raises(error, match=message):
+        selector(goal)
+
+
+def test_an_order_or_a_selection_that_does_not_fit(device):
+    q, k, v = make_qkv(device, 200)
+    _, stats = sparge.attention(q, k, v, sparge.Budget(), return_stats=True, backend="host")
+    for blocks in (stats.blocks, sparge.Budget(order=stats.order)):
+        with pytest.raises(ValueError, match=r"order of q has shape \[1, 2, 200\].*\[1, 2, 199\]"):
+            sparge.attention(q[:, :, 1:], k, v, blocks)
+        with pytest.raises(ValueError, match="causal mask tokens keep their order"):
+            sparge.attention(q, k, v, blocks, is_causal=True)
+    with pytest.raises(ValueError, match=r"selection has shape \[1, 2, 2, 4\]"):
+        sparge.attention(q, k[:, :, :64], v[:, :, :64], sparge.Selection(stats.blocks.block_map))
+    with pytest.raises(TypeError, match=r"TokenOrder or None.*stats\.order"):
+        sparge.Within(order=stats)
+    with pytest.raises(TypeError, match="int64, but must be int32"):
+        sparge.TokenOrder(stats.order.q.long(), stats.order.k)
+    with pytest.raises(TypeError, match="bool, but must be uint8"):
+        sparge.Selection(stats.blocks.block_map.bool())
+    if device == "cpu":
+        twice = sparge.TokenOrder(stats.order.q, stats.order.k.clamp(min=1))
+        with pytest.raises(ValueError, match="order of k must list each token"):
+            sparge.attention(q, k, v, sparge.Budget(order=twice))
+    else:
+        with pytest.raises(ValueError, match=r"order of q is a NumPy array.*\.to\(device\)"):
+            sparge.attention(q, k, v, stats.blocks.to(None))

@@ -10,49 +10,55 @@ from tests.inputs import make_qkv
 from tests.truth import assert_attention
 
 RULE = sparge.MeanSim(topk=[0.3, 0.6], smooth_k=True)
+SELECTORS = pytest.mark.parametrize(
+    "blocks", [RULE, sparge.Budget(), sparge.Within()], ids=lambda x: type(x).__name__
+)
 
 
-def test_a_call_is_ordered_on_a_side_stream_and_does_not_wait(gpu):
+@SELECTORS
+def test_a_call_is_ordered_on_a_side_stream_and_does_not_wait(gpu, blocks):
     qkv = make_qkv(gpu, 1000)
-    expected = sparge.attention(*qkv, RULE)
+    expected = sparge.attention(*qkv, blocks)
     side = torch.cuda.Stream()
     with torch.cuda.stream(side):
         late = [torch.zeros_like(x) for x in qkv]
-        sparge.attention(*late, RULE)
+        sparge.attention(*late, blocks)
         torch.cuda.synchronize()
         torch.cuda._sleep(2**30)
         for to, x in zip(late, qkv, strict=True):
             to.copy_(x)
-        out = sparge.attention(*late, RULE)
+        out = sparge.attention(*late, blocks)
         assert not side.query()
     side.synchronize()
     assert torch.equal(out, expected)
 
 
-def test_a_graph_replays_with_new_data_and_offsets(gpu):
+@SELECTORS
+def test_a_graph_replays_with_new_data_and_offsets(gpu, blocks):
     shape = {"sq": 777, "sk": 1111, "batch": 2, "dim": 88}
     qkv, offsets = make_qkv(gpu, **shape), torch.tensor([0, 5], device=gpu)
     options = {"is_causal": True, "q_offset": offsets, "return_stats": True}
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # With no call before it, so even planning is captured.
-        out, stats = sparge.attention(*qkv, RULE, **options)
+        out, stats = sparge.attention(*qkv, blocks, **options)
     for seed in (1, 2):
         for to, x in zip(qkv, make_qkv(gpu, **shape, seed=seed), strict=True):
             to.copy_(x)
         offsets += 150
         graph.replay()
-        expected, expected_stats = sparge.attention(*qkv, RULE, **options)
+        expected, expected_stats = sparge.attention(*qkv, blocks, **options)
         assert torch.equal(out, expected)
         assert stats.density == expected_stats.density
 
 
-def test_threads_share_a_plan(device):
+@pytest.mark.parametrize("blocks", [RULE, sparge.Budget(0.5)], ids=["rule", "budget"])
+def test_threads_share_a_plan(device, blocks):
     inputs = [make_qkv(device, 300, seed=seed) for seed in range(4)]
-    expected = [sparge.attention(*qkv, RULE) for qkv in inputs]
+    expected = [sparge.attention(*qkv, blocks) for qkv in inputs]
 
     def work(qkv):
         with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
-            return [sparge.attention(*qkv, RULE) for _ in range(200 if device == "cuda" else 3)]
+            return [sparge.attention(*qkv, blocks) for _ in range(200 if device == "cuda" else 3)]
 
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(work, inputs))

@@ -34,11 +34,39 @@ def test_compile_without_a_graph_break(device, dynamic):
         torch.testing.assert_close(compiled(*arguments), model(*arguments), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("device", ["cpu", "gpu"], indirect=True)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compile_budget_and_reuse_without_a_graph_break(device, dynamic):
+    def model(q, k, v, earlier):
+        prompt = [(-20, None)]
+        out, stats = sparge.attention(
+            q, k, v, sparge.Budget(dense_ranges=prompt), return_stats=True
+        )
+        return (
+            out,
+            stats.order.k,
+            sparge.attention(2 * q, k, v, stats.blocks),
+            sparge.attention(q, k, v, earlier),
+            *sparge.attention(q, k, v, sparge.Within(0.1, order=stats.order), return_lse=True),
+            sparge.attention(q, k, v, sparge.Within(0.1), is_causal=True),
+            sparge.attention(q, k, v, sparge.MeanSim(topk=0.1, dense_ranges=prompt)),
+        )
+
+    compiled = torch.compile(model, fullgraph=True, dynamic=dynamic, backend=BACKEND)
+    for sq in (600, 700):
+        qkv = make_qkv(device, sq, 900, v_dim=32)
+        earlier = sparge.attention(*qkv, sparge.Budget(0.5), return_stats=True)[1].blocks
+        torch.testing.assert_close(compiled(*qkv, earlier), model(*qkv, earlier), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "blocks", [sparge.MeanSim(topk=0.5), sparge.Budget()], ids=["rule", "budget"]
+)
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("needs_grad", range(3))
-def test_forward_works_and_differentiating_raises(device, compiled, needs_grad):
+def test_forward_works_and_differentiating_raises(device, compiled, needs_grad, blocks):
     def model(*qkv):
-        return sparge.attention(*qkv, sparge.MeanSim(topk=0.5))
+        return sparge.attention(*qkv, blocks)
 
     qkv = make_qkv(device, 200)
     expected = model(*qkv)

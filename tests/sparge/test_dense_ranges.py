@@ -1,0 +1,80 @@
+import pytest
+import torch
+
+import sparge
+from tests.inputs import make_qkv, sized
+from tests.truth import assert_attention, checked_blockmap
+
+RANGES = [(-77, None), slice(130, 150), range(140, 200), (5000, 6000)]
+
+
+def dense_tokens(length):
+    return [*range(130, 200), *range(length - 77, length)]
+
+
+@pytest.mark.parametrize(("blkq", "blkk"), [(128, 64), (64, 128)])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_the_rule_keeps_their_blocks_besides_its_own(device, blkq, blkk, is_causal):
+    q, k, _ = make_qkv(device, 700, 900)
+    options = {"blkq": blkq, "blkk": blkk, "is_causal": is_causal}
+    expected = sparge.blockmap(q, k, topk=0.1, backend="host", **options).block_map
+    expected[:, :, [x // blkq for x in dense_tokens(700)]] = 1
+    expected[..., [x // blkk for x in dense_tokens(900)]] = 1
+    expected &= sparge.blockmap(q, k, topk=1, backend="host", **options).block_map
+    blocks = checked_blockmap(q, k, topk=0.1, dense_ranges=RANGES, **options)
+    assert torch.equal(blocks.block_map, expected)
+
+
+SELECTORS = {
+    "MeanSim": lambda **options: sparge.MeanSim(topk=0.01, **options),
+    "Budget": lambda **options: sparge.Budget(0.01, **options),
+    "Within": lambda **options: sparge.Within(1, **options),
+}
+
+
+@pytest.mark.parametrize("name", SELECTORS)
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_their_queries_are_exact_and_their_keys_are_seen(device, name, is_causal):
+    sq, sk = sized(device, (1500, 1700), (600, 700))
+    qkv = make_qkv(device, sq, sk, heads=1)
+    options = {"is_causal": is_causal, "q_offset": sk * is_causal}
+    out, stats = sparge.attention(
+        *qkv, SELECTORS[name](dense_ranges=RANGES), return_stats=True, **options
+    )
+    assert stats.density < 0.9
+    assert_attention(out, *qkv, queries=dense_tokens(sq), **options)
+    keys = torch.tensor(dense_tokens(sk), device=device)
+    positions = stats.order.k[0, 0].argsort()[keys] if stats.order else keys
+    assert stats.blocks.block_map[..., positions // 64].all()
+    if stats.order:  # So they take as few blocks as they can.
+        assert positions.tolist() == [*range(len(keys))]
+
+
+def test_they_hold_under_an_order_that_was_found_without_them(device):
+    qkv = make_qkv(device, 600, heads=1)
+    _, stats = sparge.attention(*qkv, sparge.Budget(), return_stats=True, backend="host")
+    budget = sparge.Budget(0.01, dense_ranges=[(-2, None)], order=stats.order)
+    out, stats = sparge.attention(*qkv, budget, return_stats=True)
+    assert stats.density < 0.7
+    assert_attention(out, *qkv, queries=[598, 599])
+
+
+@pytest.mark.parametrize("name", SELECTORS)
+@pytest.mark.parametrize(
+    ("ranges", "error", "message"),
+    [
+        (5, TypeError, "list of .start, stop. pairs"),
+        ((-226, None), TypeError, r"holds -226.*\[\(-226, None\)\]"),
+        ([(1, 2, 3)], TypeError, "pair of integers"),
+        ([(0.5, 9)], TypeError, "pair of integers"),
+        ([(True, 9)], TypeError, "pair of integers"),
+        ([slice(0, 9, 2)], TypeError, "no step"),
+        ([(-226, 0)], ValueError, "empty. A stop of None"),
+        ([(9, 9)], ValueError, "empty"),
+        ([(-3, -9)], ValueError, "empty"),
+        ([(i, i + 1) for i in range(33)], ValueError, "limit is 32"),
+    ],
+)
+def test_bad_ranges(name, ranges, error, message):
+    with pytest.raises(error, match=message):
+        SELECTORS[name](dense_ranges=ranges)
