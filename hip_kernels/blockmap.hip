@@ -18,5 +18,5 @@ KERNEL(SCORE_THREADS) score_blocks(const BlockMapParams p) { score_tile<Config>(
 
 KERNEL(WAVE) select_blocks(const BlockMapParams p) {
   extern SHARED Candidate cache[];
-  select_row(p, group_index(), cache);
+  select_row(p, p.dense, group_index(), cache);
 }

@@ -2,6 +2,7 @@
 
 from sparge.api import attention, blockmap
 from sparge.block_map import AttentionStats, BlockMap, Selection
+from sparge.captures import capture, save_capture
 from sparge.errors import OutOfMemoryError, SlowPathWarning
 from sparge.order import TokenOrder
 from sparge.selectors import Budget, MeanSim, Within
@@ -19,4 +20,6 @@ __all__ = [
     "Within",
     "attention",
     "blockmap",
+    "capture",
+    "save_capture",
 ]

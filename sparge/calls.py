@@ -15,7 +15,6 @@ from sparge.arrays import (
     Place,
     describe_place,
     dtype_name,
-    is_gpu,
     native_backend,
     place_of,
     to_numpy,
@@ -72,7 +71,9 @@ def budget_attention(
     if request.order is not None:
         _check_order_fits(request.order, problem)
     if request.block_map is not None:
-        _check_reused("The selection", request.block_map, problem.map_shape(BLKQ, BLKK), problem)
+        _check_reused(
+            "The selection", "blocks", request.block_map, problem.map_shape(BLKQ, BLKK), problem
+        )
     backend = host if problem.backend == "host" else gpu
     return backend.budget_attention(
         problem, operands, request, options.q_offset, want_lse, want_blocks
@@ -112,7 +113,7 @@ def _check_map_arrays(problem: Problem, blkq: int, blkk: int, *arrays: tuple[Any
     as_block_size("blkq", blkq)
     as_block_size("blkk", blkk)
     for _, dtype, place in arrays:
-        _check_place("The block map", place, problem)
+        _check_place("The block map", "blocks", place, problem)
         if dtype_name(dtype) != "int32":
             raise TypeError(f"A block map's LUT and counts must be int32, not {dtype_name(dtype)}.")
     shape, counts_shape = (tuple(shape) for shape, _, _ in arrays)
@@ -133,17 +134,20 @@ def _check_order_fits(order: TokenOrder, problem: Problem) -> None:
     if problem.is_causal:
         raise ValueError("Under a causal mask tokens keep their order. Leave the order out.")
     for name, x, shape in zip("qk", (order.q, order.k), problem.order_shapes, strict=True):
-        _check_reused(f"The order of {name}", x, shape, problem)
+        _check_reused(f"The order of {name}", "order", x, shape, problem)
         # On a GPU this would wait. There a damaged order reads nothing outside the tensors.
-        if not is_gpu(problem.place) and (np.sort(to_numpy(x)) != np.arange(shape[2])).any():
+        if (
+            native_backend(problem.place) == "host"
+            and (np.sort(to_numpy(x)) != np.arange(shape[2])).any()
+        ):
             raise ValueError(
                 f"The order of {name} must list each token from 0 to {shape[2] - 1} once in each "
                 "head, but does not."
             )
 
 
-def _check_reused(what: str, x: Array, shape: tuple[int, ...], problem: Problem) -> None:
-    _check_place(what, place_of(what, x), problem)
+def _check_reused(what: str, name: str, x: Array, shape: tuple[int, ...], problem: Problem) -> None:
+    _check_place(what, name, place_of(what, x), problem)
     if tuple(x.shape) != shape:
         raise ValueError(
             f"{what} has shape {list(x.shape)}, but these tensors need {list(shape)}. "
@@ -151,10 +155,10 @@ def _check_reused(what: str, x: Array, shape: tuple[int, ...], problem: Problem)
         )
 
 
-def _check_place(what: str, place: Place, problem: Problem) -> None:
+def _check_place(what: str, name: str, place: Place, problem: Problem) -> None:
     """On the host, arrays may be of either kind."""
     if place != problem.place and {*map(native_backend, (place, problem.place))} != {"host"}:
         raise ValueError(
             f"{what} is {describe_place(place)}, but q is {describe_place(problem.place)}. "
-            "Move it there once with its .to(device)."
+            f"Move it there once with {name}.to(device)."
         )

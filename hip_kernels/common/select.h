@@ -149,8 +149,10 @@ DEVICE Cut find_cut(const Candidates& candidates, u64 target) {
   return {low, candidates.count};
 }
 
-// One wave turns one row's keys into its block map, LUT and count.
-DEVICE void select_row(const BlockMapParams& p, int index, Candidate* cache) {
+// One wave turns one row's keys into its block map, LUT and count. The ranges come apart from the
+// other parameters, or LLVM 18 would copy them all to scratch memory in order to index them.
+DEVICE void select_row(const BlockMapParams p, const Ranges (&dense)[2], int index,
+                       Candidate* cache) {
   const Geometry& g = p.geometry;
   const Row row = Row::at(g, index);
   const int visible = row.visible_blocks(g), diagonal = row.first_diagonal_block(g);
@@ -162,7 +164,7 @@ DEVICE void select_row(const BlockMapParams& p, int index, Candidate* cache) {
 
   // A row without candidates keeps every visible block.
   const bool selects = p.pooled_q.similarity[index] > simthreshd1 && (topk > 0 || cdf < 1) &&
-                       !is_dense(p.dense[0], row.q_block, g.blkq);
+                       !is_dense(dense[0], row.q_block, g.blkq);
   const int count = selects ? visible : 0;
   const float* similarity =
       p.pooled_k.similarity + i64(row.batch * g.kv_heads + row.kv_head(g)) * g.nk;
@@ -180,8 +182,8 @@ DEVICE void select_row(const BlockMapParams& p, int index, Candidate* cache) {
     const int block = first + lane_index();
     const u32 key = candidates.own_key(first);
     const bool chosen = cut.chooses(key, block);
-    const bool dense = is_dense(p.dense[1], block, g.blkk);
-    const bool always = key == 0 || block >= diagonal || block == sink || dense;
+    const bool in_range = is_dense(dense[1], block, g.blkk);
+    const bool always = key == 0 || block >= diagonal || block == sink || in_range;
     const bool kept = block < visible && (chosen || always);
     if (block < g.nk) block_map[block] = kept;
     return kept;

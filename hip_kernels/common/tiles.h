@@ -4,7 +4,7 @@
 // 64-key blocks fill one 128-key tile, and the block size is no part of a main loop. A loop that is
 // short of room may take tiles of a single, shorter span.
 //
-// With STAND_INS, a row that skips blocks ends in tiles of the blocks' means, which lie behind the keys.
+// With STAND_INS, a row that skips blocks ends in tiles of means, which lie behind the keys.
 #pragma once
 #include "common/lut.h"
 #include "common/schedule.h"

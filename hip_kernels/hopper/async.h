@@ -41,8 +41,8 @@ struct Barrier {
   }
 };
 
-// Shows new barriers to the copy engine. A workgroup barrier must follow.
-DEVICE void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Shows our writes to shared memory to TMA and wgmma. A workgroup barrier must follow.
+DEVICE void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Copies 64 tokens x 64 columns. Whatever lies outside the tensor arrives as zeros, unread.
 DEVICE void load_box(u32 to, const TensorMap& from, int batch, int head, int token, int column,

@@ -5,19 +5,6 @@
 
 namespace sparge {
 
-// Transposes a 4 x 4 matrix of words, of which each of four neighbouring lanes holds a row.
-DEVICE void transpose_among_lanes(Vector<u32, 4>& words) {
-  UNROLL for (int bit = 1; bit < 4; bit *= 2) {
-    const bool upper = thread_index() & bit;
-    UNROLL for (int i = 0; i < 4; ++i) {
-      if (i & bit) continue;
-      const u32 received = shuffle_xor(upper ? words[i] : words[i | bit], bit);
-      words[i] = upper ? received : words[i];
-      words[i | bit] = upper ? words[i | bit] : received;
-    }
-  }
-}
-
 // The lanes of a row trade pairs of columns until each can store 16 bytes at once.
 template <class Config, int N, class Totals>
 DEVICE void store_output(const AttentionParams& p, int index, const float (&out)[N],
@@ -33,14 +20,14 @@ DEVICE void store_output(const AttentionParams& p, int index, const float (&out)
     u16* const to = token_address(p.out, row.batch, row.head, token) + lane * 8;
     const int columns = query < g.sq ? p.v_dim - lane * 8 : 0;
     UNROLL for (int first = 0; first < N; first += 16) {
-      Vector<u32, 4> words;
+      Chunk words;
       UNROLL for (int i = 0; i < 4; ++i) {
         const float* pair = out + first + 4 * i + 2 * r;
         words[i] = pack<ELEMENT>(pair[0] * totals.inverse_sum[r], pair[1] * totals.inverse_sum[r]);
       }
       transpose_among_lanes(words);
       const int column = Layout::column_of(first);
-      if (column < columns) *reinterpret_cast<Vector<u32, 4>*>(to + column) = words;
+      if (column < columns) *reinterpret_cast<Chunk*>(to + column) = words;
     }
     if (p.lse && lane == 0 && query < g.sq)
       p.lse[i64(row.batch * g.q_heads + row.head) * g.sq + token] = totals.lse[r];

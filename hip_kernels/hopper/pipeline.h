@@ -63,7 +63,7 @@ struct alignas(1024) Pipeline {
     constexpr int CONSUMER_WARPS = Config::WARPGROUPS * WARPGROUP / WAVE;
     UNROLL for (Handover& slot : slots) slot.init(CONSUMER_WARPS);
     q.init(CONSUMER_WARPS);
-    publish_barriers();
+    fence_for_async_reads();
   }
 };
 

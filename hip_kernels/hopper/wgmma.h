@@ -35,6 +35,19 @@ struct RegisterOperand {
   }
 };
 
+// Transposes a 4 x 4 matrix of words, of which each of four neighbouring lanes holds a row.
+DEVICE void transpose_among_lanes(Chunk& words) {
+  UNROLL for (int bit = 1; bit < 4; bit *= 2) {
+    const bool upper = thread_index() & bit;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      const u32 received = shuffle_xor(upper ? words[i] : words[i | bit], bit);
+      words[i] = upper ? received : words[i];
+      words[i | bit] = upper ? words[i | bit] : received;
+    }
+  }
+}
+
 template <Element ELEMENT>
 DEVICE u32 pack(float first, float second) {
   u32 pair;

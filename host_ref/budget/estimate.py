@@ -21,15 +21,14 @@ from host_ref.budget.rank import HIDDEN, Ranking
 GROUPS, GROUP_QUERIES, COLUMNS = 16, 32, 8
 SAMPLES = GROUPS * GROUP_QUERIES
 RUNGS, OCTAVES = 32, 7  # The densities rise evenly in the logarithm, up to 1.
-AIM = 0.95  # Of the error that the user names, which leaves room for the luck of the sample
-HEAD_LIMIT = 1.25  # Likewise, for one head
+HEAD_LIMIT = 1.35  # The most for one head, as a multiple of the error that the user names
 DENSE_FROM = 0.92  # Above this density, stand-ins cost about what skipping saves.
 MOST_LOG_WEIGHT, LEAST_MASS = 20, 2.0**-16  # Of a query's whole mass; they keep errors finite.
 
 
 class Curve(NamedTuple):
     kept: NDArray  # [RUNGS] blocks
-    error: NDArray  # [RUNGS]: the sum of |out - exact| over the sample
+    error: NDArray  # [RUNGS]: the sum of |out - exact| over the sample, plus its standard error
     size: float  # The sum of |exact|
 
 
@@ -46,7 +45,7 @@ def measure(
     kept = np.searchsorted(-falling, -thresholds, "right")
 
     values, mean_values = in_blocks(v, BLKK), block_means(v, BLKK)
-    error, size = np.zeros(RUNGS), 0.0
+    errors, size = np.empty((GROUPS, GROUP_QUERIES, RUNGS)), 0.0
     for group, queries in enumerate(spread_sample(SAMPLES, len(q), head).reshape(-1, GROUPS).T):
         first = group * (v.shape[1] // COLUMNS) // GROUPS * COLUMNS
         columns = slice(first, first + COLUMNS)
@@ -65,21 +64,21 @@ def measure(
         gained_mass = skipped @ (weight - mass)[..., None]
         gained = skipped @ (weight[..., None] * mean_values[:, columns] - parts)
         wrong = (gained - exact * gained_mass) / np.maximum(1 + gained_mass, LEAST_MASS)
-        error += np.abs(wrong).sum((0, 2))
+        errors[group] = np.abs(wrong).sum(2)
         size += float(np.abs(exact).sum())
-    return Curve(kept, error, size)
+    return Curve(kept, errors.sum((0, 1)) + errors.std((0, 1)) * SAMPLES**0.5, size)
 
 
 def blocks_to_keep(curves: Sequence[Curve], rel_l1: float) -> list[int]:
     """For each head of a sequence.
 
-    All stand on the lowest rung at which their errors together meet the aim, save that a head
+    All stand on the lowest rung at which their errors together are allowed, save that a head
     climbs on until its own error is within the limit.
     """
     limit = HEAD_LIMIT * rel_l1
     finite = [curve for curve in curves if np.isfinite(curve.size)]
     error = sum((np.fmin(curve.error, limit * curve.size) for curve in finite), np.zeros(RUNGS))
-    common = _crossing(error, AIM * rel_l1 * sum(curve.size for curve in finite))
+    common = _crossing(error, rel_l1 * sum(curve.size for curve in finite))
     counts = []
     for curve in curves:
         rung = max(common, _crossing(curve.error, limit * curve.size))

@@ -1,6 +1,7 @@
 """`--check`: a result against the host back end, and against float64."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from sparge.bench.progress import progress
 SAMPLED_QUERIES = 16  # In each head
 # Of the relative L1 error: a few roundings to the dtype, or for float32 those of a long sum.
 TOLERANCE = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-14}
+STAND_IN_TOLERANCE = 2.0**-9  # A GPU holds the logarithms of their weights in float16.
+OTHER_CHOICE = 1.25  # How much more error than the host's choice another may leave
 
 
 def relative_l1(x: NDArray, truth: NDArray) -> float:
@@ -55,6 +58,33 @@ def check(
         "rel_l1_to_float64": to_exact,
         "tolerance": tolerance,
         "passed": same_map and to_host <= tolerance and to_exact <= tolerance,
+    }
+
+
+def check_selection(
+    qkv: Sequence[NDArray],
+    out: NDArray,
+    selection: sparge.Selection,
+    selector: Any,
+    is_causal: bool,
+    scale: float,
+) -> dict[str, Any]:
+    """For `Budget` and `Within`, whose choice need not be the host's but must be about as good."""
+    q, k, v = qkv
+    on_host = partial(sparge.attention, q, k, v, is_causal=is_causal, scale=scale)
+    with progress(3, "checking") as step:
+        to_host = relative_l1(out, on_host(selection.to(None)))
+        step()
+        exact = on_host(None)
+        step()
+        ours, hosts = relative_l1(out, exact), relative_l1(on_host(selector), exact)
+    tolerance = TOLERANCE[out.dtype.name] + STAND_IN_TOLERANCE
+    return {
+        "rel_l1_to_host": to_host,
+        "rel_l1": ours,
+        "hosts_rel_l1": hosts,
+        "tolerance": tolerance,
+        "passed": to_host <= tolerance and ours <= OTHER_CHOICE * hosts + tolerance,
     }
 
 

@@ -1,6 +1,6 @@
 """The `sparge-bench` command."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
@@ -13,12 +13,14 @@ from click.core import ParameterSource
 import sparge
 from sparge.arrays import numpy_dtype
 from sparge.bench import inputs, report
+from sparge.bench.frontier import measure_frontier, plot_frontier
 from sparge.bench.machine import Machine, find_machine
-from sparge.bench.measure import measure
+from sparge.bench.measure import Selector, Subject, measure
 from sparge.problem import BACKENDS, HOST_DTYPES, LAYOUTS, MAX_TOKENS, describe, to_bhsd
 
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"} | {x: x for x in HOST_DTYPES}
 SYNTHETIC_OPTIONS = ("seqlen", "batch", "heads", "kv_heads", "head_dim", "seed")
+RULE_OPTIONS = [x.name for x in fields(sparge.MeanSim) if x.name != "dense_ranges"]
 POSITIVE = click.IntRange(1, 2**20)
 
 
@@ -32,6 +34,17 @@ def _parse_lengths(context: click.Context, option: click.Parameter, given: list[
         if lengths[-1] > MAX_TOKENS:
             raise click.BadParameter(f"{word} is too large: the limit is {MAX_TOKENS:,} tokens.")
     return lengths
+
+
+def _parse_ranges(context: click.Context, option: click.Parameter, given: list[str]) -> list[Any]:
+    ranges = []
+    for text in given:
+        try:
+            start, stop = (int(x) if x.strip() else None for x in text.split(":"))
+        except ValueError:
+            raise click.BadParameter(f"{text!r} is not a range. Write 0:77 or -226:.") from None
+        ranges.append((start, stop))
+    return ranges
 
 
 @contextmanager
@@ -67,6 +80,23 @@ def plain_errors() -> Iterator[None]:
     metavar="FILE",
     help="Real q, k and v in a safetensors or npz file, in place of synthetic ones.",
 )
+@click.option("--density", type=float, help="Use Budget with this share of the blocks.")
+@click.option("--rel-l1", type=float, help="Use Within with this error.")
+@click.option(
+    "--frontier",
+    is_flag=False,
+    flag_value="",
+    metavar="[FILE]",
+    help="Plot error against time for each method.  [default file: --plot's, or frontier.png]",
+)
+@click.option(
+    "--dense-range",
+    "dense_ranges",
+    multiple=True,
+    callback=_parse_ranges,
+    metavar="START:STOP",
+    help="Keep these tokens dense, such as -226: for the last 226. It may be repeated.",
+)
 @click.option(
     "--simthreshd1",
     type=float,
@@ -95,32 +125,56 @@ def main(**args: Any) -> None:  # fmt: skip
     """Measure the speed and the error of block-sparse attention on this machine."""
     results: list[dict[str, Any]] = []
     with plain_errors():
-        rule = sparge.MeanSim(**{field.name: args[field.name] for field in fields(sparge.MeanSim)})
-        if args["plot"]:
-            report.picture_format(args["plot"])
+        selector, frontier = _selector(args), args["frontier"] is not None
+        picture = args["plot"]
+        if frontier:
+            picture = Path(args["frontier"] or picture or "frontier.png")
+        if picture:
+            report.picture_format(picture)
         machine = find_machine(args["backend"])
         for given in _from_file(args) if args["path"] else _synthetic(args, machine):
             if args["causal"] is not None:
                 given = replace(given, is_causal=args["causal"])
-            figures, blocks = measure(
-                machine, given, args["layout"], rule, args["peers"], args["check"]
-            )
+            subject = Subject(machine, given, args["layout"])
+            if frontier:
+                figures = measure_frontier(subject, tuple(selector.dense_ranges))
+            else:
+                figures, blocks = measure(subject, selector, args["peers"], args["check"])
             if not args["as_json"]:
                 click.echo("\n" * bool(results) + report.as_text(figures))
             results.append(figures)
         if args["as_json"]:
             click.echo(report.as_json(results))
-        if args["plot"]:
-            report.plot(blocks, args["plot"])
+        if frontier:
+            plot_frontier(figures, picture)
+            click.echo(f"The frontier is drawn in {picture}.", err=True)
+        elif picture:
+            report.plot(blocks, picture)
     if args["check"] and not all(figures["check"]["passed"] for figures in results):
         raise click.ClickException("The check failed.")
 
 
-def _from_file(args: dict[str, Any]) -> Iterator[inputs.Inputs]:
-    for name in SYNTHETIC_OPTIONS:
+def _selector(args: dict[str, Any]) -> Selector:
+    if args["frontier"] is not None:
+        others = ["density", "rel_l1", *RULE_OPTIONS, "peers", "check"]
+        _refuse([*others, *["plot"] * bool(args["frontier"])], "does not go with --frontier.")
+    if args["density"] is not None:
+        _refuse(["rel_l1", *RULE_OPTIONS], "is for another selector. Leave it out with --density.")
+        return sparge.Budget(args["density"], dense_ranges=args["dense_ranges"])
+    if args["rel_l1"] is not None:
+        _refuse(RULE_OPTIONS, "is for another selector. Leave it out with --rel-l1.")
+        return sparge.Within(args["rel_l1"], dense_ranges=args["dense_ranges"])
+    return sparge.MeanSim(**{field.name: args[field.name] for field in fields(sparge.MeanSim)})
+
+
+def _refuse(names: Sequence[str], reason: str) -> None:
+    for name in names:
         if click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT:
-            option = "--" + name.replace("_", "-")
-            raise click.UsageError(f"{option} is for synthetic input. Leave it out with --input.")
+            raise click.UsageError(f"--{name.replace('_', '-')} {reason}")
+
+
+def _from_file(args: dict[str, Any]) -> Iterator[inputs.Inputs]:
+    _refuse(SYNTHETIC_OPTIONS, "is for synthetic input. Leave it out with --input.")
     given = inputs.load(args["path"])
     if args["dtype"]:
         kind = numpy_dtype(DTYPES[args["dtype"]])

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from sparge.arrays import numpy_dtype
 from sparge.bench.progress import progress
+from sparge.captures import FORMAT_VERSION
 from sparge.memory import require_host_memory
 from sparge.problem import as_bhsd, to_bhsd
 
@@ -68,6 +69,11 @@ def load(path: Path) -> Inputs:
         raise ValueError(f"Cannot read {path}: {error.strerror or error}.") from error
     except _DAMAGE as error:
         raise ValueError(f"Cannot read {path} as a safetensors or npz file: {error}") from error
+    if (version := str(found.get("sparge_capture", FORMAT_VERSION))) != str(FORMAT_VERSION):
+        raise ValueError(
+            f"{path} is a capture of version {version!r}, but this sparge reads version "
+            f"{FORMAT_VERSION}. Upgrade sparge."
+        )
     if missing := [name for name in "qkv" if not isinstance(found.get(name), np.ndarray)]:
         raise ValueError(
             f"{path} must hold arrays named q, k and v, but lacks {', '.join(missing)}. "
@@ -86,7 +92,7 @@ def load(path: Path) -> Inputs:
 _DAMAGE = (
     SafetensorError, zipfile.BadZipFile, zlib.error, ValueError, TypeError, EOFError, AttributeError
 )  # fmt: skip
-_USED = ("q", "k", "v", "causal", "scale")
+_USED = ("q", "k", "v", "causal", "scale", "sparge_capture")
 
 
 def _read_npz(path: Path) -> dict[str, Any]:

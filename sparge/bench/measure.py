@@ -1,6 +1,6 @@
 """One input, measured."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 import sparge
+from host_ref.budget.blocks import BLKK, BLKQ
 from host_ref.geometry import visible_blocks
 from sparge.arrays import Array, from_numpy, is_gpu, to_numpy
-from sparge.bench.check import check, relative_l1
+from sparge.bench.check import check, check_selection, relative_l1
 from sparge.bench.inputs import Inputs
 from sparge.bench.machine import Machine
 from sparge.bench.progress import progress
@@ -20,74 +21,126 @@ from sparge.problem import Problem, as_bhsd, describe
 OWN_DENSE = "sparge, dense"
 
 
+Selector = sparge.MeanSim | sparge.Budget | sparge.Within
+
+
+class Subject:
+    """An input on the machine that measures it, with its exact result."""
+
+    def __init__(self, machine: Machine, inputs: Inputs, layout: str) -> None:
+        self.machine, self.inputs, self.layout = machine, inputs, layout
+        self.qkv = [
+            from_numpy(np.require(x, requirements="C"), machine.place) for x in inputs.arrays
+        ]
+        self.problem = describe(self.qkv, layout, inputs.is_causal, inputs.scale, machine.backend)
+        self.options: dict[str, Any] = {
+            "layout": layout,
+            "is_causal": inputs.is_causal,
+            "scale": inputs.scale,
+            "backend": machine.backend,
+        }
+        with progress(1, "exact result"):
+            self._exact = self.on_host(self.attend(None))
+
+    def attend(self, blocks: Any, return_stats: bool = False) -> Any:
+        q, k, v = self.qkv
+        return sparge.attention(q, k, v, blocks, return_stats=return_stats, **self.options)
+
+    def on_host(self, out: Array) -> Array:
+        return as_bhsd(to_numpy(out), self.layout)
+
+    def error(self, out: Array) -> float:
+        return relative_l1(self.on_host(out), self._exact)
+
+    def peers(
+        self, blocks: sparge.BlockMap | None
+    ) -> tuple[dict[str, Call], dict[str, Call], list[str]]:
+        dense, sparse, notes = _peers(self.problem, self.qkv, blocks)
+        return dense | {OWN_DENSE: partial(self.attend, None)}, sparse, notes
+
+    def time(self, calls: Mapping[Any, Call]) -> dict[Any, float]:
+        return self.machine.time(calls, rounds=7 if is_gpu(self.machine.place) else 3)
+
+    def figures(self, dense_ms: dict[str, float], notes: list[str]) -> dict[str, Any]:
+        """Those that every report has, under their JSON keys."""
+        machine, problem = self.machine, self.problem
+        fastest = min(dense_ms, key=dense_ms.__getitem__)
+        return {
+            "device": machine.name,
+            "backend": machine.backend,
+            "interpreted": machine.interpreted,
+            "input": self.inputs.label,
+            "batch": problem.batch,
+            "heads": problem.q_heads,
+            "kv_heads": problem.kv_heads,
+            "seqlen": problem.sq,
+            "seqlen_k": problem.sk,
+            "head_dim": problem.dim,
+            "dtype": problem.dtype,
+            "layout": self.layout,
+            "causal": problem.is_causal,
+            "dense": fastest,
+            "dense_ms": dense_ms[fastest],
+            "notes": [*machine.notes, *notes],
+        }
+
+
 def measure(
-    machine: Machine,
-    inputs: Inputs,
-    layout: str,
-    rule: sparge.MeanSim,
-    with_peers: bool,
-    with_check: bool,
+    subject: Subject, selector: Selector, with_peers: bool, with_check: bool
 ) -> tuple[dict[str, Any], sparge.BlockMap]:
     """The figures, under their JSON keys, and the block map."""
-    q, k, v = (from_numpy(np.require(x, requirements="C"), machine.place) for x in inputs.arrays)
-    problem = describe((q, k, v), layout, inputs.is_causal, inputs.scale, machine.backend)
-    options: dict[str, Any] = {
-        "layout": layout,
-        "is_causal": inputs.is_causal,
-        "scale": inputs.scale,
-        "backend": machine.backend,
-    }
-    fields = asdict(rule)
-    with progress(4, "first runs") as step:
-        blocks = sparge.blockmap(q, k, **fields, **options)
+    with progress(2, "first runs") as step:
+        out, stats = subject.attend(selector, return_stats=True)
+        blocks = _plain_map(subject, stats.blocks)
         step()
-        out = as_bhsd(to_numpy(sparge.attention(q, k, v, blocks, **options)), layout)
-        step()
-        exact = as_bhsd(to_numpy(sparge.attention(q, k, v, **options)), layout)
-        step()
-        dense, sparse, notes = _peers(problem, (q, k, v), blocks if with_peers else None)
+        dense, sparse, notes = subject.peers(blocks if with_peers else None)
 
-    dense[OWN_DENSE] = lambda: sparge.attention(q, k, v, **options)
     ours: dict[str, Call] = {
-        "map": lambda: sparge.blockmap(q, k, **fields, **options),
-        "attention": lambda: sparge.attention(q, k, v, blocks, **options),
-        "whole": lambda: sparge.attention(q, k, v, rule, **options),
+        "attention": partial(subject.attend, stats.blocks),
+        "whole": partial(subject.attend, selector),
     }
-    ms = machine.time(ours | dense | sparse, rounds=7 if is_gpu(machine.place) else 3)
-    fastest = min(dense, key=ms.__getitem__)
+    if isinstance(selector, sparge.MeanSim):
+        fields = asdict(selector)
+        ours["map"] = partial(sparge.blockmap, *subject.qkv[:2], **fields, **subject.options)
+    else:
+        goal = selector.density if isinstance(selector, sparge.Budget) else selector.rel_l1
+        fields = {"goal": goal, "blkq": BLKQ, "blkk": BLKK, "dense_ranges": selector.dense_ranges}
+    ms = subject.time(ours | dense | sparse)
 
-    figures = {
-        "device": machine.name,
-        "backend": machine.backend,
-        "interpreted": machine.interpreted,
-        "input": inputs.label,
-        "batch": problem.batch,
-        "heads": problem.q_heads,
-        "kv_heads": problem.kv_heads,
-        "seqlen": problem.sq,
-        "seqlen_k": problem.sk,
-        "head_dim": problem.dim,
-        "dtype": problem.dtype,
-        "layout": layout,
-        "causal": problem.is_causal,
+    figures = subject.figures({name: ms[name] for name in dense}, notes)
+    figures |= {
+        "selector": type(selector).__name__,
         **fields,
-        "density": blocks.density,
-        "map_ms": ms["map"],
+        "density": stats.density,
+        "map_ms": ms.get("map", max(ms["whole"] - ms["attention"], 0)),
         "attention_ms": ms["attention"],
         "total_ms": ms["whole"],
-        "tflops": blocks.density * dense_flops(problem) / ms["attention"] / 1e9,
-        "dense": fastest,
-        "dense_ms": ms[fastest],
-        "speedup": ms[fastest] / ms["whole"],
-        "rel_l1": relative_l1(out, exact),
-        "notes": [*machine.notes, *notes],
+        "tflops": stats.density * dense_flops(subject.problem) / ms["attention"] / 1e9,
+        "speedup": figures["dense_ms"] / ms["whole"],
+        "rel_l1": subject.error(out),
     }
     if with_peers:
         figures["peers_ms"] = {name: ms[name] for name in dense | sparse}
     if with_check:
-        arrays = [as_bhsd(x, layout) for x in inputs.arrays]
-        figures["check"] = check(arrays, out, blocks, fields, problem.is_causal, problem.scale)
+        arrays = [as_bhsd(x, subject.layout) for x in subject.inputs.arrays]
+        options = subject.problem.is_causal, subject.problem.scale
+        if isinstance(stats.blocks, sparge.Selection):
+            checked = check_selection(
+                arrays, subject.on_host(out), stats.blocks, selector, *options
+            )
+        else:
+            rule = fields if stats.blocks else {"topk": 1.0}  # A `Within` that ran dense
+            checked = check(arrays, subject.on_host(out), blocks, rule, *options)
+        figures["check"] = checked
     return figures, blocks
+
+
+def _plain_map(subject: Subject, used: Any) -> sparge.BlockMap:
+    """The same pattern of blocks, for a picture or a peer."""
+    if isinstance(used, sparge.Selection):
+        return sparge.BlockMap.from_mask(used.block_map, blkq=used.blkq, blkk=used.blkk)
+    q, k, _ = subject.qkv
+    return used or sparge.blockmap(q, k, topk=1.0, **subject.options)
 
 
 def _peers(

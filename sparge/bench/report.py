@@ -13,14 +13,13 @@ from sparge.arrays import to_numpy
 from sparge.block_map import BlockMap
 from sparge.files import write_atomically
 
-TIMES = ("block map", "attention", "whole call", "fastest dense", "speed-up", "peer")
+TIMES = ("block map", "attention", "whole call", "fastest dense", "speed-up", "peer", "frontier")
 PLOTTED_HEADS = 16
 PANEL_PIXELS, GAP_PIXELS = 512, 8
 KEPT, SKIPPED, BACKGROUND = (20, 70, 140), (232, 232, 232), (255, 255, 255)
 
 
 def as_text(f: dict[str, Any]) -> str:
-    rule = f"top-k {f['topk']}" if (f["topk"] or 0) > 0 else f"CDF {f['cdfthreshd']}"
     lines = [
         ("device", f["device"]),
         ("back end", f["backend"]),
@@ -30,27 +29,47 @@ def as_text(f: dict[str, Any]) -> str:
             f"batch {f['batch']}, {f['heads']} heads ({f['kv_heads']} KV), {f['seqlen']} queries, "
             f"{f['seqlen_k']} keys, head size {f['head_dim']}",
         ),
-        ("density", f"{f['density']:.3f} ({rule}, blocks of {f['blkq']} x {f['blkk']})"),
-        ("block map", f"{f['map_ms']:.3f} ms"),
-        ("attention", f"{f['attention_ms']:.3f} ms, {f['tflops']:.3g} TFLOP/s on kept blocks"),
-        ("whole call", f"{f['total_ms']:.3f} ms"),
-        ("fastest dense", f"{f['dense_ms']:.3f} ms ({f['dense']})"),
-        ("speed-up", f"{f['speedup']:.2f}x"),
-        ("error", f"{f['rel_l1']:.4f} (relative L1 against exact attention)"),
-        *(("peer", f"{ms:.3f} ms ({name})") for name, ms in f.get("peers_ms", {}).items()),
     ]
-    if check := f.get("check"):
-        verdict = "passed" if check["passed"] else "FAILED"
-        same = "equals" if check["map_equals_host"] else "differs from"
-        errors = (
-            f"{check['rel_l1_to_host']:.1e} to the host and {check['rel_l1_to_float64']:.1e} to "
-            f"float64, of {check['tolerance']:.1e} allowed"
-        )
-        lines.append(("check", f"{verdict}: the map {same} the host's; relative L1 is {errors}"))
+    dense = "fastest dense", f"{f['dense_ms']:.3f} ms ({f['dense']})"
+    lines += [dense, *map(_point_line, f["frontier"])] if "frontier" in f else _lines(f, dense)
     if f["interpreted"]:
         lines = [(name, text + " [meaningless]" * (name in TIMES)) for name, text in lines]
     lines += [("note", note) for note in f["notes"]]
     return "\n".join(f"{name:<15}{value}" for name, value in lines)
+
+
+def _point_line(x: dict[str, Any]) -> tuple[str, str]:
+    figures = f"density {x['density']:.3f}  error {x['rel_l1']:.4f}  {x['ms']:.3f} ms"
+    return "frontier", f"{x['method']:<22}{x['setting']:<8g}{figures}"
+
+
+def _lines(f: dict[str, Any], dense: tuple[str, str]) -> list[tuple[str, str]]:
+    if f["selector"] != "MeanSim":
+        rule = f"{f['selector']} {f['goal']}"
+    else:
+        rule = f"top-k {f['topk']}" if (f["topk"] or 0) > 0 else f"CDF {f['cdfthreshd']}"
+    return [
+        ("density", f"{f['density']:.3f} ({rule}, blocks of {f['blkq']} x {f['blkk']})"),
+        ("block map", f"{f['map_ms']:.3f} ms"),
+        ("attention", f"{f['attention_ms']:.3f} ms, {f['tflops']:.3g} TFLOP/s on kept blocks"),
+        ("whole call", f"{f['total_ms']:.3f} ms"),
+        dense,
+        ("speed-up", f"{f['speedup']:.2f}x"),
+        ("error", f"{f['rel_l1']:.4f} (relative L1 against exact attention)"),
+        *(("peer", f"{ms:.3f} ms ({name})") for name, ms in f.get("peers_ms", {}).items()),
+        *([("check", _check_text(f["check"]))] if "check" in f else []),
+    ]
+
+
+def _check_text(check: dict[str, Any]) -> str:
+    verdict = "passed" if check["passed"] else "FAILED"
+    near = f"relative L1 is {check['rel_l1_to_host']:.1e} to the host"
+    if "hosts_rel_l1" in check:
+        choice = f"the host's own choice leaves an error of {check['hosts_rel_l1']:.4f}"
+    else:
+        choice = f"the map {'equals' if check['map_equals_host'] else 'differs from'} the host's"
+        near += f" and {check['rel_l1_to_float64']:.1e} to float64"
+    return f"{verdict}: {choice}; {near}, of {check['tolerance']:.1e} allowed"
 
 
 def as_json(results: list[dict[str, Any]]) -> str:

@@ -1,8 +1,8 @@
 // The choice among all blocks of a head, and the rows that it leaves.
-// Mirrors host_ref/budget/estimate.py and method.py.
+// Mirrors host_ref/budget/method.py.
 #pragma once
+#include "common/budget/estimate.h"
 #include "common/budget/histogram.h"
-#include "common/budget/sample.h"
 #include "common/lut.h"
 
 namespace sparge {
@@ -37,47 +37,6 @@ DEVICE void place_rungs(const BudgetParams& p, int batch_head) {
   const double density = rung == RUNGS - 1 ? 1 : fast_exp2((rung / (RUNGS - 1.f) - 1) * OCTAVES);
   const int level = head.histogram.level_for(greater(int(density * head.visible()), 1));
   p.rungs[i64(batch_head) * RUNGS + rung] = {level, head.histogram.at_least(level)};
-}
-
-// A head's errors, with a rung in each lane.
-struct Curve {
-  float error, size;
-
-  DEVICE Curve(const BudgetParams& p, i64 batch_head) {
-    const float* const errors = p.head_errors + batch_head * RUNGS;
-    error = lane_index() < SIZE_SLOT ? errors[lane_index()] : 0;
-    size = errors[SIZE_SLOT];
-  }
-};
-
-// The place on the ladder from which on the error is allowed.
-DEVICE float crossing(float error, float allowed) {
-  const LaneMask failing = ballot(lane_index() < RUNGS - 1 && !(error <= allowed));
-  if (!failing) return 0;
-  const int rung = highest_lane(failing);
-  const auto error_at = [&](int lane) { return bits_to_float(shuffle(float_to_bits(error), lane)); };
-  const float left = allowed / error_at(rung), next = error_at(rung + 1) / error_at(rung);
-  return rung + 1 - confine(1 - (1 - left * left) / (1 - next * next), 0, 1);  // A NaN climbs on.
-}
-
-// Each wave works out the same count.
-DEVICE int blocks_within(const BudgetParams& p, int batch_head, int visible) {
-  constexpr float AIM = 0.95f, HEAD_LIMIT = 1.25f, DENSE_FROM = 0.92f;
-  const u32 heads = p.geometry.q_heads;
-  const float rel_l1 = p.goal, limit = HEAD_LIMIT * rel_l1;
-  float error = 0, size = 0;
-  UNROLL_BY(4) for (u32 head = 0; head < heads; ++head) {
-    const Curve curve(p, batch_head / heads * heads + head);
-    const bool finite = curve.size - curve.size == 0;
-    error += finite ? -max_number(-curve.error, -limit * curve.size) : 0;
-    size += finite ? curve.size : 0;
-  }
-  const Curve own(p, batch_head);
-  const float place = greater(crossing(error, AIM * rel_l1 * size), crossing(own.error, limit * own.size));
-  const int rung = lesser(int(place), RUNGS - 2);
-  const Rung* const rungs = p.rungs + i64(batch_head) * RUNGS + rung;
-  const double count = round_up(rungs[0].kept + double(place - rung) * (rungs[1].kept - rungs[0].kept));
-  return count > double(DENSE_FROM) * visible ? visible : int(count);
 }
 
 // Leaves FORCED in the place of each kept block's level, and HIDDEN in that of any other.

@@ -1,4 +1,5 @@
-// A token's features: its logits against probes from the other side. Mirrors host_ref/budget/order.py.
+// A token's features: its logits against probes from the other side.
+// Mirrors host_ref/budget/order.py.
 #pragma once
 #include "common/budget/products.h"
 #include "common/geometry.h"

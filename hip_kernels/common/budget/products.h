@@ -1,13 +1,16 @@
 // A few rows in registers times 64 rows in shared memory, on any matrix unit.
 //
 // A wave's lanes form SLOTS slots of four quarters. A slot holds a row, and each quarter a chunk of
-// every 32 columns. An architecture's Strip multiplies 16 rows x, of which a lane has a share of
-// 16 / SLOTS, with SLOTS rows y. For each x of its own, a lane gets the sums with SLOTS / 4 of y.
+// every 32 columns. Of a row's products with each strip of SLOTS others, a quarter gets SLOTS / 4
+// neighbours. An architecture gives:
+//   SLOT_STRIDE, QUARTER_STRIDE   how far apart those lanes lie
+//   multiply_strip(sums, x, y)    sums += x y^T over 32 columns, with the strip y in registers
+//   StagedTile<DIM>               64 rows in shared memory, and their products with rows x
 #pragma once
 #ifdef __AMDGCN__
-#include "cdna/strip.h"
+#include "cdna/products.h"
 #else
-#include "hopper/strip.h"
+#include "hopper/products.h"
 #endif
 
 namespace sparge {
@@ -15,20 +18,20 @@ namespace sparge {
 constexpr int SLOTS = WAVE / 4, PRODUCT_WAVES = 4, PRODUCT_THREADS = PRODUCT_WAVES * WAVE;
 constexpr int STAGED_ROWS = 64, OWN_COLUMNS = STAGED_ROWS / 4;
 
-DEVICE int own_slot() { return thread_index() / Strip::SLOT_STRIDE % SLOTS; }
-DEVICE int own_quarter() { return thread_index() / Strip::QUARTER_STRIDE % 4; }
+DEVICE int own_slot() { return thread_index() / SLOT_STRIDE % SLOTS; }
+DEVICE int own_quarter() { return thread_index() / QUARTER_STRIDE % 4; }
+
+constexpr int IN_STRIP = SLOTS / 4;
 
 // The staged row that a lane's i-th product belongs to.
-DEVICE int own_column(int i) {
-  constexpr int IN_STRIP = SLOTS / 4;
-  return i / IN_STRIP * SLOTS + own_quarter() * IN_STRIP + i % IN_STRIP;
-}
+DEVICE constexpr int column_offset(int i) { return i / IN_STRIP * SLOTS + i % IN_STRIP; }
+DEVICE int own_column(int i) { return own_quarter() * IN_STRIP + column_offset(i); }
 
 template <class Op>
-DEVICE float across_quarters(float x) { return reduce<Op, 4, Strip::QUARTER_STRIDE>(x); }
+DEVICE float across_quarters(float x) { return reduce<Op, 4, QUARTER_STRIDE>(x); }
 
 template <class Op>
-DEVICE float across_slots(float x) { return reduce<Op, SLOTS, Strip::SLOT_STRIDE>(x); }
+DEVICE float across_slots(float x) { return reduce<Op, SLOTS, SLOT_STRIDE>(x); }
 
 // Columns from `dim` on are zeros, and are not read.
 DEVICE Chunk load_chunk(const u16* row, int chunk, int dim) {
@@ -54,14 +57,19 @@ class StagedRows {
   }
 
   // Waits until no wave reads the rows before these, and then until all can read these.
-  DEVICE void publish() const {
+  // Meanwhile any `others` store what they hold.
+  template <class... Others>
+  DEVICE void publish(const Others&... others) const {
     group_barrier();
-    UNROLL for (int i = 0; i < SHARE; ++i) rows()[row(i)][chunk(i)] = own_[i];
+    (others.store(), ...);
+    UNROLL for (int i = 0; i < SHARE; ++i) tile().at(row(i), chunk(i)) = own_[i];
+    tile().end_writing();
     group_barrier();
   }
 
-  DEVICE static Chunk operand(int strip, int step) {
-    return rows()[strip * SLOTS + own_slot()][step * 4 + own_quarter()];
+  DEVICE static StagedTile<DIM>& tile() {
+    SHARED StagedTile<DIM> rows;
+    return rows;
   }
 
  private:
@@ -70,25 +78,8 @@ class StagedRows {
   DEVICE static int row(int i) { return i / LINES * ROWS_AT_ONCE + thread_index() / 8; }
   DEVICE static int chunk(int i) { return i % LINES * 8 + thread_index() % 8; }
 
-  DEVICE static auto& rows() {
-    SHARED Chunk chunks[STAGED_ROWS][CHUNKS + Strip::PADDING];
-    return chunks;
-  }
-
   Chunk own_[SHARE];
 };
-
-// sums[r] += x[r] y^T for one strip of y, with the sums from column `first` on.
-template <Element ELEMENT, int ROWS, int COLUMNS>
-DEVICE void multiply_strip(float (&sums)[ROWS][COLUMNS], int first, const Chunk (&x)[ROWS], Chunk y) {
-  constexpr int HIGH = 16 / SLOTS, WIDE = SLOTS / 4;
-  UNROLL for (int row = 0; row < ROWS; row += HIGH) {
-    float part[HIGH][WIDE];
-    UNROLL for (int i = 0; i < 4; ++i) part[i / WIDE][i % WIDE] = sums[row + i / WIDE][first + i % WIDE];
-    Strip::multiply_add<ELEMENT>(part, x + row, y);
-    UNROLL for (int i = 0; i < 4; ++i) sums[row + i / WIDE][first + i % WIDE] = part[i / WIDE][i % WIDE];
-  }
-}
 
 // The COUNT rows that a wave holds. A lane has a share of OWN of them.
 template <class Config, int COUNT = (Config::DIM <= 128 ? 32 : 16)>
@@ -103,20 +94,22 @@ class HeldRows {
   DEVICE static int in_group(int own) { return thread_index() / WAVE * COUNT + in_wave(own); }
 
   template <class AddressOf>
-  DEVICE HeldRows(AddressOf address_of_own, int dim) {
+  DEVICE HeldRows(AddressOf address_of_own, int dim, bool negate = false) {
     UNROLL for (int own = 0; own < OWN; ++own) {
       const u16* row = address_of_own(own);
       UNROLL for (int step = 0; step < STEPS; ++step)
         chunks_[step][own] = load_chunk(row, step * 4 + own_quarter(), dim);
     }
+    UNROLL for (auto& step : chunks_)
+      UNROLL for (Chunk& chunk : step) {
+        UNROLL for (u32& pair : chunk.items) pair ^= negate ? 0x80008000u : 0;
+        chunk = StagedTile<Config::DIM>::to_operand(chunk);
+      }
   }
 
+  // Every wave of the workgroup must call this.
   DEVICE void multiply_with_staged(Products& products) const {
-    UNROLL for (int i = 0; i < OWN * OWN_COLUMNS; ++i) products[i / OWN_COLUMNS][i % OWN_COLUMNS] = 0;
-    UNROLL for (int step = 0; step < STEPS; ++step)
-      UNROLL for (int strip = 0; strip < STAGED_ROWS / SLOTS; ++strip)
-        multiply_strip<Config::ELEMENT>(products, strip * SLOTS / 4, chunks_[step],
-                                        StagedRows<Config::DIM>::operand(strip, step));
+    StagedRows<Config::DIM>::tile().template multiply<Config::ELEMENT>(products, chunks_);
   }
 
  private:

@@ -39,7 +39,7 @@ DEVICE void score_pooled_queries(const BudgetParams& p) {
     return token_address(p.sides[0].means, head.batch, head.head, lesser(sweep.row(own), g.nq - 1));
   };
   BlockScore* const scores = p.scores + i64(sweep.batch_head) * g.nq * g.nk;
-  sweep.run(pooled_query, [&](int) { return g.sk - 1; }, last.visible_blocks(g), [](int) {},
+  sweep.run(pooled_query, [&](int) { return g.sk - 1; }, last.visible_blocks(g),
             [&](int block, const typename Sweep<Config>::Results& results) {
     UNROLL for (int own = 0; own < Sweep<Config>::Rows::OWN; ++own) {
       const BlockScore score = score_block(g, results[own], keys_in_block(g, block));

@@ -36,7 +36,8 @@ DEVICE void split_run(const OrderParams& p) {
   // Four neighbouring lanes read each other's tokens together, which makes for whole cache lines.
   constexpr int IN_FLIGHT = 2;
   const int quarter = thread_index() % 4;
-  for (int start = thread_index() / WAVE * WAVE * IN_FLIGHT; start < count; start += THREADS * IN_FLIGHT) {
+  for (int start = thread_index() / WAVE * WAVE * IN_FLIGHT; start < count;
+       start += THREADS * IN_FLIGHT) {
     const auto position = [&](int i) { return start + i * WAVE + lane_index(); };
     int tokens[IN_FLIGHT];
     Chunk parts[IN_FLIGHT][4];

@@ -36,31 +36,48 @@ class Sweep {
   DEVICE int row(int own) const { return first_row_ + Rows::in_group(own); }
   DEVICE int last_row_of_group() const { return first_row_ + Rows::IN_GROUP - 1; }
 
-  // Calls `prepare(block)` before each of the `visible` blocks, and `finish(block, results)` after.
-  template <class AddressOf, class LastKey, class Prepare, class Finish>
-  DEVICE void run(AddressOf address_of_own, LastKey last_key_of_own, int visible, Prepare prepare,
-                  Finish finish) const {
+  // Calls `finish(block, results)` for each of the `visible` blocks. Any `others` load and store
+  // their part of a block together with its keys.
+  template <class AddressOf, class LastKey, class Finish, class... Others>
+  DEVICE void run(AddressOf address_of_own, LastKey last_key_of_own, int visible, Finish finish,
+                  Others... others) const {
     const int end = lesser(end_block_, visible), dim = p_.sides[1].dim;
     if (first_block_ >= end) return;
-    const u16* const keys = token_address(p_.sides[1].copy, head.batch, head.kv_head(p_.geometry), 0);
+    const u16* const keys =
+        token_address(p_.sides[1].copy, head.batch, head.kv_head(p_.geometry), 0);
     StagedRows<Config::DIM> staged;
     const auto load = [&](int block) {
       const u16* const first = keys + i64(block) * BLKK * dim;
       staged.load([&](int key) { return first + key * dim; }, dim);
+      (others.load(block), ...);
     };
     load(first_block_);
-    const Rows rows(address_of_own, dim);
+    // A positive factor keeps the order of the products, and a mask's minus infinity.
+    const Rows rows(address_of_own, dim, p_.scale < 0);
+    const float to_logit = max_number(magnitude(p_.scale) * LOG2_E, 0x1p-126f);
+    int last_keys[Rows::OWN], seen_by_all = p_.geometry.sk;
+    UNROLL for (int own = 0; own < Rows::OWN; ++own) {
+      last_keys[own] = last_key_of_own(own);
+      seen_by_all = lesser(seen_by_all, last_keys[own] + 1);
+    }
+    seen_by_all = uniform(reduce<Min>(seen_by_all));
 
     for (int block = first_block_; block < end; ++block) {
-      staged.publish();
-      prepare(block);
+      staged.publish(others...);
       if (block + 1 < end) load(block + 1);
       typename Rows::Products products;
       rows.multiply_with_staged(products);
-      const float share = fast_reciprocal(keys_in_block(p_.geometry, block));
+
+      // Keys past the end are zeros, so they add nothing to the mean.
+      const float to_mean = to_logit * fast_reciprocal(keys_in_block(p_.geometry, block));
       Results results;
       UNROLL for (int own = 0; own < Rows::OWN; ++own)
-        results[own] = weigh(products[own], last_key_of_own(own) - block * BLKK, share);
+        results[own].mean_logit = combine<Sum>(products[own]) * to_mean;
+      if ((block + 1) * BLKK > seen_by_all) {
+        UNROLL for (int own = 0; own < Rows::OWN; ++own)
+          mask(products[own], last_keys[own] - block * BLKK);
+      }
+      UNROLL for (int own = 0; own < Rows::OWN; ++own) weigh(results[own], products[own], to_logit);
       finish(block, results);
     }
   }
@@ -69,23 +86,31 @@ class Sweep {
   Row head;  // Its first row
 
  private:
-  // Keys past the end are zeros, so they add nothing to the mean.
-  DEVICE BlockWeights weigh(float (&logits)[OWN_COLUMNS], int last_key, float share) const {
-    float sum = 0, top = -0x1.fffffep127f, mass = 0;
-    UNROLL for (float& logit : logits) sum += logit *= p_.scale * LOG2_E;
-    if (any_lane(last_key < BLKK - 1)) {
-      UNROLL for (int i = 0; i < OWN_COLUMNS; ++i)
-        if (own_column(i) > last_key) logits[i] = minus_infinity();
-    }
-    UNROLL for (float logit : logits) top = max_number(top, logit);
-    top = across_quarters<Max>(top);
-    BlockWeights result;
-    UNROLL for (int i = 0; i < OWN_COLUMNS; ++i) mass += result.weights[i] = fast_exp2(logits[i] - top);
-    mass = across_quarters<Sum>(mass);
-    result.inverse_mass = fast_reciprocal(max_number(mass, 1));
+  struct Top {
+    DEVICE float operator()(float a, float b) const { return max_number(a, b); }
+  };
+
+  template <class Op>
+  DEVICE static float combine(const float (&row)[OWN_COLUMNS]) {
+    float all = row[0];
+    UNROLL for (int i = 1; i < OWN_COLUMNS; ++i) all = Op{}(all, row[i]);
+    return across_quarters<Op>(all);
+  }
+
+  // Only the constant part of a column stays on the left, so each test is one instruction.
+  DEVICE static void mask(float (&products)[OWN_COLUMNS], int last_column) {
+    UNROLL for (int i = 0; i < OWN_COLUMNS; ++i)
+      if (column_offset(i) > last_column - own_column(0)) products[i] = minus_infinity();
+  }
+
+  DEVICE static void weigh(BlockWeights& result, const float (&products)[OWN_COLUMNS],
+                           float to_logit) {
+    const float top = max_number(combine<Top>(products) * to_logit, -0x1.fffffep127f);
+    UNROLL for (int i = 0; i < OWN_COLUMNS; ++i)
+      result.weights[i] = fast_exp2(fused_multiply_add(products[i], to_logit, -top));
+    const float mass = combine<Sum>(result.weights);
+    result.inverse_mass = mass == 0 ? 0 : fast_reciprocal(mass);
     result.log_mass = top + fast_log2(mass);
-    result.mean_logit = across_quarters<Sum>(sum) * share;
-    return result;
   }
 
   const BudgetParams& p_;

@@ -18,6 +18,7 @@ from sparge.bench import measure, progress, report
 from sparge.bench.cli import main
 from sparge.bench.timing import time_in_turns
 from tests.inputs import BACKEND, INTERPRETED, make_qkv, sized
+from tests.truth import assert_attention, relative_l1
 
 
 def bench(*args):
@@ -77,6 +78,51 @@ def test_a_file_gives_the_figures_of_the_api(tmp_path, suffix):
     assert not figures("--input", path, "--no-causal", "--dtype", "fp16")["causal"]
 
 
+def test_a_density(device, tmp_path):
+    args = "--seqlen", sized(device, 1024, 256), "--heads", 1, "--backend", BACKEND[device]
+    more = "--dense-range", "-9:", "--check", "--plot", tmp_path / "map.png"
+    result = bench(*args, "--density", 0.75, *more)
+    assert result.exit_code == 0
+    assert "0.750 (Budget 0.75, blocks of 128 x 64)" in result.stdout
+    assert "passed: the host's own choice" in result.stdout
+    assert Image.open(tmp_path / "map.png").format == "PNG"
+
+
+def test_an_error():
+    got = figures("--seqlen", 2048, "--heads", 2, "--rel-l1", 0.05, "--check", "--causal")
+    assert (got["selector"], got["goal"], got["check"]["passed"]) == ("Within", 0.05, True)
+    assert 0.03 < got["rel_l1"] < 0.06
+    assert got["density"] < 0.8
+
+
+@pytest.mark.parametrize(
+    ("args", "picture"),
+    [("", "frontier.png"), ("a.jpg --causal", "a.jpg"), ("--plot b.png", "b.png")],
+)
+def test_the_frontier(tmp_path, monkeypatch, args, picture):
+    monkeypatch.chdir(tmp_path)
+    qkv, name = make_qkv("cpu", 900, heads=1), r"$\odd{$.safetensors"
+    sparge.save_capture(name, *qkv)
+    points = figures("--input", name, "--frontier", *args.split())["frontier"]
+    methods = {"MeanSim, top-k", "MeanSim, CDF", "Budget", "Budget, order reused", "Within"}
+    is_causal = "--causal" in args
+    assert methods - {x["method"] for x in points} == {"Budget, order reused"} & (
+        methods if is_causal else set()
+    )
+    (half,) = (x for x in points if (x["method"], x["setting"]) == ("Budget", 0.5))
+    out, exact = (
+        sparge.attention(*qkv, x, is_causal=is_causal) for x in (sparge.Budget(0.5), None)
+    )
+    assert half["rel_l1"] == pytest.approx(relative_l1(out, exact), rel=0.05)
+    assert len(Image.open(picture).getcolors(2**24)) > 100
+
+
+def test_a_frontier_on_which_everything_is_exact(tmp_path):
+    result = bench("--seqlen", 1, "--frontier", tmp_path / "x.png")
+    assert result.stdout.count("error 0.0000") == 18
+    assert (tmp_path / "x.png").exists()
+
+
 def test_the_picture_shows_the_map(tmp_path):
     blocks = sparge.BlockMap.from_mask(np.array([[1, 1], [0, 1]]), blkq=64, blkk=64)
     report.plot(blocks, tmp_path / "map.png")
@@ -89,9 +135,10 @@ def test_the_picture_shows_the_map(tmp_path):
     assert Image.open(tmp_path / "map.jpg").format == "JPEG"
 
 
-def test_a_wrong_result_fails_the_check(monkeypatch):
+@pytest.mark.parametrize("selector", ["", "--density 0.5", "--rel-l1 0.05"])
+def test_a_wrong_result_fails_the_check(monkeypatch, selector):
     monkeypatch.setattr(measure, "to_numpy", lambda x: sparge.arrays.to_numpy(x * 1.02))
-    result = bench("--seqlen", 200, "--check")
+    result = bench("--seqlen", 200, "--check", *selector.split())
     assert (result.exit_code, "FAILED" in result.stdout) == (1, True)
 
 
@@ -110,6 +157,17 @@ def test_nan_in_the_input_still_gives_json(tmp_path):
         ("--seqlen 99999999999999999999", "too large"),
         ("--topk 2", "topk is 2"),
         ("--cdfthreshd nan", "is NaN"),
+        ("--density 0", "density is 0"),
+        ("--rel-l1 5", "rel_l1 is 5"),
+        ("--density 0.5 --topk 0.5", "--topk is for another selector"),
+        ("--density 0.5 --rel-l1 0.1", "--rel-l1 is for another selector"),
+        ("--rel-l1 0.1 --blkq 64", "--blkq is for another selector"),
+        ("--frontier --density 0.5", "--density does not go with --frontier"),
+        ("--frontier a.png --plot b.png", "--plot does not go with --frontier"),
+        ("--frontier a.txt", "picture format"),
+        ("--dense-range 77", "not a range"),
+        ("--dense-range 9:3", "empty"),
+        ("--input newer.npz", "capture of version '2'"),
         ("--blkq 32", "64 or 128"),
         ("--head-dim 100", "multiple of 8"),
         ("--heads 3 --kv-heads 2", "multiple of k's"),
@@ -133,6 +191,7 @@ def test_bad_input_gets_one_message(tmp_path, monkeypatch, args, message):
     np.savez("good", q=x, k=x, v=x)
     np.savez("maybe", q=x, k=x, v=x, causal="maybe")
     np.savez("pickled", q=np.array([{}]), k=x, v=x)
+    np.savez("newer", q=x, k=x, v=x, sparge_capture=2)
     np.savez("no_v", q=x, k=x)
     np.savez("flat", q=x[0], k=x, v=x)
     save_file({"q": torch.ones(99)}, "good.safetensors")
@@ -154,7 +213,6 @@ def test_it_runs_without_torch(device):
 @pytest.mark.parametrize(("blkk", "is_causal"), [(64, True), (128, False)])
 def test_flex_attention_computes_the_same_blocks(gpu, blkk, is_causal):
     from sparge.bench.peers import flex_attention
-    from tests.truth import assert_attention
 
     q, k, v = make_qkv(gpu, 1000, kv_heads=1)
     blocks = sparge.blockmap(q, k, topk=0.3, blkk=blkk, is_causal=is_causal)

@@ -1,0 +1,165 @@
+// The error of the sampled queries on a ladder of densities, and the rung to stand on.
+// Mirrors host_ref/budget/estimate.py, which gives the reasons.
+#pragma once
+#include "common/budget/sample.h"
+
+namespace sparge {
+
+constexpr int RUNGS = 32;
+// The top rung keeps every block and has no error. Its place holds the size of the exact output.
+constexpr int SIZE_SLOT = RUNGS - 1;
+
+struct Rung {
+  int lowest_level, kept;
+};
+
+// What a query's sums gain when a block's stand-in takes its place, as shares of its whole mass.
+struct alignas(16) Gain {
+  float values[CHUNK], mass;
+  float level;
+
+  DEVICE void add(const Gain& other, float factor) {
+    mass = fused_multiply_add(factor, other.mass, mass);
+    UNROLL for (int i = 0; i < CHUNK; ++i)
+      values[i] = fused_multiply_add(factor, other.values[i], values[i]);
+  }
+};
+
+// One wave finds one sample's error at every rung. Each lane weighs a block, and then adds up a
+// part of the wave's blocks for a few rungs.
+template <Element ELEMENT>
+DEVICE void measure_sample(const BudgetParams& p, int index) {
+  constexpr float MOST_LOG_WEIGHT = 20, LEAST_MASS = 0x1p-16f;
+  constexpr int OWN_RUNGS = 4, RUNG_LANES = RUNGS / OWN_RUNGS, PARTS = WAVE / RUNG_LANES;
+  SHARED Gain gains[WAVE];
+  const Geometry& g = p.geometry;
+  const int batch_head = u32(index) / SAMPLES, sample = u32(index) % SAMPLES;
+  const Row head = Row::at(g, batch_head * g.nq);
+  const int query = sampled_query(g, head.head, sample);
+  const Row row = {head.batch, head.head, int(u32(query) / g.blkq)};
+  const int visible = head.diagonal(g) + query < 0 ? 0 : row.visible_blocks(g);
+  const i64 row_index = batch_head * g.nq + row.q_block;
+  const BlockScore* const pooled = p.scores + row_index * g.nk;
+  const u16* const levels = p.levels + row_index * p.pitch;
+  const SampleScore* const scores = p.sample_scores + i64(index) * g.nk;
+  const Chunk* const values = p.sample_values + i64(index) * g.nk;
+  const u16* const means = sampled_values(p, p.sides[2].means, row, sample);
+
+  const int first_rung = thread_index() % RUNG_LANES * OWN_RUNGS, part = thread_index() / RUNG_LANES;
+  float lowest_level[OWN_RUNGS];
+  UNROLL for (int r = 0; r < OWN_RUNGS; ++r)
+    lowest_level[r] = p.rungs[i64(batch_head) * RUNGS + first_rung + r].lowest_level;
+  const float total = log_total(scores, visible);
+
+  float exact[CHUNK] = {};
+  Gain gained[OWN_RUNGS] = {};
+  for (int first = 0; first < visible; first += WAVE) {
+    const bool exists = first + lane_index() < visible;
+    const int block = exists ? first + lane_index() : first;
+    const SampleScore score = scores[block];
+    const Chunk own_values = values[block];
+    const Chunk own_means = load_chunk(means + i64(block) * p.sides[2].dim, 0, CHUNK);
+    const float log_weight = score.mean_logit + pooled[block].log_weight() - total;
+    const float mass = exists ? fast_exp2(score.log_mass - total) : 0;
+    const float weight = fast_exp2(lesser(log_weight, MOST_LOG_WEIGHT));
+    const int level = levels[block];
+    Gain gain = {{}, weight - mass, float(exists ? level : FORCED)};
+    UNROLL for (int i = 0; i < CHUNK; ++i) {
+      const float share = mass * unpack<ELEMENT>(own_values[i / 2])[i % 2];
+      exact[i] += share;
+      gain.values[i] = weight * unpack<ELEMENT>(own_means[i / 2])[i % 2] - share;
+    }
+    group_barrier();
+    gains[lane_index()] = gain;
+    group_barrier();
+    UNROLL_BY(4) for (int i = 0; i < WAVE; i += PARTS) {
+      const Gain other = gains[i + part];
+      UNROLL for (int r = 0; r < OWN_RUNGS; ++r) gained[r].add(other, other.level < lowest_level[r]);
+    }
+  }
+
+  float size = 0;
+  UNROLL for (float& x : exact) size += magnitude(x = reduce<Sum>(x));
+  UNROLL for (int r = 0; r < OWN_RUNGS; ++r) {
+    const float mass = reduce<Sum, PARTS, RUNG_LANES>(gained[r].mass);
+    float error = 0;
+    UNROLL for (int i = 0; i < CHUNK; ++i)
+      error += magnitude(reduce<Sum, PARTS, RUNG_LANES>(gained[r].values[i]) - exact[i] * mass);
+    error *= fast_reciprocal(max_number(1 + mass, LEAST_MASS));
+    const int rung = first_rung + r;
+    if (part == 0) p.sample_errors[i64(index) * RUNGS + rung] = rung == SIZE_SLOT ? size : error;
+  }
+}
+
+constexpr int SUM_THREADS = 512;
+
+// One workgroup adds up the samples of one head, and puts one standard error on each error.
+DEVICE void sum_samples(const BudgetParams& p, i64 batch_head) {
+  constexpr int EACH = SAMPLES * RUNGS / SUM_THREADS;
+  SHARED float of_thread[2][SUM_THREADS];
+  const int rung = thread_index() % RUNGS;
+  const auto add_up = [&](float* shared, float own) {
+    shared[thread_index()] = own;
+    group_barrier();
+    float sum = 0;
+    UNROLL for (int i = 0; i < SUM_THREADS; i += RUNGS) sum += shared[i + rung];
+    return sum;
+  };
+  const float* const first = p.sample_errors + batch_head * SAMPLES * RUNGS + thread_index();
+  float errors[EACH], own_sum = 0, own_squares = 0;
+  UNROLL for (int i = 0; i < EACH; ++i) own_sum += errors[i] = first[i * SUM_THREADS];
+  const float sum = add_up(of_thread[0], own_sum);
+
+  // As shares of the sum, no square overflows.
+  const float to_share = fast_reciprocal(max_number(sum, 0x1p-126f));
+  UNROLL for (float error : errors) {
+    const float deviation = error * to_share - 1.f / SAMPLES;
+    own_squares += deviation * deviation;
+  }
+  const float doubt = fast_exp2(fast_log2(add_up(of_thread[1], own_squares)) / 2);
+  if (thread_index() < RUNGS)
+    p.head_errors[batch_head * RUNGS + rung] = rung == SIZE_SLOT ? sum : sum * (1 + doubt);
+}
+
+// A head's errors, with a rung in each lane.
+struct Curve {
+  float error, size;
+
+  DEVICE Curve(const BudgetParams& p, i64 batch_head) {
+    const float* const errors = p.head_errors + batch_head * RUNGS;
+    error = lane_index() < SIZE_SLOT ? errors[lane_index()] : 0;
+    size = errors[SIZE_SLOT];
+  }
+};
+
+// The place on the ladder from which on the error is allowed.
+DEVICE float crossing(float error, float allowed) {
+  const LaneMask failing = ballot(lane_index() < RUNGS - 1 && !(error <= allowed));
+  if (!failing) return 0;
+  const int rung = highest_lane(failing);
+  const auto error_at = [&](int lane) { return bits_to_float(shuffle(float_to_bits(error), lane)); };
+  const float left = allowed / error_at(rung), next = error_at(rung + 1) / error_at(rung);
+  return rung + 1 - confine(1 - (1 - left * left) / (1 - next * next), 0, 1);  // A NaN climbs on.
+}
+
+// Each wave works out the same count.
+DEVICE int blocks_within(const BudgetParams& p, int batch_head, int visible) {
+  constexpr float HEAD_LIMIT = 1.35f, DENSE_FROM = 0.92f;
+  const u32 heads = p.geometry.q_heads;
+  const float rel_l1 = p.goal, limit = HEAD_LIMIT * rel_l1;
+  float error = 0, size = 0;
+  UNROLL_BY(4) for (u32 head = 0; head < heads; ++head) {
+    const Curve curve(p, batch_head / heads * heads + head);
+    const bool finite = curve.size - curve.size == 0;
+    error += finite ? -max_number(-curve.error, -limit * curve.size) : 0;
+    size += finite ? curve.size : 0;
+  }
+  const Curve own(p, batch_head);
+  const float place = greater(crossing(error, rel_l1 * size), crossing(own.error, limit * own.size));
+  const int rung = lesser(int(place), RUNGS - 2);
+  const Rung* const rungs = p.rungs + i64(batch_head) * RUNGS + rung;
+  const double count = round_up(rungs[0].kept + double(place - rung) * (rungs[1].kept - rungs[0].kept));
+  return count > double(DENSE_FROM) * visible ? visible : int(count);
+}
+
+}  // namespace sparge

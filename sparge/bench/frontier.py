@@ -1,0 +1,93 @@
+"""`--frontier`: error against time, for each method at several settings."""
+
+import io
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import sparge
+from sparge.arrays import is_gpu
+from sparge.bench.measure import Subject
+from sparge.bench.progress import progress
+from sparge.bench.report import picture_format
+from sparge.files import write_atomically
+from sparge.options import DenseRanges
+
+DENSITIES = (0.0625, 0.125, 0.25, 0.5)
+CDFS = (0.5, 0.8, 0.95)
+ERRORS = (0.1, 0.05, 0.02)
+REUSED = "Budget, order reused"
+
+
+def _settings(is_causal: bool, dense_ranges: DenseRanges) -> Iterator[tuple[str, float, Any]]:
+    """The rule gets the sink that language models need, and no test of similarity."""
+    rule = partial(sparge.MeanSim, attention_sink=is_causal, dense_ranges=dense_ranges)
+    yield from (("MeanSim, top-k", x, rule(topk=x)) for x in DENSITIES)
+    yield from (("MeanSim, CDF", x, rule(cdfthreshd=x, simthreshd1=-1)) for x in CDFS)
+    for name in ("Budget",) if is_causal else ("Budget", REUSED):
+        yield from ((name, x, sparge.Budget(x, dense_ranges=dense_ranges)) for x in DENSITIES)
+    yield from (("Within", x, sparge.Within(x, dense_ranges=dense_ranges)) for x in ERRORS)
+
+
+def measure_frontier(subject: Subject, dense_ranges: DenseRanges) -> dict[str, Any]:
+    """The figures, under their JSON keys. Off a GPU, each point is run and timed just once."""
+    settings = list(_settings(subject.problem.is_causal, dense_ranges))
+    points, calls, order = [], {}, None
+    with progress(len(settings), "frontier") as step:
+        for number, (method, setting, selector) in enumerate(settings):
+            selector = replace(selector, order=order) if method == REUSED else selector
+            start = time.perf_counter()
+            out, stats = subject.attend(selector, return_stats=True)
+            point = {
+                "method": method,
+                "setting": setting,
+                "ms": 1e3 * (time.perf_counter() - start),
+            }
+            points.append(point | {"density": stats.density, "rel_l1": subject.error(out)})
+            calls[number] = partial(subject.attend, selector)
+            order = order or stats.order
+            step()
+
+    dense, _, notes = subject.peers(None)
+    ms = subject.time({**dense, **calls} if is_gpu(subject.machine.place) else dense)
+    for number, point in enumerate(points):
+        point["ms"] = ms.get(number, point["ms"])
+    return subject.figures({name: ms[name] for name in dense}, notes) | {"frontier": points}
+
+
+def plot_frontier(figures: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import FormatStrFormatter
+    from PIL import Image
+
+    figure = Figure(figsize=(7.5, 4.6), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    # A logarithmic axis has no place for an exact result.
+    points = [x for x in figures["frontier"] if 0 < x["rel_l1"] < math.inf]
+    for method, marker in zip(dict.fromkeys(x["method"] for x in points), "s^oDv", strict=False):
+        own = [x for x in points if x["method"] == method]
+        times, errors = [x["ms"] for x in own], [x["rel_l1"] for x in own]
+        (line,) = axes.plot(times, errors, marker=marker, markersize=5, label=method)
+        for x in own:
+            label = {"xytext": (4, 4), "textcoords": "offset points", "color": line.get_color()}
+            axes.annotate(f"{x['setting']:g}", (x["ms"], x["rel_l1"]), fontsize=7, **label)
+    axes.axvline(figures["dense_ms"], color="grey", linestyle="--", label=figures["dense"])
+    if points:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
+    meaningless = " [meaningless]" * figures["interpreted"]
+    axes.set(xlabel="whole call, ms" + meaningless, ylabel="relative L1 error", xlim=0)
+    shape = f"{figures['heads']} heads of size {figures['head_dim']}, {figures['seqlen']:,} tokens"
+    title = f"{Path(figures['input']).name}: {shape}\n{figures['device']}"
+    axes.set_title(title, fontsize=10, parse_math=False)
+    axes.grid(which="both", alpha=0.2)
+    axes.legend(fontsize=8)
+
+    drawn, data = io.BytesIO(), io.BytesIO()
+    figure.savefig(drawn, format="png")
+    Image.open(drawn).convert("RGB").save(data, picture_format(path))
+    write_atomically(path, data.getvalue())

@@ -1,0 +1,93 @@
+"""Captures: a model's Q, K and V in a file that `sparge-bench --input` reads."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from operator import index
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save
+
+from sparge.arrays import Array, to_numpy
+from sparge.files import write_atomically
+from sparge.options import as_flag
+from sparge.problem import as_bhsd, describe
+
+FORMAT_VERSION = 1  # A file that names none is of version 1.
+
+
+def save_capture(
+    path: str | os.PathLike[str],
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    layout: str = "BHSD",
+) -> None:
+    """Write the arguments of one call to `attention` as a safetensors file, in BHSD."""
+    problem = describe((q, k, v), layout, as_flag("is_causal", is_causal), scale, "host")
+    arrays = [np.ascontiguousarray(as_bhsd(to_numpy(x), layout)) for x in (q, k, v)]
+    notes = {
+        "sparge_capture": str(FORMAT_VERSION),
+        "causal": str(problem.is_causal).lower(),
+        "scale": repr(problem.scale),
+    }
+    write_atomically(Path(path), save(dict(zip("qkv", arrays, strict=True)), notes))
+
+
+@contextmanager
+def capture(
+    folder: str | os.PathLike[str], calls: Iterable[int] | None = None
+) -> Iterator[list[Path]]:
+    """Save what a torch model passes to `scaled_dot_product_attention` within this block.
+
+    Args:
+        folder: Gets `call_0000.safetensors` and so on. No file in it is replaced.
+        calls: The calls to save, counted from 0, or `None` for all.
+
+    Yields:
+        The list of the files, which grows as they are written.
+    """
+    from sparge.integrations.sdpa import OnAttention, plain_arguments
+
+    try:
+        wanted = None if calls is None else {index(number) for number in calls}
+    except TypeError:
+        raise TypeError(f"calls must be a list of integers or None, not {calls!r}.") from None
+    if wanted is not None and min(wanted, default=-1) < 0:
+        raise ValueError(f"calls is {sorted(wanted)}, but must name calls, counted from 0.")
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    saved: list[Path] = []
+    seen = 0
+
+    def save_and_run(attend: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal seen
+        number, seen = seen, seen + 1
+        if wanted is None or number in wanted:
+            path = Path(folder) / f"call_{number:04}.safetensors"
+            if path.exists():
+                raise FileExistsError(f"{path} exists. Delete it, or name another folder.")
+            try:
+                qkv, options = plain_arguments(*args, **kwargs)
+                save_capture(path, *qkv, **options)
+            except (TypeError, ValueError) as error:
+                raise ValueError(
+                    f"Cannot capture call {number}. {error} Or leave it out with calls=[...]."
+                ) from error
+            saved.append(path)
+        return attend(*args, **kwargs)
+
+    with OnAttention(save_and_run):
+        yield saved
+    if not seen:
+        raise RuntimeError(
+            "Nothing was captured: no code called scaled_dot_product_attention. In transformers, "
+            'load the model with attn_implementation="sdpa". For any other kernel, call '
+            "sparge.save_capture where the model has its q, k and v."
+        )
+    if missed := sorted(number for number in wanted or () if number >= seen):
+        raise ValueError(f"Calls {missed} were not captured: there were only {seen}, from 0 on.")
