@@ -34,8 +34,8 @@ def with_selector(run: Callable[[], Any], selector: Any) -> tuple[Any, float]:
     densities = []
 
     def attend(_: Any, *args: Any, **kwargs: Any) -> Any:
-        qkv, options = plain_arguments(*args, **kwargs)
-        out, stats = sparge.attention(*qkv, selector, return_stats=True, **options)
+        (q, k, v), options = plain_arguments(*args, **kwargs)
+        out, stats = sparge.attention(q, k, v, selector, return_stats=True, **options)
         densities.append(stats.density)
         return out
 

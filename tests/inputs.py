@@ -14,6 +14,11 @@ def sized(device, usual, interpreted):
     return interpreted if device == INTERPRETED else usual
 
 
+def is_interpreted(x):
+    """A tensor forgets the index of its CPU, so this asks where a call would send it."""
+    return x.is_cpu and sparge.problem.is_gpu(x.device)
+
+
 def make_qkv(device, sq, sk=None, *, batch=1, heads=2, kv_heads=None, dim=64, v_dim=None,
              dtype=torch.bfloat16, seed=0):  # fmt: skip
     """BHSD. Each run of tokens has a theme of random strength, so only some are self-similar."""

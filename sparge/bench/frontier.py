@@ -73,8 +73,8 @@ def plot_frontier(figures: dict[str, Any], path: Path) -> None:
         times, errors = [x["ms"] for x in own], [x["rel_l1"] for x in own]
         (line,) = axes.plot(times, errors, marker=marker, markersize=5, label=method)
         for x in own:
-            label = {"xytext": (4, 4), "textcoords": "offset points", "color": line.get_color()}
-            axes.annotate(f"{x['setting']:g}", (x["ms"], x["rel_l1"]), fontsize=7, **label)
+            at, style = (x["ms"], x["rel_l1"]), {"fontsize": 7, "color": line.get_color()}
+            axes.annotate(f"{x['setting']:g}", at, (4, 4), textcoords="offset points").set(**style)
     axes.axvline(figures["dense_ms"], color="grey", linestyle="--", label=figures["dense"])
     if points:
         axes.set_yscale("log")

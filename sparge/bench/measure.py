@@ -101,7 +101,8 @@ def measure(
     }
     if isinstance(selector, sparge.MeanSim):
         fields = asdict(selector)
-        ours["map"] = partial(sparge.blockmap, *subject.qkv[:2], **fields, **subject.options)
+        q, k, _ = subject.qkv
+        ours["map"] = partial(sparge.blockmap, q, k, **fields, **subject.options)
     else:
         goal = selector.density if isinstance(selector, sparge.Budget) else selector.rel_l1
         fields = {"goal": goal, "blkq": BLKQ, "blkk": BLKK, "dense_ranges": selector.dense_ranges}

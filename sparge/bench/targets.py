@@ -51,10 +51,11 @@ def _random_qkv(tokens: int, dim: int = 128) -> tuple[Any, Any, Any]:
     return torch.randn(3, 1, HEADS, tokens, dim, dtype=torch.bfloat16, device="cuda").unbind()
 
 
-def _local_qkv(tokens: int) -> list[Any]:
+def _local_qkv(tokens: int) -> tuple[Any, Any, Any]:
     """One head of `sparge-bench`'s synthetic input, for every head."""
     one_head = synthetic(1, 1, 1, tokens, 128, "bfloat16", "BHSD", seed=0).arrays
-    return [moved(x, "cuda").repeat(1, HEADS, 1, 1) for x in one_head]
+    q, k, v = (moved(x, "cuda").repeat(1, HEADS, 1, 1) for x in one_head)
+    return q, k, v
 
 
 def _random_map(tokens: int, blkq: int, blkk: int, density: float) -> sparge.BlockMap:

@@ -17,13 +17,11 @@ def run(qkv, blocks, **options):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_shapes_and_options(device, seed):
-    if device == INTERPRETED and seed >= 8:
-        seed += 1000  # Small cases only, and other ones
     rng = random.Random(seed)
     qkv, options = random_case(rng, device)
-    if device == INTERPRETED and seed >= 8:
+    if device == INTERPRETED and seed >= 3:  # To save time
         qkv = [x[:1, :1] for x in qkv]
-        options |= {"q_offset": 7} if "q_offset" in options else {}
+        options |= {"q_offset": rng.randint(-99, 300)} if "q_offset" in options else {}
     options["scale"] = rng.choice([None, None, 0.03, -0.1, 0])
     budget = sparge.Budget(
         rng.choice([0.01, 0.3, 0.6]), dense_ranges=[(-9, None)] * (seed % 3 == 0)

@@ -8,15 +8,32 @@ import pytest
 import torch
 
 import sparge
-from tests.inputs import BACKEND, as_bshd, make_qkv, random_map, sized
-from tests.truth import assert_attention, assert_follows_rule, checked_blockmap
+from tests.inputs import (
+    BACKEND,
+    as_bshd,
+    clustered_qkv,
+    is_interpreted,
+    make_qkv,
+    random_map,
+    sized,
+)
+from tests.truth import (
+    assert_attention,
+    assert_follows_rule,
+    assert_stand_ins,
+    checked_blockmap,
+    relative_l1,
+)
 
 
-def check(q, k, v, queries=None, **options):
-    """Dense and top-k attention are both right."""
+def check(q, k, v, queries=None, slow=False, **options):
+    """Dense, top-k and `Budget` are all right. The interpreter runs the last only if `slow`."""
     for blocks in (None, checked_blockmap(q, k, topk=0.5, **options)):
         out, lse = sparge.attention(q, k, v, blocks, return_lse=True, **options)
         assert_attention(out, q, k, v, blocks, lse=lse, queries=queries, **options)
+    if slow or not is_interpreted(q):
+        out, stats = sparge.attention(q, k, v, sparge.Budget(0.5), return_stats=True, **options)
+        assert_stand_ins(out, q, k, v, stats.blocks, queries=queries, **options)
 
 
 def among_nans(x):
@@ -49,7 +66,10 @@ def test_offsets_past_32_bits(device, axis):
     strides = [2 * 260 * 64, 260 * 64, 64, 1]
     strides[axis] = 2**24 if axis == 2 else 2**32 + 2**18
     memory = torch.empty(2**32 + 2**26, dtype=torch.bfloat16, device=device)
-    check(*(memory.as_strided(x.shape, strides, i * 80_000).copy_(x) for i, x in enumerate(small)))
+    check(
+        *(memory.as_strided(x.shape, strides, i * 80_000).copy_(x) for i, x in enumerate(small)),
+        slow=True,
+    )
 
 
 def test_tokens_too_far_apart_for_amd_are_copied_with_a_warning(device):
@@ -111,7 +131,10 @@ def test_tokens_that_overlap_in_memory(device):
 
 @pytest.mark.parametrize(("dim", "v_dim"), [(40, 40), (72, 72), (160, 160), (256, 256), (192, 128)])
 def test_head_sizes(device, dim, v_dim):
-    check(*map(among_nans, make_qkv(device, 300, dim=dim, v_dim=v_dim, dtype=torch.float16)))
+    check(
+        *map(among_nans, make_qkv(device, 300, dim=dim, v_dim=v_dim, dtype=torch.float16)),
+        slow=True,
+    )
 
 
 @pytest.mark.parametrize(
@@ -196,6 +219,19 @@ def test_a_million_tokens(gpu):
     assert torch.cuda.max_memory_allocated() - before < results + q.nbytes / 8
     assert (blocks.valid_block_num == int(0.02 * 2**14)).all()
     assert_attention(out, q, k, v, blocks, queries=range(2**20 - 1, 0, -(2**15) - 1))
+
+
+@pytest.mark.parametrize(("heads", "tokens"), [(2, 2**20), (96, 200_064)])
+def test_a_budget_with_offsets_past_32_bits(gpu, heads, tokens):
+    qkv = [x.expand(1, heads, -1, -1) for x in clustered_qkv(gpu, tokens, heads=1, dim=128)]
+    out, stats = sparge.attention(*qkv, sparge.Budget(0.02), return_stats=True)
+    assert torch.equal(out[:, -1], out[:, 0])
+    assert stats.blocks.block_map[:, -1].float().mean() == pytest.approx(0.02, rel=1e-3)
+    queries = [*range(tokens - 1, 0, -tokens // 500)]
+    exact = sparge.attention(qkv[0][:, :1, queries], qkv[1][:, :1], qkv[2][:, :1])
+    assert relative_l1(out[:, -1:, queries], exact) < 0.1
+    out = sparge.attention(*qkv, sparge.Within(0.02, order=stats.order))
+    assert relative_l1(out[:, -1:, queries], exact) < 0.026
 
 
 def test_a_map_moves_between_devices(device):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sparge
-from tests.inputs import make_qkv
+from tests.inputs import make_qkv, sized
 from tests.truth import assert_attention
 
 RULE = sparge.MeanSim(topk=[0.3, 0.6], smooth_k=True)
@@ -53,7 +53,7 @@ def test_a_graph_replays_with_new_data_and_offsets(gpu, blocks):
 
 @pytest.mark.parametrize("blocks", [RULE, sparge.Budget(0.5)], ids=["rule", "budget"])
 def test_threads_share_a_plan(device, blocks):
-    inputs = [make_qkv(device, 300, seed=seed) for seed in range(4)]
+    inputs = [make_qkv(device, sized(device, 300, 140), seed=seed) for seed in range(4)]
     expected = [sparge.attention(*qkv, blocks) for qkv in inputs]
 
     def work(qkv):

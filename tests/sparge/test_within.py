@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sparge
-from tests.inputs import INTERPRETED, clustered_qkv, make_qkv, sized
+from tests.inputs import INTERPRETED, clustered_qkv, is_interpreted, make_qkv, sized
 from tests.truth import assert_attention, assert_stand_ins, relative_l1
 
 
@@ -19,7 +19,7 @@ def assert_within(qkv, rel_l1, exact, **options):
     out, stats = run(qkv, sparge.Within(rel_l1), **options)
     assert relative_l1(out, exact) <= 1.2 * rel_l1
     fewer = sparge.Budget(stats.density / 1.3, order=stats.order)
-    backend = sized(str(qkv[0].device), "auto", "host")
+    backend = "host" if is_interpreted(qkv[0]) else "auto"
     out, least = run(qkv, fewer, backend=backend, **options)
     assert relative_l1(out, exact) > rel_l1 or least.density > fewer.density
 

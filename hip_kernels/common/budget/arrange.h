@@ -14,7 +14,8 @@ template <Element ELEMENT>
 DEVICE Chunk pack_means(const Vector<float, CHUNK>& means) {
   const auto finite = [](float x) { return x - x == 0 ? x : 0; };
   Chunk chunk;
-  UNROLL for (int i = 0; i < CHUNK; i += 2) chunk[i / 2] = pack<ELEMENT>(finite(means[i]), finite(means[i + 1]));
+  UNROLL for (int i = 0; i < CHUNK; i += 2)
+    chunk[i / 2] = pack<ELEMENT>(finite(means[i]), finite(means[i + 1]));
   return chunk;
 }
 
@@ -22,6 +23,7 @@ DEVICE Chunk pack_means(const Vector<float, CHUNK>& means) {
 template <class Config>
 DEVICE void arrange_block(const BudgetParams& p) {
   constexpr int DIM = Config::DIM, ROWS_IN_FLIGHT = DIM <= 128 ? 4 : 2;
+  constexpr int ROWS_AT_ONCE = ROWS_IN_FLIGHT * PARTIAL_SUMS;
   constexpr float LEAST_SPREAD = 0x1p-16f;  // Of the mean square. Less is lost in rounding.
   using Share = RowShare<DIM>;
   SHARED Vector<float, DIM> row_sums[PARTIAL_SUMS];
@@ -34,7 +36,8 @@ DEVICE void arrange_block(const BudgetParams& p) {
   const Arrangement& x = p.sides[which];
   const u32 index = group_index() - (which ? q_blocks + (which - 1) * k_blocks : 0);
   const u32 blocks = which ? g.nk : g.nq, batch_head = index / blocks, block = index % blocks;
-  const u32 heads = which ? g.kv_heads : g.q_heads, batch = batch_head / heads, head = batch_head % heads;
+  const u32 heads = which ? g.kv_heads : g.q_heads;
+  const u32 batch = batch_head / heads, head = batch_head % heads;
   const int block_rows = which ? g.blkk : g.blkq, tokens = which ? g.sk : g.sq;
   const int first = block * block_rows, end = lesser(first + block_rows, tokens);
   const int slot = thread_index() / ROW_LANES;
@@ -43,19 +46,22 @@ DEVICE void arrange_block(const BudgetParams& p) {
   Share sum = {};
   float squares = 0;
   int dense = 0;
-  UNROLL_BY(1) for (int start = first; start < first + block_rows; start += ROWS_IN_FLIGHT * PARTIAL_SUMS) {
+  UNROLL_BY(1) for (int start = first; start < first + block_rows; start += ROWS_AT_ONCE) {
     const auto position = [&](int i) { return start + i * PARTIAL_SUMS + slot; };
     int token[ROWS_IN_FLIGHT];
     PackedShare<Config> packed[ROWS_IN_FLIGHT];
-    UNROLL for (int i = 0; i < ROWS_IN_FLIGHT; ++i) token[i] = token_at(order, lesser(position(i), end - 1), tokens);
     UNROLL for (int i = 0; i < ROWS_IN_FLIGHT; ++i)
-      packed[i] = PackedShare<Config>::load(token_address(x.source, batch, head, token[i]), position(i) < end ? x.dim : 0);
+      token[i] = token_at(order, lesser(position(i), end - 1), tokens);
+    UNROLL for (int i = 0; i < ROWS_IN_FLIGHT; ++i)
+      packed[i] = PackedShare<Config>::load(token_address(x.source, batch, head, token[i]),
+                                            position(i) < end ? x.dim : 0);
     UNROLL for (int i = 0; i < ROWS_IN_FLIGHT; ++i) {
       if (x.copy.data) packed[i].store(token_address(x.copy, batch, head, position(i)), x.dim);
       const Share row = packed[i].to_float();
       sum.add(row);
       UNROLL for (int c = 0; c < Share::CHUNKS; ++c)
-        UNROLL for (float value : row.chunks[c].items) squares = fused_multiply_add(value, value, squares);
+        UNROLL for (float value : row.chunks[c].items)
+          squares = fused_multiply_add(value, value, squares);
       dense |= is_dense(p.dense[which > 0], token[i]);
     }
   }
@@ -73,14 +79,16 @@ DEVICE void arrange_block(const BudgetParams& p) {
   UNROLL for (int s = 0; s < PARTIAL_SUMS; ++s) total.add(Share::load(row_sums[s].items));
   mean.add(total, share);
   PackedShare<Config> packed;
-  UNROLL for (int c = 0; c < Share::CHUNKS; ++c) packed.chunks[c] = pack_means<Config::ELEMENT>(mean.chunks[c]);
+  UNROLL for (int c = 0; c < Share::CHUNKS; ++c)
+    packed.chunks[c] = pack_means<Config::ELEMENT>(mean.chunks[c]);
   if (slot == 0) packed.store(token_address(x.means, batch, head, block), x.dim);
 
   const float square = reduce<Sum, PARTIAL_SUMS>(square_sums[lane_index() % PARTIAL_SUMS]) * share;
   const float variance = max_number(square - mean.squared_norm(), square * LEAST_SPREAD);
   const float log_spread = confine(fast_log2(variance) / 2, 1 - HOLDS_DENSE, HOLDS_DENSE - 1);
   const bool holds_dense = any_lane(dense_rows[lane_index() % PARTIAL_SUMS]);
-  if (x.log_spread && thread_index() == 0) x.log_spread[index] = holds_dense ? HOLDS_DENSE : log_spread;
+  if (x.log_spread && thread_index() == 0)
+    x.log_spread[index] = holds_dense ? HOLDS_DENSE : log_spread;
 }
 
 }  // namespace sparge

@@ -18,7 +18,8 @@ struct HeadLevels {
   DEVICE HeadLevels(const BudgetParams& p, int batch_head) : count(p.geometry.nq * p.pitch) {
     levels = p.levels + i64(batch_head) * count;
     group_barrier();
-    UNROLL_BY(2) for (int first = thread_index() * RUN; first < count; first += HEAD_THREADS * RUN) {
+    constexpr int STEP = HEAD_THREADS * RUN;
+    UNROLL_BY(2) for (int first = thread_index() * RUN; first < count; first += STEP) {
       const LevelRun run = *reinterpret_cast<const LevelRun*>(levels + first);
       UNROLL for (int level : run.items)
         if (level != HIDDEN) histogram.add(level);
@@ -42,9 +43,10 @@ DEVICE void place_rungs(const BudgetParams& p, int batch_head) {
 // Leaves FORCED in the place of each kept block's level, and HIDDEN in that of any other.
 DEVICE void choose_in_head(const BudgetParams& p, int batch_head) {
   const HeadLevels head(p, batch_head);
-  const int asked = p.rungs ? blocks_within(p, batch_head, head.visible()) : int(p.goal * head.visible());
+  const int visible = head.visible();
+  const int asked = p.rungs ? blocks_within(p, batch_head, visible) : int(p.goal * visible);
   const int wanted = greater(asked, head.histogram.at_least(FORCED));
-  head.histogram.partition(head.levels, head.count, wanted, [&](int first, const Vector<int, RUN>& places) {
+  head.histogram.partition(head.levels, head.count, wanted, [&](int first, const auto& places) {
     LevelRun run;
     UNROLL for (int i = 0; i < RUN; ++i) run[i] = places[i] < wanted ? FORCED : HIDDEN;
     *reinterpret_cast<LevelRun*>(head.levels + first) = run;
@@ -64,7 +66,9 @@ DEVICE void write_row(const BudgetParams& p, int index) {
     const bool chosen = p.given_map ? p.given_map[start + real] : p.levels[padded_start + real];
     const bool kept = block < visible && (chosen || block >= diagonal);
     if (block < g.nk) p.block_map[start + block] = kept;
-    if (block < p.pitch) p.log_weights[padded_start + block] = block < visible && !kept ? log_weight : HALF_MINUS_INFINITY;
+    const bool stands_in = block < visible && !kept;
+    if (block < p.pitch)
+      p.log_weights[padded_start + block] = stands_in ? log_weight : HALF_MINUS_INFINITY;
     return kept;
   });
   if (lane_index() == 0) p.valid_block_num[index] = count;

@@ -45,7 +45,8 @@ DEVICE void measure_sample(const BudgetParams& p, int index) {
   const Chunk* const values = p.sample_values + i64(index) * g.nk;
   const u16* const means = sampled_values(p, p.sides[2].means, row, sample);
 
-  const int first_rung = thread_index() % RUNG_LANES * OWN_RUNGS, part = thread_index() / RUNG_LANES;
+  const int first_rung = thread_index() % RUNG_LANES * OWN_RUNGS;
+  const int part = thread_index() / RUNG_LANES;
   float lowest_level[OWN_RUNGS];
   UNROLL for (int r = 0; r < OWN_RUNGS; ++r)
     lowest_level[r] = p.rungs[i64(batch_head) * RUNGS + first_rung + r].lowest_level;
@@ -74,7 +75,8 @@ DEVICE void measure_sample(const BudgetParams& p, int index) {
     group_barrier();
     UNROLL_BY(4) for (int i = 0; i < WAVE; i += PARTS) {
       const Gain other = gains[i + part];
-      UNROLL for (int r = 0; r < OWN_RUNGS; ++r) gained[r].add(other, other.level < lowest_level[r]);
+      UNROLL for (int r = 0; r < OWN_RUNGS; ++r)
+        gained[r].add(other, other.level < lowest_level[r]);
     }
   }
 
@@ -137,7 +139,8 @@ DEVICE float crossing(float error, float allowed) {
   const LaneMask failing = ballot(lane_index() < RUNGS - 1 && !(error <= allowed));
   if (!failing) return 0;
   const int rung = highest_lane(failing);
-  const auto error_at = [&](int lane) { return bits_to_float(shuffle(float_to_bits(error), lane)); };
+  const u32 bits = float_to_bits(error);
+  const auto error_at = [&](int lane) { return bits_to_float(shuffle(bits, lane)); };
   const float left = allowed / error_at(rung), next = error_at(rung + 1) / error_at(rung);
   return rung + 1 - confine(1 - (1 - left * left) / (1 - next * next), 0, 1);  // A NaN climbs on.
 }
@@ -155,10 +158,12 @@ DEVICE int blocks_within(const BudgetParams& p, int batch_head, int visible) {
     size += finite ? curve.size : 0;
   }
   const Curve own(p, batch_head);
-  const float place = greater(crossing(error, rel_l1 * size), crossing(own.error, limit * own.size));
+  const float common = crossing(error, rel_l1 * size);
+  const float place = greater(common, crossing(own.error, limit * own.size));
   const int rung = lesser(int(place), RUNGS - 2);
   const Rung* const rungs = p.rungs + i64(batch_head) * RUNGS + rung;
-  const double count = round_up(rungs[0].kept + double(place - rung) * (rungs[1].kept - rungs[0].kept));
+  const double step = rungs[1].kept - rungs[0].kept;
+  const double count = round_up(rungs[0].kept + (place - rung) * step);
   return count > double(DENSE_FROM) * visible ? visible : int(count);
 }
 

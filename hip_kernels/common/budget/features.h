@@ -34,7 +34,8 @@ struct FeatureScale {
       float sum = 0;
       UNROLL for (int own = 0; own < OWN; ++own) sum += typical[own][i];
       centre[i] = across_slots<Sum>(sum) / TOKENS;
-      UNROLL for (int own = 0; own < OWN; ++own) deviation += magnitude(typical[own][i] - centre[i]);
+      UNROLL for (int own = 0; own < OWN; ++own)
+        deviation += magnitude(typical[own][i] - centre[i]);
     }
     gain = STEPS_IN_DEVIATION / (reduce<Sum>(deviation) / (TOKENS * PROBES));
     // With few bits, the gain seldom depends on the order of the sums.
@@ -63,8 +64,10 @@ DEVICE void describe_tokens(const OrderParams& p) {
   const int q_groups = p.batch * p.sides[0].heads * ceil_div(p.sides[0].length, DESCRIBED_TOKENS);
   const bool is_k = group_index() >= q_groups;
   const OrderSide &side = p.sides[is_k], &other = p.sides[!is_k];
-  const u32 index = group_index() - is_k * q_groups, parts = ceil_div(side.length, DESCRIBED_TOKENS);
-  const u32 batch_head = index / parts, batch = batch_head / side.heads, head = batch_head % side.heads;
+  const u32 index = group_index() - is_k * q_groups;
+  const u32 parts = ceil_div(side.length, DESCRIBED_TOKENS);
+  const u32 batch_head = index / parts;
+  const u32 batch = batch_head / side.heads, head = batch_head % side.heads;
   const u32 group = u32(p.sides[0].heads) / p.sides[1].heads;
   const float centring = is_k ? KEY_CENTRING : QUERY_CENTRING;
   const auto address_of = [&](int token) { return token_address(side.tokens, batch, head, token); };
@@ -72,7 +75,8 @@ DEVICE void describe_tokens(const OrderParams& p) {
   StagedRows<Config::DIM> probes;
   probes.load([&](u32 probe) {
     const int probe_head = is_k ? head * group + probe % group : head / group;
-    return token_address(other.tokens, batch, probe_head, spread_sample<PROBES>(probe, other.length));
+    const int token = spread_sample<PROBES>(probe, other.length);
+    return token_address(other.tokens, batch, probe_head, token);
   }, p.dim);
   using Typical = HeldRows<Config, FeatureScale::TOKENS>;
   const Typical typical([&](int own) {
@@ -84,12 +88,15 @@ DEVICE void describe_tokens(const OrderParams& p) {
   const FeatureScale scale(typical_logits);
 
   using Rows = HeldRows<Config>;
-  const int start = index % parts * DESCRIBED_TOKENS, end = lesser(start + DESCRIBED_TOKENS, side.length);
+  const int start = index % parts * DESCRIBED_TOKENS;
+  const int end = lesser(start + DESCRIBED_TOKENS, side.length);
   const i64 head_start = i64(batch_head) * side.length;
   for (int token = start + thread_index(); token < end; token += PRODUCT_THREADS)
     side.order[head_start + first_position(side, token)] = token;
   UNROLL_BY(1) for (int first = start; first < end; first += Rows::IN_GROUP) {
-    const Rows rows([&](int own) { return address_of(lesser(first + Rows::in_group(own), end - 1)); }, p.dim);
+    const Rows rows([&](int own) {
+      return address_of(lesser(first + Rows::in_group(own), end - 1));
+    }, p.dim);
     typename Rows::Products logits;
     centred_logits(rows, logits, centring);
     UNROLL for (int own = 0; own < Rows::OWN; ++own) {

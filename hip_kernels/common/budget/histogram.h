@@ -91,7 +91,8 @@ class Histogram {
     DEVICE Marks(const u16* levels, int first, int end, int cut) {
       if (first >= end) return;
       const LevelRun run = *reinterpret_cast<const LevelRun*>(levels + first);
-      UNROLL for (int i = 0; i < RUN; ++i) bits |= (run[i] > cut ? 1 : run[i] == cut ? TIE : 0) << i;
+      UNROLL for (int i = 0; i < RUN; ++i)
+        bits |= (run[i] > cut ? 1 : run[i] == cut ? TIE : 0) << i;
       bits &= ((1 << lesser(end - first, RUN)) - 1) * (TIE + 1);
     }
 

@@ -26,7 +26,9 @@ DEVICE BlockScore score_block(const Geometry& g, const BlockWeights& block, floa
   const float log_keys = fast_log2(keys), shortfall = block.log_mass - block.mean_logit - log_keys;
   const float log_unevenness = fast_log2(squares - EXPLAINED * fast_reciprocal(keys)) / 2;
   const float bonus = confine(BONUS_SHARE * shortfall, 0, MOST_BONUS);
-  return {block.log_mass, pack<Element::F16>(g.is_causal ? 0 : log_unevenness, log_keys + (g.is_causal ? 0 : bonus))};
+  const u32 halves = g.is_causal ? pack<Element::F16>(0, log_keys)
+                                 : pack<Element::F16>(log_unevenness, log_keys + bonus);
+  return {block.log_mass, halves};
 }
 
 template <class Config>
@@ -43,7 +45,8 @@ DEVICE void score_pooled_queries(const BudgetParams& p) {
             [&](int block, const typename Sweep<Config>::Results& results) {
     UNROLL for (int own = 0; own < Sweep<Config>::Rows::OWN; ++own) {
       const BlockScore score = score_block(g, results[own], keys_in_block(g, block));
-      if (own_quarter() == 0 && sweep.row(own) < g.nq) scores[sweep.row(own) * g.nk + block] = score;
+      const int row = sweep.row(own);
+      if (own_quarter() == 0 && row < g.nq) scores[row * g.nk + block] = score;
     }
   });
 }
@@ -55,7 +58,8 @@ DEVICE void rank_row(const BudgetParams& p, int index) {
   const Row row = Row::at(g, index);
   const int visible = row.visible_blocks(g), diagonal = row.first_diagonal_block(g);
   const BlockScore* const scores = p.scores + i64(index) * g.nk;
-  const float* const log_spreads = p.sides[1].log_spread + i64(row.batch * g.kv_heads + row.kv_head(g)) * g.nk;
+  const float* const log_spreads =
+      p.sides[1].log_spread + i64(row.batch * g.kv_heads + row.kv_head(g)) * g.nk;
   const bool dense_row = p.sides[0].log_spread[index] == HOLDS_DENSE;
   u16* const levels = p.levels + i64(index) * p.pitch;
   const float total = log_total(scores, visible);
@@ -66,7 +70,8 @@ DEVICE void rank_row(const BudgetParams& p, int index) {
     const float log_spread = log_spreads[lesser(block, g.nk - 1)];
     const float log_error = score.log_mass - total + log_spread + score.log_unevenness();
     const int steps = confine(log_error * LEVELS_IN_OCTAVE + LEVEL_OF_ONE, HIDDEN + 1, FORCED - 1);
-    const bool forced = dense_row || log_spread == HOLDS_DENSE || block >= diagonal || (g.is_causal && block == 0);
+    const bool is_sink = g.is_causal && block == 0;
+    const bool forced = dense_row || log_spread == HOLDS_DENSE || block >= diagonal || is_sink;
     const int level = block >= visible ? HIDDEN : forced ? FORCED : steps;
     levels[block] = level;
     if (level > best_level) {

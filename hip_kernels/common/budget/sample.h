@@ -11,8 +11,8 @@ struct alignas(8) SampleScore {
 };
 
 DEVICE int sampled_query(const Geometry& g, int head, u32 sample) {
-  return spread_sample<SAMPLES>(sample % GROUP_QUERIES * GROUPS + sample / GROUP_QUERIES, g.sq,
-                                head);
+  const u32 stretch = sample % GROUP_QUERIES * GROUPS + sample / GROUP_QUERIES;
+  return spread_sample<SAMPLES>(stretch, g.sq, head);
 }
 
 // The one chunk of V's columns in which a sample is measured, from the head's first token.
@@ -56,10 +56,12 @@ DEVICE void compute_samples(const BudgetParams& p) {
   const Sweep<Config> sweep(p, SAMPLES, p.sampled_blocks);
   const Row& head = sweep.head;
   const int diagonal = head.diagonal(g);
-  const StagedValues values = {sampled_values(p, p.sides[2].copy, head, sweep.row(0)), p.sides[2].dim};
+  const Arrangement& v = p.sides[2];
+  const StagedValues values = {sampled_values(p, v.copy, head, sweep.row(0)), v.dim};
   const i64 head_start = i64(sweep.batch_head) * SAMPLES * g.nk;
   int queries[OWN];
-  UNROLL for (int own = 0; own < OWN; ++own) queries[own] = sampled_query(g, head.head, sweep.row(own));
+  UNROLL for (int own = 0; own < OWN; ++own)
+    queries[own] = sampled_query(g, head.head, sweep.row(own));
 
   const auto store_means = [&](int block, const typename Sweep<Config>::Results& results) {
     float sums[OWN][IN_STRIP] = {};
@@ -81,11 +83,13 @@ DEVICE void compute_samples(const BudgetParams& p) {
       UNROLL for (int i = 0; i < IN_STRIP; i += 2)
         if (own_column(i) < CHUNK)
           p.sample_values[at][own_column(i) / 2] =
-              pack<Config::ELEMENT>(sums[own][i] * result.inverse_mass, sums[own][i + 1] * result.inverse_mass);
+              pack<Config::ELEMENT>(sums[own][i] * result.inverse_mass,
+                                    sums[own][i + 1] * result.inverse_mass);
     }
   };
   sweep.run([&](int own) { return token_address(p.queries, head.batch, head.head, queries[own]); },
-            [&](int own) { return lesser(diagonal + queries[own], g.sk - 1); }, g.nk, store_means, values);
+            [&](int own) { return lesser(diagonal + queries[own], g.sk - 1); },
+            g.nk, store_means, values);
 }
 
 }  // namespace sparge

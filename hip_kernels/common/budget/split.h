@@ -43,8 +43,10 @@ DEVICE void split_run(const OrderParams& p) {
     Chunk parts[IN_FLIGHT][4];
     UNROLL for (int i = 0; i < IN_FLIGHT; ++i) tokens[i] = order[lesser(position(i), count - 1)];
     UNROLL for (int i = 0; i < IN_FLIGHT; ++i)
-      UNROLL for (int owner = 0; owner < 4; ++owner)
-        parts[i][owner] = features[shuffle(tokens[i], lane_index() - quarter + owner) * FEATURE_CHUNKS + quarter];
+      UNROLL for (int owner = 0; owner < 4; ++owner) {
+        const u32 token = shuffle(tokens[i], lane_index() - quarter + owner);
+        parts[i][owner] = features[token * FEATURE_CHUNKS + quarter];
+      }
     UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
       int own_distance = 0;
       UNROLL for (int owner = 0; owner < 4; ++owner) {

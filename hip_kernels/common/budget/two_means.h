@@ -29,7 +29,8 @@ struct Bytes {
 
   // For bytes of 7 bits. The eighth lends to each, so that none borrows from its neighbour.
   DEVICE void subtract(const Bytes other) {
-    UNROLL for (int i = 0; i < WORDS; ++i) words[i] = ((words[i] | TOP_BITS) - other.words[i]) ^ TOP_BITS;
+    UNROLL for (int i = 0; i < WORDS; ++i)
+      words[i] = ((words[i] | TOP_BITS) - other.words[i]) ^ TOP_BITS;
   }
 
   DEVICE Bytes signs() const {
@@ -54,7 +55,9 @@ struct Line {
     return reduce<Sum, 4>(sum) - centre;
   }
 
-  DEVICE int place(int distance) const { return confine(distance * gain + PLACES / 2, 0, PLACES - 1); }
+  DEVICE int place(int distance) const {
+    return confine(distance * gain + PLACES / 2, 0, PLACES - 1);
+  }
 };
 
 class TwoMeans {
@@ -100,7 +103,8 @@ class TwoMeans {
     group_barrier();
 
     int extent = 1;
-    UNROLL for (int i = 0; i < PROBES; i += WAVE) extent = greater(extent, shared.extents[i + lane_index()]);
+    UNROLL for (int i = 0; i < PROBES; i += WAVE)
+      extent = greater(extent, shared.extents[i + lane_index()]);
     const float to_bytes = 127.f / reduce<Max>(extent);
     if (works) row.subtract(shared.centre);
     UNROLL_BY(1) for (int round = 0; round < ROUNDS; ++round) {
