@@ -46,11 +46,12 @@ DEVICE void choose_in_head(const BudgetParams& p, int batch_head) {
   const int visible = head.visible();
   const int asked = p.rungs ? blocks_within(p, batch_head, visible) : int(p.goal * visible);
   const int wanted = greater(asked, head.histogram.at_least(FORCED));
-  head.histogram.partition(head.levels, head.count, wanted, [&](int first, const auto& places) {
+  const auto mark = [&](int first, const Vector<int, RUN>& places) {
     LevelRun run;
     UNROLL for (int i = 0; i < RUN; ++i) run[i] = places[i] < wanted ? FORCED : HIDDEN;
     *reinterpret_cast<LevelRun*>(head.levels + first) = run;
-  });
+  };
+  head.histogram.partition(head.levels, head.count, wanted, mark);
 }
 
 // One wave writes a row's map, LUT and count, and the weights of its stand-ins.

@@ -24,15 +24,16 @@ DEVICE void split_run(const OrderParams& p) {
   const int first = edge(0), wanted = edge(1) - first, count = edge(2) - first;
   if (wanted == 0 || wanted == count) return;
 
-  const i64 batch_head = index >> p.depth, padded_start = batch_head * side.padded_length + first;
-  const Chunk* const features = side.features + batch_head * side.length * FEATURE_CHUNKS;
-  int* const order = side.order + batch_head * side.length + first;
-  int* const old_order = side.old_order + padded_start;
-  u16* const places = side.places + padded_start;
-
+  const u32 batch_head = index >> p.depth;
+  const i64 head_start = i64(batch_head) * side.length;
+  const Chunk* const features = side.features + head_start * FEATURE_CHUNKS;
+  int* const order = side.order + head_start + first;
   Histogram<THREADS, PLACES> histogram;
   const Line line = TwoMeans::find_line<THREADS>(features, order, count);
 
+  const i64 padded_start = i64(batch_head) * side.padded_length + first;
+  int* const old_order = side.old_order + padded_start;
+  u16* const places = side.places + padded_start;
   // Four neighbouring lanes read each other's tokens together, which makes for whole cache lines.
   constexpr int IN_FLIGHT = 2;
   const int quarter = thread_index() % 4;
