@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save
 
 from sparge.arrays import Array, to_numpy
 from sparge.files import write_atomically
@@ -29,6 +28,8 @@ def save_capture(
     layout: str = "BHSD",
 ) -> None:
     """Write the arguments of one call to `attention` as a safetensors file, in BHSD."""
+    from safetensors.numpy import save
+
     problem = describe((q, k, v), layout, as_flag("is_causal", is_causal), scale, "host")
     arrays = [np.ascontiguousarray(as_bhsd(to_numpy(x), layout)) for x in (q, k, v)]
     notes = {
