@@ -28,6 +28,7 @@ DEVICE LaneMask ballot(bool condition) { return __builtin_amdgcn_ballot_w64(cond
 DEVICE bool any_lane(bool condition) { return ballot(condition) != 0; }
 DEVICE int count_lanes(LaneMask lanes) { return __builtin_popcountll(lanes); }
 DEVICE int highest_lane(LaneMask lanes) { return 63 - __builtin_clzll(lanes); }
+DEVICE int count_bits(u64 bits) { return __builtin_popcountll(bits); }
 DEVICE int atomic_add(int* x, int n) { return __atomic_fetch_add(x, n, __ATOMIC_RELAXED); }
 
 DEVICE u32 sum_lanes(u32 x) {
@@ -42,6 +43,13 @@ DEVICE u32 uniform(u32 x) { return __builtin_amdgcn_readfirstlane(x); }  // Wher
 // `sum` plus the products of four pairs of signed bytes.
 DEVICE int dot_bytes(u32 a, u32 b, int sum) { return __builtin_amdgcn_sdot4(a, b, sum, false); }
 
+// For memory that nothing writes while the kernel runs, so that like loads may be merged.
+template <class T>
+DEVICE T load_constant(const T* x) {
+  using Constant = const __attribute__((address_space(4))) T*;
+  return *Constant(x);
+}
+
 DEVICE void memcpy(void* to, const void* from, u64 bytes) { __builtin_memcpy(to, from, bytes); }
 DEVICE float bits_to_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 float_to_bits(float x) { return __builtin_bit_cast(u32, x); }
@@ -49,6 +57,8 @@ DEVICE float half_to_float(u16 bits) { return __builtin_bit_cast(_Float16, bits)
 
 // Exact, or correctly rounded.
 DEVICE float round_down(float x) { return __builtin_floorf(x); }
+DEVICE float round_to_even(float x) { return __builtin_rintf(x); }
+DEVICE float square_root(float x) { return __builtin_sqrtf(x); }
 DEVICE double round_up(double x) { return __builtin_ceil(x); }
 DEVICE float fused_multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 DEVICE float max_number(float a, float b) { return __builtin_fmaxf(a, b); }  // Ignores a NaN.
@@ -57,5 +67,13 @@ DEVICE float max_number(float a, float b) { return __builtin_fmaxf(a, b); }  // 
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
 DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+DEVICE float fast_sine(float x) { return __builtin_amdgcn_sinf(x * 0.1591549431f); }  // -pi to pi
+
+// Near zero the first form would lose its digits to the subtraction.
+DEVICE float fast_tanh(float x) {
+  const float far = 1 - 2 * fast_reciprocal(fast_exp2(x * 2.885390082f) + 1), square = x * x;
+  const float near = x + x * square * (square * (2.f / 15) - 1.f / 3);
+  return square < 0.015f ? near : far;
+}
 
 }  // namespace sparge

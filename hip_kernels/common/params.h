@@ -19,6 +19,12 @@ struct Series {
   double all;
 };
 
+// A contiguous array in which a logits hook looks values up.
+struct Table {
+  const void* data;
+  int sizes[4];
+};
+
 // The shape of the attention matrix and of its blocks. A "row" is one Q block of one head.
 struct Geometry {
   Series q_offset;

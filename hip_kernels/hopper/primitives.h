@@ -27,6 +27,7 @@ DEVICE bool any_lane(bool condition) { return __any_sync(ALL_LANES, condition); 
 DEVICE u32 sum_lanes(u32 x) { return __reduce_add_sync(ALL_LANES, x); }
 DEVICE int count_lanes(LaneMask lanes) { return __popc(lanes); }
 DEVICE int highest_lane(LaneMask lanes) { return 31 - __clz(lanes); }
+DEVICE int count_bits(u64 bits) { return __popcll(bits); }
 DEVICE int atomic_add(int* x, int n) { return atomicAdd(x, n); }
 
 // `sum` plus the products of four pairs of signed bytes.
@@ -34,6 +35,10 @@ DEVICE int dot_bytes(u32 a, u32 b, int sum) {
   asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
   return sum;
 }
+
+// For memory that nothing writes while the kernel runs, so that like loads may be merged.
+template <class T>
+DEVICE T load_constant(const T* x) { return __ldg(x); }
 
 DEVICE float bits_to_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 float_to_bits(float x) { return __float_as_uint(x); }
@@ -46,6 +51,8 @@ DEVICE float half_to_float(u16 bits) {
 
 // Exact, or correctly rounded.
 DEVICE float round_down(float x) { return floorf(x); }
+DEVICE float round_to_even(float x) { return rintf(x); }
+DEVICE float square_root(float x) { return __fsqrt_rn(x); }
 DEVICE double round_up(double x) { return ceil(x); }
 DEVICE float fused_multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 DEVICE float max_number(float a, float b) { return fmaxf(a, b); }  // Ignores a NaN.
@@ -59,6 +66,12 @@ DEVICE float max_number(float a, float b) { return fmaxf(a, b); }  // Ignores a 
 SPARGE_APPROXIMATE(fast_exp2, "ex2")
 SPARGE_APPROXIMATE(fast_log2, "lg2")
 SPARGE_APPROXIMATE(fast_reciprocal, "rcp")
+SPARGE_APPROXIMATE(fast_sine, "sin")  // From -pi to pi
 #undef SPARGE_APPROXIMATE
+
+DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %1;" : "=f"(x) : "f"(x));
+  return x;
+}
 
 }  // namespace sparge

@@ -24,6 +24,7 @@ class Program:
     element: str | None = None  # "float16" or "bfloat16"
     constants: tuple[tuple[str, int], ...] = ()
     exact: bool = False  # Forbid FMA contraction.
+    preamble: str = ""  # Generated source that comes before the entry file
 
     def text(self) -> str:
         fields = [f"int {name.upper()} = {value:d}" for name, value in self.constants]
@@ -31,9 +32,8 @@ class Program:
             name = {"float16": "F16", "bfloat16": "BF16"}[self.element]
             fields.append(f"auto ELEMENT = sparge::Element::{name}")
         body = "".join(f"  static constexpr {field};\n" for field in fields)
-        return (
-            f'#include "common/platform.h"\nstruct Config {{\n{body}}};\n#include "{self.file}"\n'
-        )
+        config = f"struct Config {{\n{body}}};\n"
+        return f'#include "common/platform.h"\n{config}{self.preamble}#include "{self.file}"\n'
 
     def __str__(self) -> str:
         constants = [f"{name}={value:d}" for name, value in self.constants]
