@@ -1,4 +1,4 @@
-"""`--check`: a result against the host back end, and against float64."""
+"""`--check`: a result against the host back end, and against float64. Neither rounds to 8 bits."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -13,6 +13,8 @@ from sparge.bench.progress import progress
 SAMPLED_QUERIES = 16  # In each head
 # Of the relative L1 error: a few roundings to the dtype, or for float32 those of a long sum.
 TOLERANCE = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-14}
+# Rounding P and V to e4m3 costs about 2**-5 each where the values are unrelated.
+PRECISION_TOLERANCE = {None: 0.0, "int8_fp8": 2.0**-4}
 STAND_IN_TOLERANCE = 2.0**-9  # A GPU holds the logarithms of their weights in float16.
 OTHER_CHOICE = 1.25  # How much more error than the host's choice another may leave
 
@@ -34,6 +36,7 @@ def check(
     rule: dict[str, Any],
     is_causal: bool,
     scale: float,
+    precision: str | None,
 ) -> dict[str, Any]:
     """Arrays are BHSD. `rule` holds the fields of the `MeanSim` that made `blocks`."""
     blocks = blocks.to(None)
@@ -51,7 +54,7 @@ def check(
             exact[b, h] = _float64(q[0, 0], k[0, 0], v[0, 0], theirs, queries, **options)
             step()
     to_host, to_exact = relative_l1(out, host_out), relative_l1(out[:, :, queries], exact)
-    tolerance = TOLERANCE[out.dtype.name]
+    tolerance = TOLERANCE[out.dtype.name] + PRECISION_TOLERANCE[precision]
     return {
         "map_equals_host": same_map,
         "rel_l1_to_host": to_host,
@@ -68,6 +71,7 @@ def check_selection(
     selector: Any,
     is_causal: bool,
     scale: float,
+    precision: str | None,
 ) -> dict[str, Any]:
     """For `Budget` and `Within`, whose choice need not be the host's but must be about as good."""
     q, k, v = qkv
@@ -78,7 +82,7 @@ def check_selection(
         exact = on_host(None)
         step()
         ours, hosts = relative_l1(out, exact), relative_l1(on_host(selector), exact)
-    tolerance = TOLERANCE[out.dtype.name] + STAND_IN_TOLERANCE
+    tolerance = TOLERANCE[out.dtype.name] + PRECISION_TOLERANCE[precision] + STAND_IN_TOLERANCE
     return {
         "rel_l1_to_host": to_host,
         "rel_l1": ours,

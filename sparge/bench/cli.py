@@ -108,6 +108,8 @@ def plain_errors() -> Iterator[None]:
 @click.option("--blkk", type=int, default=64, help="Rows in a K block: 64 or 128.")
 @click.option("--attention-sink", is_flag=True, help="Always keep the first K block.")
 @click.option("--smooth-k", is_flag=True, help="Subtract the mean key before pooling.")
+@click.option("--precision", type=click.Choice(["int8_fp8"]), help="Round to 8 bits.")
+@click.option("--pvthreshd", type=float, help="Drop tiles this many octaves below the maximum.")
 @click.option("--backend", type=click.Choice(BACKENDS), default="auto")
 @click.option(
     "--peers", is_flag=True, help="List each dense kernel, and time FlexAttention and AITER too."
@@ -126,6 +128,8 @@ def main(**args: Any) -> None:  # fmt: skip
     results: list[dict[str, Any]] = []
     with plain_errors():
         selector, frontier = _selector(args), args["frontier"] is not None
+        if args["check"]:
+            _refuse(["pvthreshd"], "does not go with --check: back ends drop different tiles.")
         picture = args["plot"]
         if frontier:
             picture = Path(args["frontier"] or picture or "frontier.png")
@@ -135,7 +139,7 @@ def main(**args: Any) -> None:  # fmt: skip
         for given in _from_file(args) if args["path"] else _synthetic(args, machine):
             if args["causal"] is not None:
                 given = replace(given, is_causal=args["causal"])
-            subject = Subject(machine, given, args["layout"])
+            subject = Subject(machine, given, args["layout"], args["precision"], args["pvthreshd"])
             if frontier:
                 figures = measure_frontier(subject, tuple(selector.dense_ranges))
             else:

@@ -20,22 +20,26 @@ from sparge.options import DenseRanges
 DENSITIES = (0.0625, 0.125, 0.25, 0.5)
 CDFS = (0.5, 0.8, 0.95)
 ERRORS = (0.1, 0.05, 0.02)
+LEAST_8_BIT_ERROR = 0.06
 REUSED = "Budget, order reused"
 
 
-def _settings(is_causal: bool, dense_ranges: DenseRanges) -> Iterator[tuple[str, float, Any]]:
+def _settings(subject: Subject, dense_ranges: DenseRanges) -> Iterator[tuple[str, float, Any]]:
     """The rule gets the sink that language models need, and no test of similarity."""
+    is_causal = subject.problem.is_causal
     rule = partial(sparge.MeanSim, attention_sink=is_causal, dense_ranges=dense_ranges)
     yield from (("MeanSim, top-k", x, rule(topk=x)) for x in DENSITIES)
     yield from (("MeanSim, CDF", x, rule(cdfthreshd=x, simthreshd1=-1)) for x in CDFS)
     for name in ("Budget",) if is_causal else ("Budget", REUSED):
         yield from ((name, x, sparge.Budget(x, dense_ranges=dense_ranges)) for x in DENSITIES)
-    yield from (("Within", x, sparge.Within(x, dense_ranges=dense_ranges)) for x in ERRORS)
+    if subject.pvthreshd in (None, math.inf):
+        errors = [x for x in ERRORS if not subject.precision or x >= LEAST_8_BIT_ERROR]
+        yield from (("Within", x, sparge.Within(x, dense_ranges=dense_ranges)) for x in errors)
 
 
 def measure_frontier(subject: Subject, dense_ranges: DenseRanges) -> dict[str, Any]:
     """The figures, under their JSON keys. Off a GPU, each point is run and timed just once."""
-    settings = list(_settings(subject.problem.is_causal, dense_ranges))
+    settings = list(_settings(subject, dense_ranges))
     points, calls, order = [], {}, None
     with progress(len(settings), "frontier") as step:
         for number, (method, setting, selector) in enumerate(settings):
@@ -82,6 +86,7 @@ def plot_frontier(figures: dict[str, Any], path: Path) -> None:
     meaningless = " [meaningless]" * figures["interpreted"]
     axes.set(xlabel="whole call, ms" + meaningless, ylabel="relative L1 error", xlim=0)
     shape = f"{figures['heads']} heads of size {figures['head_dim']}, {figures['seqlen']:,} tokens"
+    shape += "".join(f", {x} {figures[x]}" for x in ("precision", "pvthreshd") if figures[x])
     title = f"{Path(figures['input']).name}: {shape}\n{figures['device']}"
     axes.set_title(title, fontsize=10, parse_math=False)
     axes.grid(which="both", alpha=0.2)

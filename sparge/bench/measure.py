@@ -25,9 +25,20 @@ Selector = sparge.MeanSim | sparge.Budget | sparge.Within
 
 
 class Subject:
-    """An input on the machine that measures it, with its exact result."""
+    """An input on the machine that measures it, with its exact result.
 
-    def __init__(self, machine: Machine, inputs: Inputs, layout: str) -> None:
+    That result and the dense peers are computed without `precision` and `pvthreshd`.
+    """
+
+    def __init__(
+        self,
+        machine: Machine,
+        inputs: Inputs,
+        layout: str,
+        precision: str | None,
+        pvthreshd: float | None,
+    ) -> None:
+        self.precision, self.pvthreshd = precision, pvthreshd
         self.machine, self.inputs, self.layout = machine, inputs, layout
         self.qkv = [
             from_numpy(np.require(x, requirements="C"), machine.place) for x in inputs.arrays
@@ -39,12 +50,15 @@ class Subject:
             "scale": inputs.scale,
             "backend": machine.backend,
         }
+        q, k, v = self.qkv
+        self._call = partial(sparge.attention, q, k, v, **self.options)
         with progress(1, "exact result"):
-            self._exact = self.on_host(self.attend(None))
+            self._exact = self.on_host(self._call())
 
     def attend(self, blocks: Any, return_stats: bool = False) -> Any:
-        q, k, v = self.qkv
-        return sparge.attention(q, k, v, blocks, return_stats=return_stats, **self.options)
+        return self._call(
+            blocks, return_stats=return_stats, precision=self.precision, pvthreshd=self.pvthreshd
+        )
 
     def on_host(self, out: Array) -> Array:
         return as_bhsd(to_numpy(out), self.layout)
@@ -56,7 +70,7 @@ class Subject:
         self, blocks: sparge.BlockMap | None
     ) -> tuple[dict[str, Call], dict[str, Call], list[str]]:
         dense, sparse, notes = _peers(self.problem, self.qkv, blocks)
-        return dense | {OWN_DENSE: partial(self.attend, None)}, sparse, notes
+        return dense | {OWN_DENSE: self._call}, sparse, notes
 
     def time(self, calls: Mapping[Any, Call]) -> dict[Any, float]:
         return self.machine.time(calls, rounds=7 if is_gpu(self.machine.place) else 3)
@@ -79,6 +93,8 @@ class Subject:
             "dtype": problem.dtype,
             "layout": self.layout,
             "causal": problem.is_causal,
+            "precision": self.precision,
+            "pvthreshd": self.pvthreshd,
             "dense": fastest,
             "dense_ms": dense_ms[fastest],
             "notes": [*machine.notes, *notes],
@@ -124,7 +140,7 @@ def measure(
         figures["peers_ms"] = {name: ms[name] for name in dense | sparse}
     if with_check:
         arrays = [as_bhsd(x, subject.layout) for x in subject.inputs.arrays]
-        options = subject.problem.is_causal, subject.problem.scale
+        options = subject.problem.is_causal, subject.problem.scale, subject.precision
         if isinstance(stats.blocks, sparge.Selection):
             checked = check_selection(
                 arrays, subject.on_host(out), stats.blocks, selector, *options

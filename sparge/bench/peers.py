@@ -1,7 +1,7 @@
 """Other libraries' attention kernels, ready to be timed. Tensors are BHSD."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -61,7 +61,11 @@ def aiter_attention(qkv: Sequence[Tensor], is_causal: bool, scale: float | None)
 
 
 def flex_attention(
-    qkv: Sequence[Tensor], blocks: BlockMap, is_causal: bool = False, scale: float | None = None
+    qkv: Sequence[Tensor],
+    blocks: BlockMap,
+    is_causal: bool = False,
+    scale: float | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
 ) -> Call:
     """FlexAttention on the same map. Only blocks that the causal mask cuts pay for masking."""
     from torch.nn.attention import flex_attention as flex
@@ -86,7 +90,7 @@ def flex_attention(
     # Past its limit of shapes, torch.compile would fall back to a slow path.
     torch._dynamo.config.cache_size_limit = 256
     compiled = torch.compile(flex.flex_attention, dynamic=False, fullgraph=True)
-    return lambda: compiled(q, k, v, block_mask=mask, **options)
+    return lambda: compiled(q, k, v, score_mod, block_mask=mask, **options)
 
 
 def _causal(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:

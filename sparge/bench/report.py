@@ -30,6 +30,7 @@ def as_text(f: dict[str, Any]) -> str:
             f"{f['seqlen_k']} keys, head size {f['head_dim']}",
         ),
     ]
+    lines += [(name, str(f[name])) for name in ("precision", "pvthreshd") if f[name]]
     dense = "fastest dense", f"{f['dense_ms']:.3f} ms ({f['dense']})"
     lines += [dense, *map(_point_line, f["frontier"])] if "frontier" in f else _lines(f, dense)
     if f["interpreted"]:

@@ -1,74 +1,31 @@
-"""`python -m sparge.bench.targets`: each speed target beside what this machine reaches.
-
-Inputs are random bfloat16 with batch 1 and 16 heads. A random map keeps each block independently.
-"""
+"""The targets of plain 16-bit attention and of its selectors."""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import click
 import numpy as np
 
 import sparge
-from sparge.arrays import is_gpu, moved, numpy_dtype
-from sparge.bench.cli import plain_errors
-from sparge.bench.inputs import synthetic
+from sparge.arrays import numpy_dtype
 from sparge.bench.machine import Machine, find_machine
+from sparge.bench.targets.compare import (
+    HEADS,
+    RATE_TURN_MS,
+    ROUNDS,
+    K,
+    Result,
+    cudnn,
+    local_qkv,
+    random_map,
+    random_qkv,
+    speedup,
+)
 from sparge.bench.timing import Call, wall_ms
 
-HEADS = 16
-K = 1024
-ROUNDS = 10
-# As long as one dense call at 128K. In a shorter turn, a call's time depends on the call before it.
-RATE_TURN_MS = 220
 DENSITIES = (0.5, 0.25, 0.125)
 BLOCK_SIZES = ((128, 64), (128, 128), (64, 128), (64, 64))
-
-
-class Result(NamedTuple):
-    what: str
-    value: float
-    target: float
-    detail: str = ""
-    is_limit: bool = False  # Lower is better.
-
-    @property
-    def met(self) -> bool:
-        return self.value <= self.target if self.is_limit else self.value >= self.target
-
-    def __str__(self) -> str:
-        goal = f"{'<=' if self.is_limit else '>='} {self.target:g}"
-        verdict = "met" if self.met else "MISSED"
-        return f"{self.what:<54}{self.value:6.2f} {goal:<8}{verdict:<7}{self.detail}"
-
-
-def _random_qkv(tokens: int, dim: int = 128) -> tuple[Any, Any, Any]:
-    import torch
-
-    torch.manual_seed(0)
-    return torch.randn(3, 1, HEADS, tokens, dim, dtype=torch.bfloat16, device="cuda").unbind()
-
-
-def _local_qkv(tokens: int) -> tuple[Any, Any, Any]:
-    """One head of `sparge-bench`'s synthetic input, for every head."""
-    one_head = synthetic(1, 1, 1, tokens, 128, "bfloat16", "BHSD", seed=0).arrays
-    q, k, v = (moved(x, "cuda").repeat(1, HEADS, 1, 1) for x in one_head)
-    return q, k, v
-
-
-def _random_map(tokens: int, blkq: int, blkk: int, density: float) -> sparge.BlockMap:
-    import torch
-
-    mask = torch.rand(1, HEADS, tokens // blkq, tokens // blkk, device="cuda") < density
-    return sparge.BlockMap.from_mask(mask, blkq=blkq, blkk=blkk)
-
-
-def _cudnn(qkv: Sequence[Any], is_causal: bool = False) -> Call:
-    from sparge.bench import peers
-
-    return peers.dense_peers(qkv, is_causal, None, only=peers.CUDNN)[peers.CUDNN]
 
 
 def rates(machine: Machine) -> Iterator[Result]:
@@ -76,13 +33,13 @@ def rates(machine: Machine) -> Iterator[Result]:
     from sparge.bench.peers import flex_attention
 
     for dim, tokens in ((128, 32 * K), (128, 128 * K), (64, 32 * K), (64, 128 * K)):
-        qkv = _random_qkv(tokens, dim)
+        qkv = random_qkv(tokens, dim)
         sizes = BLOCK_SIZES if dim == 128 else BLOCK_SIZES[:2]
-        calls: dict[Any, Call] = {"cuDNN": _cudnn(qkv)}
+        calls: dict[Any, Call] = {"cuDNN": cudnn(qkv)}
         share: dict[Any, float] = {"cuDNN": 1}
         for density in DENSITIES:
             for size in sizes:
-                blocks = _random_map(tokens, *size, density)
+                blocks = random_map(tokens, *size, density)
                 calls[size, density] = partial(sparge.attention, *qkv, blocks)
                 share[size, density] = share["flex", density, size] = blocks.density
                 if size == (128, 128) and dim == 128:
@@ -107,27 +64,21 @@ def rates(machine: Machine) -> Iterator[Result]:
                     yield Result(f"{what} / {name}", ours / theirs, goal, detail)
 
 
-def _speedup(machine: Machine, what: str, ours: Call, theirs: Call, target: float) -> Result:
-    ms = machine.time({"ours": ours, "theirs": theirs}, ROUNDS)
-    detail = f"{ms['ours']:.3f} against {ms['theirs']:.3f} ms"
-    return Result(what, ms["theirs"] / ms["ours"], target, detail)
-
-
 def dense(machine: Machine) -> Iterator[Result]:
     for tokens in (8 * K, 32 * K):
-        qkv = _random_qkv(tokens)
+        qkv = random_qkv(tokens)
         for is_causal in (False, True):
             what = f"dense{', causal' * is_causal}, {tokens // K}K / cuDNN"
             ours = partial(sparge.attention, *qkv, is_causal=is_causal)
-            yield _speedup(machine, what, ours, _cudnn(qkv, is_causal), 0.95)
+            yield speedup(machine, what, ours, cudnn(qkv, is_causal), 0.95)
 
 
 def whole(machine: Machine) -> Iterator[Result]:
     for tokens, target in ((4608, 1.0), (8 * K, 2.6), (32 * K, 3.4)):
-        qkv = _random_qkv(tokens)
+        qkv = random_qkv(tokens)
         ours = partial(sparge.attention, *qkv, sparge.MeanSim(topk=0.25))
-        yield _speedup(
-            machine, f"whole call, top-k 0.25, {tokens} / cuDNN", ours, _cudnn(qkv), target
+        yield speedup(
+            machine, f"whole call, top-k 0.25, {tokens} / cuDNN", ours, cudnn(qkv), target
         )
 
 
@@ -135,10 +86,10 @@ def budget(machine: Machine) -> Iterator[Result]:
     """On random input `Within` runs dense, its worst case. What it adds is seen on input with
     structure, beside a `Budget` of the density that it finds."""
     for tokens, target in ((16 * K, None), (32 * K, 2.6), (128 * K, 3.0)):
-        qkv, local = _random_qkv(tokens), _local_qkv(tokens)
+        qkv, local = random_qkv(tokens), local_qkv(tokens)
         _, stats = sparge.attention(*local, sparge.Within(0.05), return_stats=True)
         calls: dict[str, Call] = {
-            "cuDNN": _cudnn(qkv),
+            "cuDNN": cudnn(qkv),
             "Budget": partial(sparge.attention, *qkv, sparge.Budget(0.25)),
             "Within": partial(sparge.attention, *qkv, sparge.Within(0.05)),
             "local Budget": partial(sparge.attention, *local, sparge.Budget(stats.density)),
@@ -162,7 +113,7 @@ def budget(machine: Machine) -> Iterator[Result]:
 def blockmap(machine: Machine) -> Iterator[Result]:
     """Random blocks are not self-similar, so the CDF case turns that test off to force a search."""
     for tokens, limit in ((8 * K, 2), (32 * K, 2), (128 * K, 4)):
-        q, k, _ = _random_qkv(tokens)
+        q, k, _ = random_qkv(tokens)
         calls: dict[str, Call] = {
             "top-k": partial(sparge.blockmap, q, k, topk=0.25),
             "CDF": partial(sparge.blockmap, q, k, simthreshd1=-1.0, cdfthreshd=0.9),
@@ -179,11 +130,11 @@ def python(machine: Machine) -> Iterator[Result]:
     """Bursts that are short enough never to fill the launch queue."""
     import torch
 
-    q, k, v = _random_qkv(2 * K)
+    q, k, v = random_qkv(2 * K)
     calls: dict[str, Call] = {
         "SDPA": partial(torch.nn.functional.scaled_dot_product_attention, q, k, v),
         "dense": partial(sparge.attention, q, k, v),
-        "with a map": partial(sparge.attention, q, k, v, _random_map(2 * K, 128, 64, 0.5)),
+        "with a map": partial(sparge.attention, q, k, v, random_map(2 * K, 128, 64, 0.5)),
         "with top-k": partial(sparge.attention, q, k, v, sparge.MeanSim(topk=0.25)),
         "with a CDF": partial(sparge.attention, q, k, v, sparge.MeanSim()),
         "blockmap": partial(sparge.blockmap, q, k, topk=0.25),
@@ -210,32 +161,3 @@ def host(machine: Machine) -> Iterator[Result]:
     ms = cpu.time(calls, 3)
     detail = f"{ms['sparse']:.0f} against {ms['dense']:.0f} ms on {cpu.name}"
     yield Result("host, top-k 0.25, 8K / its dense run", ms["dense"] / ms["sparse"], 2.5, detail)
-
-
-GROUPS: dict[str, Callable[[Machine], Iterator[Result]]] = {
-    group.__name__: group for group in (python, blockmap, whole, budget, dense, rates, host)
-}
-
-
-@click.command()
-@click.argument("groups", nargs=-1, type=click.Choice(list(GROUPS)))
-def main(groups: Sequence[str]) -> None:
-    """Run these groups of speed targets, or all. The exit status is 1 if any is missed."""
-    missed = 0
-    with plain_errors():
-        machine = find_machine("auto")
-        if set(groups) != {"host"} and not is_gpu(machine.place):
-            raise RuntimeError(f'Only the "host" group runs here. {" ".join(machine.notes)}')
-        if set(groups) != {"host"} and machine.backend == "hip":
-            raise RuntimeError("These targets are for Hopper. On AMD, run scripts/check-mi300.")
-        click.echo(machine.name)
-        for name in groups or GROUPS:
-            for result in GROUPS[name](machine):
-                click.echo(result)
-                missed += not result.met
-    if missed:
-        raise click.ClickException(f"Targets missed: {missed}.")
-
-
-if __name__ == "__main__":
-    main()
