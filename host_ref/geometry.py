@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Range = tuple[int, int | None]  # The start and stop of a slice of tokens
+Window = tuple[int | None, int | None]  # Keys to the left and to the right; None is unbounded.
+NO_WINDOW: Window = (None, None)
 
 
 def count_blocks(length: int, block_rows: int) -> int:

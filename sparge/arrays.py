@@ -58,11 +58,16 @@ def dtype_name(dtype: Any) -> str:
 
 
 def numpy_dtype(name: str) -> np.dtype:
-    if name == "bfloat16":
+    if _carrier(name):
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(getattr(ml_dtypes, name))
     return np.dtype(name)
+
+
+def _carrier(name: str) -> str | None:
+    """For a type that NumPy itself lacks: the integers as which it crosses to and from torch."""
+    return "int16" if name == "bfloat16" else "uint8" if name.startswith("float8_") else None
 
 
 def to_numpy(x: Array) -> NDArray:
@@ -70,8 +75,8 @@ def to_numpy(x: Array) -> NDArray:
     if not is_tensor(x):
         return np.asarray(x)
     x = x.detach().cpu()
-    if dtype_name(x.dtype) == "bfloat16":
-        return x.view(sys.modules["torch"].int16).numpy().view(numpy_dtype("bfloat16"))
+    if carrier := _carrier(name := dtype_name(x.dtype)):
+        return x.view(getattr(sys.modules["torch"], carrier)).numpy().view(numpy_dtype(name))
     return x.numpy()
 
 
@@ -79,8 +84,8 @@ def from_numpy(x: NDArray, place: Place) -> Array:
     if place is None:
         return x
     torch = sys.modules["torch"]
-    if x.dtype.name == "bfloat16":
-        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16).to(place)
+    if carrier := _carrier(x.dtype.name):
+        return torch.from_numpy(x.view(carrier)).view(getattr(torch, x.dtype.name)).to(place)
     return torch.from_numpy(x).to(place)
 
 

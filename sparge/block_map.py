@@ -8,13 +8,14 @@ import numpy as np
 
 from host_ref.budget.blocks import BLKK, BLKQ
 from sparge.arrays import Array, dtype_name, is_tensor, moved, place_of
-from sparge.density import CausalMask, density
+from sparge.density import density
 from sparge.memory import require_host_memory
 from sparge.options import as_block_size
 from sparge.order import TokenOrder
 from sparge.problem import Blocks
 from sparge.routing import operations_for
 from sparge.selectors import check_order
+from sparge.visibility import Visibility
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,12 +31,12 @@ class BlockMap(Blocks):
         blkq, blkk: The rows in a block of Q and of K.
     """
 
-    _mask: CausalMask | None = field(default=None, repr=False)
+    _visibility: Visibility | None = field(default=None, repr=False)
 
     @property
     def density(self) -> float:
         """Kept blocks over visible blocks. Reading it waits for the device."""
-        return density(self.block_map, self.blkq, self.blkk, self._mask)
+        return density(self.block_map, self.blkq, self.blkk, self._visibility)
 
     @classmethod
     def from_mask(cls, mask: Array, *, blkq: int, blkk: int) -> "BlockMap":
@@ -84,7 +85,7 @@ class Selection:
 
     block_map: Array
     order: TokenOrder | None = None
-    _mask: CausalMask | None = field(default=None, repr=False)
+    _visibility: Visibility | None = field(default=None, repr=False)
     blkq: ClassVar[int] = BLKQ
     blkk: ClassVar[int] = BLKK
 
@@ -97,12 +98,12 @@ class Selection:
     @property
     def density(self) -> float:
         """Kept blocks over visible blocks. Reading it waits for the device."""
-        return density(self.block_map, self.blkq, self.blkk, self._mask)
+        return density(self.block_map, self.blkq, self.blkk, self._visibility)
 
     def to(self, device: Any) -> "Selection":
         """This selection as tensors on a torch device, or with `None` as NumPy arrays."""
         order = self.order and self.order.to(device)
-        return Selection(moved(self.block_map, device), order, self._mask)
+        return Selection(moved(self.block_map, device), order, self._visibility)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,43 +3,34 @@
 `sparge.integrations.torch_ops` has the same functions for torch to trace.
 """
 
+import math
+import warnings
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from host_ref.budget.blocks import BLKK, BLKQ
-from sparge.arrays import (
-    Array,
-    Place,
-    describe_place,
-    dtype_name,
-    native_backend,
-    place_of,
-    to_numpy,
-)
+from sparge.arrays import Array, describe_place, dtype_name, native_backend, place_of, to_numpy
 from sparge.backends import gpu, host
-from sparge.options import Series, as_block_size, check_series_fits
+from sparge.errors import SlowPathWarning
+from sparge.masks import Masks, with_masks
+from sparge.options import DenseRanges, as_block_size, check_series_fits
 from sparge.order import TokenOrder
-from sparge.problem import Blocks, MapArrays, Problem, describe
+from sparge.problem import Blocks, MapArrays, Problem, check_place, describe
+from sparge.request import Options
 from sparge.selectors import THRESHOLDS, BudgetRequest, BudgetResults, MeanSim
+from sparge.variants import with_variant
 
-
-class Options(NamedTuple):
-    """What `blockmap` and `attention` both take."""
-
-    layout: str
-    is_causal: bool
-    q_offset: Series
-    scale: float | None
-    backend: str
+# Beyond these, the rows and blocks that lie outside every packed sequence cost real time.
+MOST_PADDED_ROWS, MOST_PADDED_BLOCKS = 2**16, 2**26
 
 
 def blockmap(operands: Sequence[Array], rule: MeanSim, options: Options) -> MapArrays:
     problem = _describe(operands, rule, options)
     backend = host if problem.backend == "host" else gpu
-    return backend.blockmap(problem, operands, rule, options.q_offset)
+    return backend.blockmap(problem, operands, rule, options)
 
 
 def encode_lut(block_map: Array) -> tuple[Array, Array]:
@@ -57,7 +48,7 @@ def attention(
     """The output, the LSE and the blocks that were used. What is not wanted may be None."""
     problem = _describe(operands, blocks, options)
     backend = host if problem.backend == "host" else gpu
-    return backend.attention(problem, operands, blocks, options.q_offset, want_lse, want_blocks)
+    return backend.attention(problem, operands, blocks, options, want_lse, want_blocks)
 
 
 def budget_attention(
@@ -67,24 +58,29 @@ def budget_attention(
     want_lse: bool,
     want_blocks: bool,
 ) -> BudgetResults:
-    problem = _describe(operands, None, options)
+    problem = _describe(operands, request, options)
     if request.order is not None:
-        _check_order_fits(request.order, problem)
+        _check_order_fits(request.order, problem, options)
     if request.block_map is not None:
         _check_reused(
             "The selection", "blocks", request.block_map, problem.map_shape(BLKQ, BLKK), problem
         )
     backend = host if problem.backend == "host" else gpu
-    return backend.budget_attention(
-        problem, operands, request, options.q_offset, want_lse, want_blocks
-    )
+    return backend.budget_attention(problem, operands, request, options, want_lse, want_blocks)
 
 
 def _describe(
-    operands: Sequence[Array], blocks: Blocks | MeanSim | None, options: Options
+    operands: Sequence[Array], blocks: Blocks | MeanSim | BudgetRequest | None, options: Options
 ) -> Problem:
-    layout, is_causal, q_offset, scale, backend = options
+    layout, is_causal, q_offset, scale, backend, masks, variant = options
     problem = describe(operands, layout, is_causal, scale, backend)
+    if masks is not None:
+        problem = with_masks(problem, masks)
+        if problem.packed:
+            _check_packed(problem, masks, blocks)
+    if variant is not None:
+        problem = with_variant(problem, variant)
+        _check_tables(variant.tables, problem)
     if type(q_offset) is not int:
         check_series_fits("q_offset", q_offset, problem.batch, "sequences", problem.place)
     if isinstance(blocks, MeanSim):
@@ -92,7 +88,7 @@ def _describe(
             series = getattr(blocks, name)
             if series is not None and type(series) is not float:
                 check_series_fits(name, series, problem.q_heads, "query heads", problem.place)
-    elif blocks is not None:
+    elif isinstance(blocks, Blocks):
         _check_map_fits(blocks, problem)
     return problem
 
@@ -113,7 +109,7 @@ def _check_map_arrays(problem: Problem, blkq: int, blkk: int, *arrays: tuple[Any
     as_block_size("blkq", blkq)
     as_block_size("blkk", blkk)
     for _, dtype, place in arrays:
-        _check_place("The block map", "blocks", place, problem)
+        check_place("The block map", "blocks", place, problem)
         if dtype_name(dtype) != "int32":
             raise TypeError(f"A block map's LUT and counts must be int32, not {dtype_name(dtype)}.")
     shape, counts_shape = (tuple(shape) for shape, _, _ in arrays)
@@ -123,6 +119,7 @@ def _check_map_arrays(problem: Problem, blkq: int, blkk: int, *arrays: tuple[Any
             f"The block map has shape {list(shape)}, but {problem.sq} queries and {problem.sk} "
             f"keys in blocks of {blkq} x {blkk} need {list(needed)}, where the batch "
             "and the heads may be 1. Check the map's blkq and blkk, and the layout."
+            + (" Those lengths are max_seqlen_q and max_seqlen_k." if problem.packed else "")
         )
     if counts_shape != shape[:3]:
         raise ValueError(
@@ -130,24 +127,28 @@ def _check_map_arrays(problem: Problem, blkq: int, blkk: int, *arrays: tuple[Any
         )
 
 
-def _check_order_fits(order: TokenOrder, problem: Problem) -> None:
-    if problem.is_causal:
-        raise ValueError("Under a causal mask tokens keep their order. Leave the order out.")
-    for name, x, shape in zip("qk", (order.q, order.k), problem.order_shapes, strict=True):
+def _check_order_fits(order: TokenOrder, problem: Problem, options: Options) -> None:
+    if problem.keeps_order:
+        mask = "a causal mask" if problem.is_causal else "a window"
+        raise ValueError(f"Under {mask} tokens keep their order. Leave the order out.")
+    masks = options.masks or Masks()
+    sides = zip("qk", (order.q, order.k), (masks.cu_seqlens_q, masks.cu_seqlens_k), strict=True)
+    for (name, x, starts), shape in zip(sides, problem.order_shapes, strict=True):
         _check_reused(f"The order of {name}", "order", x, shape, problem)
         # On a GPU this would wait. There a damaged order reads nothing outside the tensors.
-        if (
-            native_backend(problem.place) == "host"
-            and (np.sort(to_numpy(x)) != np.arange(shape[2])).any()
-        ):
-            raise ValueError(
-                f"The order of {name} must list each token from 0 to {shape[2] - 1} once in each "
-                "head, but does not."
-            )
+        if native_backend(problem.place) != "host":
+            continue
+        lengths = [shape[2]] * shape[0] if starts is None else np.diff(starts)
+        for rows, length in zip(to_numpy(x), lengths, strict=True):
+            if (np.sort(rows[:, :length]) != np.arange(length)).any():
+                raise ValueError(
+                    f"The order of {name} must list each token from 0 to {length - 1} once in each "
+                    "head, but does not."
+                )
 
 
 def _check_reused(what: str, name: str, x: Array, shape: tuple[int, ...], problem: Problem) -> None:
-    _check_place(what, name, place_of(what, x), problem)
+    check_place(what, name, place_of(what, x), problem)
     if tuple(x.shape) != shape:
         raise ValueError(
             f"{what} has shape {list(x.shape)}, but these tensors need {list(shape)}. "
@@ -155,10 +156,33 @@ def _check_reused(what: str, name: str, x: Array, shape: tuple[int, ...], proble
         )
 
 
-def _check_place(what: str, name: str, place: Place, problem: Problem) -> None:
-    """On the host, arrays may be of either kind."""
-    if place != problem.place and {*map(native_backend, (place, problem.place))} != {"host"}:
+def _check_tables(tables: Sequence[Array], problem: Problem) -> None:
+    """Kernels on GPU tensors read them where they lie. Every other path copies them."""
+    if "host" in (problem.backend, native_backend(problem.place)):
+        return
+    for table in tables:
+        if (place := place_of("A table", table)) != problem.place:
+            raise ValueError(
+                f"score_mod looks up {describe_place(place)}, but q is "
+                f"{describe_place(problem.place)}. Make it a tensor there before it is traced."
+            )
+
+
+def _check_packed(problem: Problem, masks: Masks, blocks: Any) -> None:
+    selects = isinstance(blocks, (MeanSim, BudgetRequest))
+    ranges: DenseRanges = tuple(blocks.dense_ranges) if selects else ()
+    if any(min(start, stop or 0) < 0 for start, stop in ranges):
         raise ValueError(
-            f"{what} is {describe_place(place)}, but q is {describe_place(problem.place)}. "
-            f"Move it there once with {name}.to(device)."
+            "dense_ranges has a negative bound, but with cu_seqlens each range must count from the "
+            "start of a sequence. Put the dense tokens first, or pass a padded batch."
+        )
+    shape = problem.map_shape(getattr(blocks, "blkq", BLKQ), getattr(blocks, "blkk", BLKK))
+    many_rows = masks.max_seqlen_q is None and math.prod(shape[:3]) > MOST_PADDED_ROWS
+    unbounded = masks.max_seqlen_q is None or masks.max_seqlen_k is None
+    if many_rows or (unbounded and selects and math.prod(shape) > MOST_PADDED_BLOCKS):
+        warnings.warn(
+            f"cu_seqlens is on the GPU and is not read, so each of {problem.batch} sequences is "
+            "planned as if it could hold all the tokens. Pass max_seqlen_q and max_seqlen_k.",
+            SlowPathWarning,
+            stacklevel=1,
         )

@@ -31,6 +31,10 @@ def save_capture(
     from safetensors.numpy import save
 
     problem = describe((q, k, v), layout, as_flag("is_causal", is_causal), scale, "host")
+    if problem.is_fp8:
+        raise TypeError(
+            f"q is {problem.dtype}, but a capture holds no scales. Save the real values in 16 bits."
+        )
     arrays = [np.ascontiguousarray(as_bhsd(to_numpy(x), layout)) for x in (q, k, v)]
     notes = {
         "sparge_capture": str(FORMAT_VERSION),

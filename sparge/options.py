@@ -5,9 +5,18 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from host_ref.geometry import Range
-from sparge.arrays import Place, describe_place, dtype_name, is_compiling, is_gpu, is_tensor
+from sparge.arrays import (
+    Place,
+    describe_place,
+    dtype_name,
+    is_compiling,
+    is_gpu,
+    is_tensor,
+    to_numpy,
+)
 
 # One number, or one for each head or sequence: a tuple, or a GPU tensor that is read there.
 Series = Any
@@ -62,37 +71,62 @@ def as_series(name: str, value: Any, check: Callable[[Any], Any]) -> Series:
     return check(value)
 
 
-def check_series_fits(name: str, series: Series, count: int, unit: str, place: Place) -> None:
-    """For a series that is a tuple or a tensor."""
+def series_length(series: Series) -> int:
+    return series.numel() if is_tensor(series) else len(known_values(series))
+
+
+def check_series_place(name: str, series: Series, place: Place) -> None:
     if not isinstance(series, tuple) and series.device != place:
         raise ValueError(
             f"{name} is a tensor on {series.device}, but q is {describe_place(place)}. "
             f"Move {name} there, or pass a list."
         )
-    length = len(series) if isinstance(series, tuple) else series.numel()
-    if length not in (1, count):
+
+
+def read_series(series: Series) -> NDArray:
+    """As float64, with NaN for None. Waits for the device."""
+    return np.asarray(to_numpy(series) if is_tensor(series) else series, np.float64)
+
+
+def check_series_fits(name: str, series: Series, count: int, unit: str, place: Place) -> None:
+    if series is None or isinstance(series, (int, float)):
+        return
+    check_series_place(name, series, place)
+    if (length := series_length(series)) not in (1, count):
         raise ValueError(
             f"{name} has {length} values, but needs one, or one for each of {count} {unit}."
         )
 
 
-def as_q_offset(value: Any, is_causal: bool) -> Series:
+def as_integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}.")
+    return value if type(value) is int else int(value)
+
+
+def as_integers(name: str, value: Any) -> Series:
+    series = as_series(name, value, lambda item: as_integer(name, item))
+    if is_tensor(series) and "int" not in dtype_name(series.dtype):
+        raise TypeError(f"{name} must hold integers, not {dtype_name(series.dtype)}.")
+    return series
+
+
+def known_values(series: Series) -> tuple[Any, ...]:
+    """Those that can be checked: none of a tensor."""
+    if isinstance(series, tuple):
+        return series
+    return () if series is None or is_tensor(series) else (series,)
+
+
+def as_q_offset(value: Any, is_used: bool) -> Series:
     if type(value) is int and value == 0:
         return 0
-
-    def check(offset: Any) -> int:
-        if isinstance(offset, bool) or not isinstance(offset, (int, np.integer)):
-            raise TypeError(f"q_offset must be an integer, not {type(offset).__name__}.")
-        return offset if type(offset) is int else int(offset)
-
-    series = as_series("q_offset", value, check)
-    if is_tensor(series):
-        if "int" not in dtype_name(series.dtype):
-            raise TypeError(f"q_offset must hold integers, not {dtype_name(series.dtype)}.")
-    elif not any(series if isinstance(series, tuple) else (series,)):
-        return series
-    if not is_causal:
-        raise ValueError("q_offset moves the causal mask, so it needs is_causal=True.")
+    series = as_integers("q_offset", value)
+    if not is_used and (is_tensor(series) or any(known_values(series))):
+        raise ValueError(
+            "q_offset moves the causal mask and the window, so it needs is_causal=True or a "
+            "window_size."
+        )
     return series
 
 

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from host_ref.geometry import count_blocks
+from host_ref.geometry import NO_WINDOW, Window, count_blocks
 from sparge.arrays import (
     Array,
     Place,
@@ -19,12 +19,16 @@ from sparge.arrays import (
     native_backend,
 )
 from sparge.options import as_real, check_choice
+from sparge.shapes import check_shape, check_shapes_agree, to_bhsd
+
+if TYPE_CHECKING:
+    from sparge.hooks import Hook
 
 LAYOUTS = ("BHSD", "BSHD")
 BACKENDS = ("auto", "host", "hip", "cuda")
 GPU_DTYPES = ("float16", "bfloat16")
 HOST_DTYPES = (*GPU_DTYPES, "float32")
-MAX_DIM = 256
+FP8_DTYPES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 MAX_TOKENS = 2**29  # Kernels add token indices and offsets in 32 bits.
 MAX_BLOCKS = 2**29  # Of Q or of K over all heads; they number workgroups in 32 bits.
 ALIGNMENT = 16  # Bytes that a kernel reads at once.
@@ -41,6 +45,7 @@ class Strides(NamedTuple):
     batch: int
     head: int
     token: int
+    is_packed: bool = False  # Whether a sequence starts at its entry of cu_seqlens
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,14 +68,41 @@ class Problem:
     in_place: tuple[bool, ...]  # For q, k and v: whether a GPU kernel can read it as it lies.
     strides: tuple[Strides, ...]  # Theirs if so, and otherwise those of a packed copy.
     stand_ins: bool = False  # Whether the blocks of K and V are followed by their means
+    # All the tokens of q and of k. `batch` then counts sequences; `sq` and `sk` bound the longest.
+    packed: tuple[int, int] | None = None
+    ragged: bool = False  # Whether kv_lens, key_padding_mask or cu_seqlens is given
+    window: Window = NO_WINDOW  # As given, whatever `is_causal` says
+    softcap: float = 0.0  # 0 is off.
+    hook: "Hook | None" = None
+    table_shapes: tuple[tuple[int, ...], ...] = ()
+    precision: str | None = None
+    skips: bool = False  # Whether pvthreshd is given
+    out_dtype: str = ""  # Left empty, it follows from `dtype`.
+
+    def __post_init__(self) -> None:
+        if not self.out_dtype:
+            object.__setattr__(self, "out_dtype", output_dtype(self.dtype))
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype in FP8_DTYPES
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether the position of a token decides what it sees."""
+        return self.is_causal or self.window != NO_WINDOW
 
     @property
     def order_shapes(self) -> tuple[tuple[int, int, int], ...]:
         return (self.batch, self.q_heads, self.sq), (self.batch, self.kv_heads, self.sk)
 
     @property
+    def lse_shape(self) -> tuple[int, int, int]:
+        return (1, self.q_heads, self.packed[0]) if self.packed else self.order_shapes[0]
+
+    @property
     def out_shape(self) -> tuple[int, ...]:
-        return to_bhsd((self.batch, self.q_heads, self.sq, self.v_dim), self.layout)
+        return to_bhsd((*self.lse_shape, self.v_dim), self.layout)
 
     def map_shape(self, blkq: int, blkk: int) -> tuple[int, int, int, int]:
         return self.batch, self.q_heads, count_blocks(self.sq, blkq), count_blocks(self.sk, blkk)
@@ -87,9 +119,14 @@ class Blocks:
     blkk: int
 
 
-def to_bhsd(axes: Sequence[int], layout: str) -> tuple[int, ...]:
-    """Reorders a shape or strides from `layout` to BHSD, and equally back."""
-    return tuple(axes) if layout == "BHSD" else (axes[0], axes[2], axes[1], axes[3])
+@lru_cache(maxsize=256)
+def refined(problem: Problem, **fields: Any) -> Problem:
+    """`dataclasses.replace` that gives one object for all equal calls."""
+    return replace(problem, **fields)
+
+
+def output_dtype(dtype: str) -> str:
+    return "bfloat16" if dtype in FP8_DTYPES else dtype
 
 
 def as_bhsd(x: Array, layout: str) -> Array:
@@ -99,7 +136,12 @@ def as_bhsd(x: Array, layout: str) -> Array:
 
 def packed_strides(shape: Sequence[int], layout: str) -> Strides:
     """Those of a contiguous array whose shape, in `layout`, is given."""
-    return Strides(*to_bhsd([math.prod(shape[axis + 1 :]) for axis in range(4)], layout)[:3])
+    return _strides([math.prod(shape[axis + 1 :]) for axis in range(4)], layout)
+
+
+def _strides(steps: Sequence[int], layout: str) -> Strides:
+    batch, head, token, _ = to_bhsd(steps, layout)
+    return Strides(batch, head, token)
 
 
 def describe(
@@ -144,8 +186,10 @@ def _describe(
     _check_options(layout, scale, backend)
     operands = [_Operand(name, *fields) for name, fields in zip("qkv", signatures, strict=False)]
     backend = _choose_backend(operands, backend)
-    shapes = [_check_shape(operand, layout) for operand in operands]
-    _check_shapes_agree(shapes, layout)
+    shapes = [check_shape(x.name, x.shape, layout) for x in operands]
+    for x, shape in zip(operands, shapes, strict=True):
+        check_size(f"{x.name} has shape {list(x.shape)}", *shape[:3])
+    check_shapes_agree(shapes, layout)
     (batch, q_heads, sq, dim), (_, kv_heads, sk, _) = shapes[:2]
     strides = [_usable_strides(operand, layout, backend) for operand in operands]
     return Problem(
@@ -195,49 +239,28 @@ def _check_dtype(operands: list[_Operand], backend: str) -> str:
                 f"q is {dtype} and {x.name} is {dtype_name(x.dtype)}, but they must have one dtype."
             )
     allowed = HOST_DTYPES if backend == "host" else GPU_DTYPES
-    if dtype not in allowed:
+    if dtype not in allowed + FP8_DTYPES:
         raise TypeError(
-            f"q is {dtype}, but the {backend} back end takes {' or '.join(allowed)}. "
-            "Cast the inputs to one of those."
+            f"q is {dtype}, but the {backend} back end takes {' or '.join(allowed)}, and in "
+            f"8 bits {' or '.join(FP8_DTYPES)}. Cast the inputs to one of those."
         )
     return dtype
 
 
-def _check_shape(x: _Operand, layout: str) -> tuple[int, ...]:
-    if len(x.shape) != 4 or 0 in x.shape:
-        raise ValueError(
-            f"{x.name} has shape {list(x.shape)}, but needs four axes ({layout}), none empty."
-        )
-    batch, heads, tokens, dim = shape = to_bhsd(x.shape, layout)
-    if dim % 8 or dim > MAX_DIM:
-        raise ValueError(
-            f"{x.name} has a head size of {dim}, but it must be a multiple of 8 up to {MAX_DIM}."
-            + (" Pad it with zeros, and pass the scale of the real size." if dim < MAX_DIM else "")
-        )
+def check_size(what: str, batch: int, heads: int, tokens: int) -> None:
     if tokens > MAX_TOKENS or batch * heads * count_blocks(tokens, 64) > MAX_BLOCKS:
         raise ValueError(
-            f"{x.name} has shape {list(x.shape)}, which is too large: the limits are "
-            f"{MAX_TOKENS:,} tokens in a head and {MAX_BLOCKS:,} blocks in all. Split the call."
+            f"{what}, which is too large: the limits are {MAX_TOKENS:,} tokens in a head and "
+            f"{MAX_BLOCKS:,} blocks in all. Split the call."
         )
-    return shape
 
 
-def _check_shapes_agree(shapes: list[tuple[int, ...]], layout: str) -> None:
-    q, k, v = shapes[0], shapes[1], shapes[-1]
-    if q[0] != k[0]:
-        raise ValueError(f"q has a batch of {q[0]} and k of {k[0]}, but they must be equal.")
-    if q[3] != k[3]:
-        raise ValueError(f"q has a head size of {q[3]} and k of {k[3]}, but they must be equal.")
-    if q[1] % k[1]:
-        axes, other = ("seq, heads", "BSHD") if layout == "BHSD" else ("heads, seq", "BHSD")
+def check_place(what: str, name: str, place: Place, problem: Problem) -> None:
+    """On the host, arrays may be of either kind."""
+    if place != problem.place and {*map(native_backend, (place, problem.place))} != {"host"}:
         raise ValueError(
-            f"q has {q[1]} heads and k has {k[1]}, but q's count must be a multiple of k's. "
-            f'If the tensors are [batch, {axes}, dim], pass layout="{other}".'
-        )
-    if v[:3] != k[:3]:
-        raise ValueError(
-            f"k has shape {list(to_bhsd(k, layout))} and v has {list(to_bhsd(v, layout))}, "
-            "but they may differ only in the head size."
+            f"{what} is {describe_place(place)}, but q is {describe_place(problem.place)}. "
+            f"Move it there once with {name}.to(device)."
         )
 
 
@@ -248,5 +271,5 @@ def _usable_strides(x: _Operand, layout: str, backend: str) -> Strides | None:
     strides = [step if size > 1 else 0 for step, size in zip(x.strides, x.shape, strict=True)]
     if any(2 * step % ALIGNMENT or step >= MAX_STRIDE for step in strides[:3]):
         return None
-    usable = Strides(*to_bhsd(strides, layout)[:3])
+    usable = _strides(strides, layout)
     return None if backend == "hip" and usable.token > MAX_HIP_TOKEN_STRIDE else usable

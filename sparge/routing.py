@@ -8,16 +8,17 @@ from sparge import calls
 from sparge.arrays import Array, is_tensor
 
 
-def operations_for(arrays: Sequence[Array]) -> Any:
+def operations_for(arrays: Sequence[Array], tables: Sequence[Array] = ()) -> Any:
     """`calls`, unless torch must see the call: to compile it, or to refuse its gradient."""
     torch = sys.modules.get("torch")
     if torch is None:
         return calls
     traced = torch.compiler.is_compiling()
+    inputs = (*arrays, *tables) if tables else arrays
     if not traced and torch.autograd.forward_ad._current_level >= 0:
-        _refuse_tangents(torch, arrays)
+        _refuse_tangents(torch, inputs)
     if torch.is_grad_enabled():
-        for x in arrays:
+        for x in inputs:
             traced |= getattr(x, "requires_grad", False)
     if not traced or not all([is_tensor(x) for x in arrays]):
         return calls

@@ -128,8 +128,8 @@ class BudgetRequest(NamedTuple):
     order: TokenOrder | None = None
     block_map: Array | None = None
 
-    def finds_order(self, is_causal: bool) -> bool:
-        return self.order is None and self.block_map is None and not is_causal
+    def finds_order(self, keeps_order: bool) -> bool:
+        return self.order is None and self.block_map is None and not keeps_order
 
 
 # The output, the LSE, the map and the order. What is not wanted may be None.

@@ -1,0 +1,44 @@
+"""Layouts, and checks of the shapes of q, k and v."""
+
+from collections.abc import Sequence
+
+MAX_DIM = 256
+
+
+def to_bhsd(axes: Sequence[int], layout: str) -> tuple[int, ...]:
+    """Reorders a shape or strides from `layout` to BHSD, and equally back."""
+    return tuple(axes) if layout == "BHSD" else (axes[0], axes[2], axes[1], axes[3])
+
+
+def check_shape(name: str, shape: Sequence[int], layout: str) -> tuple[int, ...]:
+    """Returns it in BHSD."""
+    if len(shape) != 4 or 0 in shape:
+        raise ValueError(
+            f"{name} has shape {list(shape)}, but needs four axes ({layout}), none empty."
+            + (" Three serve only with cu_seqlens_q and cu_seqlens_k." if len(shape) == 3 else "")
+        )
+    if (dim := shape[3]) % 8 or dim > MAX_DIM:
+        raise ValueError(
+            f"{name} has a head size of {dim}, but it must be a multiple of 8 up to {MAX_DIM}."
+            + (" Pad it with zeros, and pass the scale of the real size." if dim < MAX_DIM else "")
+        )
+    return to_bhsd(shape, layout)
+
+
+def check_shapes_agree(shapes: list[tuple[int, ...]], layout: str) -> None:
+    q, k, v = shapes[0], shapes[1], shapes[-1]
+    if q[0] != k[0]:
+        raise ValueError(f"q has a batch of {q[0]} and k of {k[0]}, but they must be equal.")
+    if q[3] != k[3]:
+        raise ValueError(f"q has a head size of {q[3]} and k of {k[3]}, but they must be equal.")
+    if q[1] % k[1]:
+        axes, other = ("seq, heads", "BSHD") if layout == "BHSD" else ("heads, seq", "BHSD")
+        raise ValueError(
+            f"q has {q[1]} heads and k has {k[1]}, but q's count must be a multiple of k's. "
+            f'If the tensors are [batch, {axes}, dim], pass layout="{other}".'
+        )
+    if v[:3] != k[:3]:
+        raise ValueError(
+            f"k has shape {list(to_bhsd(k, layout))} and v has {list(to_bhsd(v, layout))}, "
+            "but they may differ only in the head size."
+        )
