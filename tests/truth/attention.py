@@ -1,0 +1,164 @@
+"""Attention, and how near to it a result must be. Tensors are BHSD; options are the product's."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import pad
+
+from tests.truth.masks import any_in_blocks, in_map, in_reach, kept_keys
+from tests.truth.rounding import TILES, fp8_weights, int8_dots, is_fp8, real_values, to_fp8
+
+HOPPER_TANH = 2.0**-11  # Its relative error
+HOPPER_FP8_SUM = 2.0**-9  # Its fp8 products are cut to about 13 bits before they are added.
+
+
+def _capped(logits, softcap):
+    return softcap * torch.tanh(logits / softcap) if softcap else logits
+
+
+def _softmax(logits):
+    return logits.softmax(-1).masked_fill(logits.isneginf(), 0)
+
+
+@dataclass
+class _Rows:
+    """Some queries against all keys. Any past the first `own` are stand-ins."""
+
+    queries: torch.Tensor
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    kept: torch.Tensor
+    allowed: torch.Tensor
+    own: int
+    options: dict
+    bias: torch.Tensor | int = 0
+
+    def __post_init__(self):
+        self.group = self.q.shape[1] // self.k.shape[1]
+        each = (x.repeat_interleave(self.group, 1) for x in (self.k, self.v, self.kept))
+        self.k, self.v, self.kept = each
+        self.scale = _scale(self.q, self.options)
+
+    def logits(self, dots, dtype=torch.float64):
+        logits = dots * self.scale
+        if softcap := self.options.get("softcap"):
+            logits = _capped(logits.to(dtype).to(dots.dtype), softcap)
+        if function := self.options.get("score_mod"):
+            b, h, _, j = (torch.arange(n, device=dots.device) for n in dots.shape)
+            b, h, i = b[:, None, None, None], h[:, None, None], self.queries[:, None]
+            indices = (b, h, i, j, h // self.group)[: function.__code__.co_argcount - 1]
+            logits = function(logits, *indices).expand_as(dots)
+        return (logits + self.bias).to(dtype).to(dots.dtype).masked_fill(~self.allowed, -math.inf)
+
+    def plain(self, dtype):
+        """The output, with each step's result rounded to `dtype`, and the LSE."""
+        work = torch.promote_types(dtype, torch.float32)
+        logits = self.logits(self.q.to(work) @ self.k.to(work).mT, dtype)
+        weights = _softmax(logits).to(dtype).to(work)
+        return (weights @ self.v.to(work)).to(dtype).double(), logits.logsumexp(-1)
+
+    def eight_bit(self, dtype):
+        """The output for each kind of tile, and how far a logit may have moved."""
+        dots = exact = self.q.double() @ self.k.double().mT
+        if is_int8 := self.options.get("precision"):
+            dots = int8_dots(self.q, self.k, self.kept, self.own)
+            moved = 2 * (dots - exact).abs().masked_fill(~self.kept[:, :, None], 0).max()
+        else:
+            moved = HOPPER_FP8_SUM * exact.abs().max() * exact.is_cuda
+        weights, v, outs = _softmax(self.logits(dots)), self.v.double(), []
+        for tile, fp8 in TILES:
+            values = to_fp8(v, v[:, :, : self.own].abs().amax(2, True), fp8) if is_int8 else v
+            outs.append((fp8_weights(weights, tile, fp8) @ values).to(dtype).double())
+        return outs, float(moved) * abs(self.scale)
+
+    def assert_near(self, out, lse, atol, is_8_bit):
+        exact, exact_lse = self.plain(torch.float64)
+        others, moved = self.eight_bit(out.dtype) if is_8_bit else (self.plain(out.dtype)[:1], 0)
+        ours = (out[:, :, self.queries].double() - exact).abs()
+        theirs = [(x - exact).abs() for x in others]
+        assert ours.max() <= (3 if is_8_bit else 2) * max(x.max() for x in theirs)
+        assert ours.mean() <= 2 * max(x.mean() for x in theirs)
+        if lse is not None:
+            assert (lse.shape, lse.dtype) == (out.shape[:3], torch.float32)
+            atol += moved + HOPPER_TANH * (self.options.get("softcap") or 0) * out.is_cuda
+            lse = lse[:, :, self.queries].double()
+            torch.testing.assert_close(lse, exact_lse, rtol=1e-5, atol=atol)
+
+
+def _scale(q, options):
+    return q.shape[3] ** -0.5 if options.get("scale") is None else options["scale"]
+
+
+def _prepare(out, q, k, v, queries, options):
+    """The queries to check, the real q, k and v with zeros for hidden keys, and the kept keys."""
+    dtype = options.get("out_dtype") or (torch.bfloat16 if is_fp8(q) else q.dtype)
+    assert (out.shape, out.dtype, out.device) == ((*q.shape[:3], v.shape[3]), dtype, q.device)
+    queries = torch.as_tensor(range(q.shape[2]) if queries is None else queries, device=q.device)
+    q, k, v = real_values(q, k, v, **options)
+    kept = kept_keys(k, **options)
+    return queries, q, *(x.masked_fill(~kept[..., None], 0) for x in (k, v)), kept
+
+
+def assert_attention(out, q, k, v, blocks=None, *, lse=None, queries=None, **options):
+    """`out` is at most twice as far from float64 as plain attention with the same rounding."""
+    is_8_bit, sk = is_fp8(q) or options.get("precision"), k.shape[2]
+    queries, q, k, v, kept = _prepare(out, q, k, v, queries, options)
+    allowed = in_reach(queries, sk, **options) & kept[:, :1, None]
+    if blocks is not None:
+        allowed = allowed & in_map(blocks, queries, sk)
+    rows = _Rows(queries, q[:, :, queries], k, v, kept, allowed, sk, options)
+    rows.assert_near(out, lse, 1e-4, is_8_bit)
+
+
+def _in_order(x, order):
+    assert (order.sort().values == torch.arange(x.shape[2], device=x.device)).all()
+    return x.take_along_dim(order.long().reshape(order.shape + (1,) * (x.ndim - 3)), 2)
+
+
+def _means(x, size, kept):
+    parts = zip(x.split(size, 2), kept.split(size, 2), strict=True)
+    means = [part.double().sum(2) / flags.sum(2, True).clamp(min=1) for part, flags in parts]
+    return torch.stack(means, 2).to(x.dtype)
+
+
+def _log_weights(q, k, kept, options):
+    """For how many keys each stand-in counts, for each Q block."""
+    k, kept = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, kept))
+    pooled = _means(q, 128, torch.ones_like(q[..., 0], dtype=torch.bool))
+    logits, softcap = pooled.double() @ k.double().mT * _scale(q, options), options.get("softcap")
+    weights = []
+    for block, flags in zip(logits.split(64, 3), kept[:, :, None].split(64, 3), strict=True):
+        size = flags.sum(3).clamp(min=1).double()
+        mass = _capped(block, softcap).masked_fill(~flags, -math.inf).logsumexp(3)
+        shortfall = mass - _capped(block.sum(3) / size, softcap) - size.log()
+        bonus = (0.75 * shortfall).clamp(0, math.log(256))
+        weights.append(size.log() + bonus * (not options.get("is_causal")))
+    return torch.stack(weights, 3)
+
+
+def assert_stand_ins(out, q, k, v, selection, *, lse=None, queries=None, **options):
+    """As `assert_attention`, where the means of each skipped block stand in for it."""
+    queries, *qkv, kept = _prepare(out, q, k, v, queries, options)
+    (q, k, v), sk = (x.to(out.dtype) for x in qkv), k.shape[2]
+    if order := selection.order:
+        assert not options.get("is_causal")
+        out, q, lse = (x if x is None else _in_order(x, order.q) for x in (out, q, lse))
+        k, v, kept = (_in_order(x, order.k) for x in (k, v, kept))
+    flags = kept.repeat_interleave(q.shape[1] // k.shape[1], 1)[:, :, None]
+    reach, chosen = in_reach(queries, sk, **options), in_map(selection, queries, sk)
+    stands_in = any_in_blocks(reach & flags & ~chosen, 64, 3)
+    assert not (stands_in & any_in_blocks(flags & ~reach, 64, 3)).any()
+
+    bias = pad(_log_weights(q, k, kept, options)[:, :, queries // 128], (sk, 0))
+    k, v = (torch.cat([x, _means(x, 64, kept)], 2) for x in (k, v))
+    kept = torch.cat([kept, any_in_blocks(kept, 64, 2)], 2)
+    allowed = torch.cat([reach & flags & chosen, stands_in], 3)
+    rows = _Rows(queries, q[:, :, queries], k, v, kept, allowed, sk, options, bias)
+    # A mean may round the other way, and a GPU holds weights in float16.
+    rows.assert_near(out, lse, 1e-2, options.get("precision"))
+
+
+def relative_l1(out, exact):
+    return float((out.double() - exact.double()).abs().sum() / exact.double().abs().sum())
