@@ -17,6 +17,7 @@ from sparge.bench.frontier import measure_frontier, plot_frontier
 from sparge.bench.machine import Machine, find_machine
 from sparge.bench.measure import Selector, Subject, measure
 from sparge.problem import BACKENDS, HOST_DTYPES, LAYOUTS, MAX_TOKENS, describe, to_bhsd
+from sparge.variants import PRECISIONS
 
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"} | {x: x for x in HOST_DTYPES}
 SYNTHETIC_OPTIONS = ("seqlen", "batch", "heads", "kv_heads", "head_dim", "seed")
@@ -108,7 +109,7 @@ def plain_errors() -> Iterator[None]:
 @click.option("--blkk", type=int, default=64, help="Rows in a K block: 64 or 128.")
 @click.option("--attention-sink", is_flag=True, help="Always keep the first K block.")
 @click.option("--smooth-k", is_flag=True, help="Subtract the mean key before pooling.")
-@click.option("--precision", type=click.Choice(["int8_fp8"]), help="Round to 8 bits.")
+@click.option("--precision", type=click.Choice(PRECISIONS), help="Round to 8 bits.")
 @click.option("--pvthreshd", type=float, help="Drop tiles this many octaves below the maximum.")
 @click.option("--backend", type=click.Choice(BACKENDS), default="auto")
 @click.option(

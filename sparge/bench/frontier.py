@@ -16,11 +16,11 @@ from sparge.bench.progress import progress
 from sparge.bench.report import picture_format
 from sparge.files import write_atomically
 from sparge.options import DenseRanges
+from sparge.variants import LEAST_8_BIT_ERROR
 
 DENSITIES = (0.0625, 0.125, 0.25, 0.5)
 CDFS = (0.5, 0.8, 0.95)
 ERRORS = (0.1, 0.05, 0.02)
-LEAST_8_BIT_ERROR = 0.06
 REUSED = "Budget, order reused"
 
 

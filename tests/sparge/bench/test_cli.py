@@ -117,6 +117,35 @@ def test_the_frontier(tmp_path, monkeypatch, args, picture):
     assert len(Image.open(picture).getcolors(2**24)) > 100
 
 
+@pytest.mark.parametrize("selector", ["--topk 0.5", "--density 0.5"])
+def test_8_bits_pass_the_check(device, selector):
+    args = "--seqlen", sized(device, 1024, 200), "--heads", 1, "--head-dim", 64, *selector.split()
+    result = bench(*args, "--precision", "int8_fp8", "--check", "--backend", BACKEND[device])
+    assert result.exit_code == 0
+    assert "precision      int8_fp8" in result.stdout
+
+
+@pytest.mark.parametrize(("name", "value"), [("precision", "int8_fp8"), ("pvthreshd", 1.5)])
+def test_the_error_of_a_variant_is_against_exact_attention(tmp_path, name, value):
+    qkv = make_qkv("cpu", 600)
+    sparge.save_capture(path := tmp_path / "x.safetensors", *qkv)
+    got = figures("--input", path, "--topk", 1, "--backend", "host", f"--{name}", value)
+    error = relative_l1(sparge.attention(*qkv, **{name: value}), sparge.attention(*qkv))
+    assert (got[name], got["rel_l1"]) == (value, pytest.approx(error))
+    assert error > 0.005
+
+
+@pytest.mark.parametrize(
+    ("args", "within"), [("--precision int8_fp8", [0.1]), ("--pvthreshd 1", [])]
+)
+def test_a_frontier_leaves_out_the_settings_that_refuse_a_variant(tmp_path, args, within):
+    common = "--seqlen", 600, "--heads", 1, "--backend", "host", "--frontier", tmp_path / "x.png"
+    plain, points = (figures(*common, *more)["frontier"] for more in ([], args.split()))
+    assert [x["setting"] for x in points if x["method"] == "Within"] == within
+    assert len(points) == len(plain) - 3 + len(within)
+    assert [x["rel_l1"] for x in points[:7]] != [x["rel_l1"] for x in plain[:7]]
+
+
 def test_a_frontier_on_which_everything_is_exact(tmp_path):
     result = bench("--seqlen", 1, "--frontier", tmp_path / "x.png")
     assert result.stdout.count("error 0.0000") == 18
@@ -139,6 +168,12 @@ def test_the_picture_shows_the_map(tmp_path):
 def test_a_wrong_result_fails_the_check(monkeypatch, selector):
     monkeypatch.setattr(measure, "to_numpy", lambda x: sparge.arrays.to_numpy(x * 1.02))
     result = bench("--seqlen", 200, "--check", *selector.split())
+    assert (result.exit_code, "FAILED" in result.stdout) == (1, True)
+
+
+def test_a_wrong_result_fails_the_check_in_8_bits_too(monkeypatch):
+    monkeypatch.setattr(measure, "to_numpy", lambda x: sparge.arrays.to_numpy(x * 1.1))
+    result = bench("--seqlen", 200, "--check", "--precision", "int8_fp8")
     assert (result.exit_code, "FAILED" in result.stdout) == (1, True)
 
 
@@ -168,6 +203,11 @@ def test_nan_in_the_input_still_gives_json(tmp_path):
         ("--dense-range 77", "not a range"),
         ("--dense-range 9:3", "empty"),
         ("--input newer.npz", "capture of version '2'"),
+        ("--precision int4", "int8_fp8"),
+        ("--precision int8_fp8 --rel-l1 0.02 --seqlen 600", "0.06"),
+        ("--pvthreshd 0 --seqlen 9", "pvthreshd is 0"),
+        ("--pvthreshd 9 --rel-l1 0.1 --seqlen 600", "pvthreshd"),
+        ("--pvthreshd 9 --check", "--pvthreshd does not go with --check"),
         ("--blkq 32", "64 or 128"),
         ("--head-dim 100", "multiple of 8"),
         ("--heads 3 --kv-heads 2", "multiple of k's"),

@@ -1,0 +1,72 @@
+"""Random shapes, masks and blocks under combinations of the variants, on every back end."""
+
+import random
+
+import pytest
+import torch
+
+from tests.inputs import make_qkv, sized
+from tests.truth import checked_attention
+from tests.variant_inputs import KINDS, alibi, as_fp8, make_blocks, with_nan
+
+# A head size, a Q block and variants. Each needs its own kernels, so they are few.
+PROFILES = [
+    (40, 128, ""),
+    (128, 128, "softcap pvthreshd"),
+    (64, 64, "softcap hook pvthreshd"),
+    (128, 128, "int8 softcap"),
+    (72, 64, "int8 hook pvthreshd"),
+    (160, 128, "fp8 softcap pvthreshd"),
+]
+
+
+def random_masks(rng, device, batch, sq, sk):
+    def series(low, high):
+        values = [rng.randint(low, high) for _ in range(batch)]
+        return rng.choice([values, torch.tensor(values, device=device)])
+
+    masks = {}
+    if rng.random() < 0.5:
+        masks["kv_lens"] = series(0, sk)
+    if rng.random() < 0.5 or not masks:
+        run = rng.choice([1, 50, 150])
+        runs = [
+            [rng.random() < 0.7 for _ in range(0, sk, run)] for _ in range(rng.choice([1, batch]))
+        ]
+        masks["key_padding_mask"] = torch.tensor(runs, device=device).repeat_interleave(run, 1)[
+            :, :sk
+        ]
+    if rng.random() < 0.4:
+        masks["window_size"] = rng.randint(0, sk), rng.choice([-1, 0, rng.randint(1, sk)])
+    if rng.random() < 0.4:
+        masks["is_causal"] = True
+    if masks.keys() & {"window_size", "is_causal"}:
+        masks["q_offset"] = rng.choice([0, sk - sq, series(-sq // 2, sk)])
+    return masks
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_random_combinations(device, seed):
+    rng = random.Random(seed)
+    dim, blkq, variants = PROFILES[seed % len(PROFILES)]
+    sq, sk = (
+        rng.randint(1, rng.choice([130, most])) for most in sized(device, (600, 900), (140, 330))
+    )
+    batch, kv_heads, group = (rng.randint(1, x) for x in sized(device, (3, 2, 3), (2, 1, 2)))
+    shape = {"batch": batch, "heads": kv_heads * group, "kv_heads": kv_heads, "dim": dim}
+    options = random_masks(rng, device, batch, sq, sk)
+    qkv = with_nan(make_qkv(device, sq, sk, **shape, seed=seed), options)
+    options["scale"] = rng.choice([None, None, 0.03, -0.1])
+    for name, more in (
+        ("softcap", {"softcap": rng.choice([5.0, 30.0])}),
+        ("hook", {"score_mod": alibi(qkv[0])}),
+        ("pvthreshd", {"pvthreshd": 30}),
+        ("int8", {"precision": "int8_fp8"}),
+    ):
+        options |= more if name in variants else {}
+    if "fp8" in variants:
+        qkv, scales = as_fp8(qkv)
+        options |= scales
+    kinds = [x for x in KINDS if x.startswith("64x") == (blkq == 64)]
+    blocks = make_blocks(rng.choice(kinds), *qkv[:2], seed)
+    checked_attention(*qkv, blocks, layout=rng.choice(["BHSD", "BSHD"]), **options)

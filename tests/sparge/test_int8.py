@@ -1,0 +1,132 @@
+"""`precision="int8_fp8"` on every back end."""
+
+import pytest
+import torch
+
+import sparge
+from tests.inputs import make_qkv, sized
+from tests.truth import assert_attention, checked_attention, relative_l1
+from tests.variant_inputs import HEAD_SIZES, KINDS, alibi, make_blocks, masked_qkv, small_qkv
+
+INT8 = {"precision": "int8_fp8"}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_blocks(device, kind):
+    q, k, v = small_qkv(device, batch=sized(device, 2, 1))
+    layout = ["BHSD", "BSHD"][KINDS.index(kind) % 2]
+    checked_attention(q, k, v, make_blocks(kind, q, k, 1), layout=layout, **INT8)
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), HEAD_SIZES)
+def test_head_sizes(device, dim, v_dim):
+    qkv = make_qkv(device, 70, 200, kv_heads=1, dim=dim, v_dim=v_dim, dtype=torch.float16)
+    checked_attention(*qkv, is_causal=True, q_offset=100, **INT8)
+
+
+@pytest.mark.parametrize(("sq", "sk"), [(1, 1), (9, 33), (129, 7)])
+def test_few_tokens(device, sq, sk):
+    checked_attention(*make_qkv(device, sq, sk), **INT8)
+
+
+def test_it_does_round(device):
+    qkv = make_qkv(device, 70, 200, heads=1)
+    assert 0.005 < relative_l1(sparge.attention(*qkv, **INT8), sparge.attention(*qkv)) < 0.05
+
+
+def test_float32_on_the_host():
+    checked_attention(*make_qkv("cpu", 300, dtype=torch.float32), **INT8)
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.2])
+def test_any_scale(device, scale):
+    checked_attention(*make_qkv(device, 70, 200, heads=1), scale=scale, **INT8)
+
+
+@pytest.mark.parametrize("changed", [False, True], ids=["plain", "cap and hook"])
+def test_an_offset_in_the_keys_costs_nothing_and_stays_in_the_logits(device, changed):
+    q, k, v = make_qkv(device, 70, 200, kv_heads=1)
+    k[..., :4] += torch.tensor([90, -60, 40, 70], device=device)
+    options = {"softcap": 20.0, "score_mod": alibi(q)} if changed else {}
+    checked_attention(q, k, v, **options, **INT8)
+
+
+def test_scales_are_fine_grained(device):
+    """A large query, key or column of V must not cost the others their bits."""
+    q, k, v = make_qkv(device, 70, 256, heads=1)
+    q[..., 0], q[:, :, 5] = 0, 200 * q[:, :, 5]
+    q[:, :, 5, 0], k[:, :, 33, 0], k[:, :, 130, 0] = 0, 300, -300
+    gains = torch.exp2(torch.arange(-32.0, 32, device=device)).to(v.dtype)
+    out = sparge.attention(q, k, v * gains, **INT8)
+    assert_attention(out / gains, q, k, v, queries=[*range(5), *range(6, 70)], **INT8)
+
+
+@pytest.mark.parametrize("zeros", range(3), ids=[*"qkv"])
+def test_zeros_do_not_become_nan(device, zeros):
+    qkv = make_qkv(device, 40, 100)
+    qkv[zeros][:, 0] = 0
+    qkv[zeros][:, 1, 32:, :9] = 0
+    checked_attention(*qkv, **INT8)
+
+
+@pytest.mark.parametrize(("dtype", "top"), [(torch.float16, 6e4), (torch.bfloat16, 1e30)])
+def test_values_near_the_top_of_the_range(device, dtype, top):
+    q, k, v = make_qkv(device, 70, 200, heads=1, dtype=dtype)
+    checked_attention(q, k, top * v.clamp(-1, 1), **INT8)
+
+
+@pytest.mark.parametrize("target", range(3), ids=[*"qkv"])
+def test_nan_stays_in_its_head(device, target):
+    qkv = make_qkv(device, 40, 100)
+    clean = sparge.attention(*qkv, **INT8)
+    qkv[target][:, 0, ::7, 3] = torch.nan
+    assert torch.equal(sparge.attention(*qkv, **INT8)[:, 1], clean[:, 1])
+
+
+@pytest.mark.parametrize(
+    ("mask", "kind"),
+    [
+        ("an empty sequence", "dense"),
+        ("left padding", "128x64"),
+        ("all at once", "MeanSim"),
+        ("holes", "Budget"),
+    ],
+)
+def test_hidden_keys_set_no_centre_and_no_scale(device, mask, kind):
+    (q, k, v), masks = masked_qkv(device, mask)
+    k[..., 0] += 60
+    poisoned = [x.nan_to_num(1e30) if kind == "128x64" else x for x in (k, v)]
+    checked_attention(q, *poisoned, make_blocks(kind, q, k), **masks, **INT8)
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"], indirect=True)
+def test_within_keeps_a_bound_that_leaves_room_for_the_rounding(device):
+    qkv = make_qkv(device, 2500, kv_heads=1)
+    for rel_l1 in (0.06, 0.1):
+        out, stats = checked_attention(*qkv, sparge.Within(rel_l1), **INT8)
+        assert relative_l1(out, sparge.attention(*qkv)) <= 1.2 * rel_l1
+        assert stats.density < 0.9
+    with pytest.raises(ValueError, match=r"0\.06"):
+        sparge.attention(*qkv, sparge.Within(0.05), **INT8)
+
+
+def test_captures(device, capture):
+    qkv, options = capture
+    qkv = [x[:, : sized(device, None, 1), : sized(device, None, 650)].to(device) for x in qkv]
+    exact = sparge.attention(*qkv, backend=sized(device, "auto", "host"), **options)
+    error = relative_l1(sparge.attention(*qkv, **options, **INT8), exact)
+    assert error <= (0.04 if options["is_causal"] else 0.016)
+
+
+def test_many_rows_give_the_same_bits_each_time_and_in_a_graph(gpu):
+    qkv, rule = make_qkv(gpu, 4109, heads=16, kv_heads=4, dim=128), sparge.MeanSim(topk=0.25)
+    expected, stats = sparge.attention(*qkv, rule, return_stats=True, **INT8)
+    assert_attention(expected, *qkv, stats.blocks, queries=range(0, 4109, 13), **INT8)
+    assert all(torch.equal(sparge.attention(*qkv, rule, **INT8), expected) for _ in range(20))
+    late, graph = [torch.zeros_like(x) for x in qkv], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = sparge.attention(*late, rule, **INT8)
+    for to, x in zip(late, qkv, strict=True):
+        to.copy_(x)
+    graph.replay()
+    assert torch.equal(out, expected)
