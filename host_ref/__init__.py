@@ -7,5 +7,6 @@ from host_ref import budget
 from host_ref.attention import attention
 from host_ref.blockmap import blockmap
 from host_ref.lut import decode_lut, encode_lut
+from host_ref.sight import Sight
 
-__all__ = ["attention", "blockmap", "budget", "decode_lut", "encode_lut"]
+__all__ = ["Sight", "attention", "blockmap", "budget", "decode_lut", "encode_lut"]

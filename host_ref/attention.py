@@ -1,20 +1,41 @@
 """Attention over the kept blocks, one Q block at a time, in float32."""
 
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from host_ref.geometry import causal_offsets, visible_blocks
+from host_ref.geometry import block_sizes
 from host_ref.lut import decode_lut
+from host_ref.quantise import head_scales, round_keys, round_queries, round_values
+from host_ref.sight import Sight, Sights, each_sight, only_kept
+from host_ref.softmax import TILE_KEYS, drop_faint_tiles, soft_cap, weigh
+
+# f(score, batch, head, q_idx, kv_idx, kv_head) on float32 and int32 arrays that broadcast
+ScoreMod = Callable[..., NDArray]
+# For each Q block: its rows, and their output and LSE
+Results = Iterator[tuple[slice, tuple[ArrayLike, ArrayLike]]]
 
 
-class StandIns(NamedTuple):
-    """One more key for each K block, which no mask hides."""
+class Keys(NamedTuple):
+    """One KV head in float32."""
 
-    keys: NDArray  # [batch, kv heads, nk, dim]
-    values: NDArray
-    bias: NDArray  # [batch, q heads, nq, nk], added to the logits; minus infinity hides one
+    k: NDArray
+    v: NDArray
+    centre: NDArray | None  # Under int8_fp8, the mean key, which `k` then lacks
+    first_stand_in: int  # The row from which on stand-ins follow, one for each K block
+
+
+class Head(NamedTuple):
+    """The arithmetic of one query head."""
+
+    scale: float
+    softcap: float = 0.0
+    pvthreshd: float = np.inf
+    rounds_weights: bool = False
+    score_mod: ScoreMod | None = None
+    place: tuple[int, int, int] = (0, 0, 0)  # For `score_mod`: the sequence, head and KV head
 
 
 @np.errstate(all="ignore")  # NaN and infinity pass through, as on the GPU.
@@ -25,72 +46,141 @@ def attention(
     lut: NDArray | None = None,
     valid_block_num: NDArray | None = None,
     *,
-    stand_ins: StandIns | None = None,
     blkq: int = 128,
     blkk: int = 64,
-    is_causal: bool = False,
-    q_offset: ArrayLike = 0,
+    sights: Sights = None,
     scale: float | None = None,
+    softcap: float = 0.0,
+    score_mod: ScoreMod | None = None,
+    first_sequence: int = 0,
+    precision: str | None = None,
+    pvthreshd: ArrayLike = np.inf,
+    scale_q: ArrayLike = 1,
+    scale_k: ArrayLike = 1,
+    scale_v: ArrayLike = 1,
+    out_dtype: np.dtype | None = None,
 ) -> tuple[NDArray, NDArray]:
-    """The output, in q's dtype, and the float32 LSE. Without a LUT every block is kept.
+    """The output, by default in q's dtype, and the float32 LSE. Without a LUT every block is kept.
 
-    The LUT and the counts broadcast over batch and heads.
+    The LUT and the counts broadcast over batch and heads. `pvthreshd` and the scales of fp8 inputs
+    are one number or one for each head. `score_mod` counts sequences from `first_sequence`.
     """
     batch, q_heads, sq, dim = q.shape
-    kv_heads, sk = k.shape[1:3]
-    scale = dim**-0.5 if scale is None else scale
-    out = np.zeros((batch, q_heads, sq, v.shape[-1]), q.dtype)
-    lse = np.full((batch, q_heads, sq), -np.inf, np.float32)
+    kv_heads = k.shape[1]
+    scales = head_scales(dim**-0.5 if scale is None else scale, scale_q, scale_k, q_heads, kv_heads)
+    thresholds = np.broadcast_to(pvthreshd, q_heads)
+    value_scales = np.broadcast_to(np.asarray(scale_v, np.float32), kv_heads)
+    is_fp8 = q.itemsize == 1
+    rounds = is_fp8 or precision is not None
+    out = np.empty((batch, q_heads, sq, v.shape[-1]), q.dtype if out_dtype is None else out_dtype)
+    lse = np.empty((batch, q_heads, sq), np.float32)
 
-    for b, offset in enumerate(causal_offsets(batch, is_causal, q_offset)):
-        n_visible = visible_blocks(sq, sk, blkq, blkk, offset)
+    for b, sight in enumerate(each_sight(sights, q, k)):
+        ends = sight.reach(blkq)[1] // blkk + 1
         for kv_head, heads in enumerate(np.arange(q_heads).reshape(kv_heads, -1)):
-            keys, values = (np.ascontiguousarray(x[b, kv_head], np.float32) for x in (k, v))
+            values = v[b, kv_head]
+            if is_fp8:
+                values = values.astype(np.float32) * value_scales[kv_head]
+            keys = prepare_keys(k[b, kv_head], values, sight.kept, precision)
             for h in heads:
-                for q_block, visible in enumerate(n_visible):
-                    if lut is None or valid_block_num is None:
-                        blocks = np.arange(visible)
-                    else:
-                        row = b % lut.shape[0], h % lut.shape[1], q_block
-                        blocks = decode_lut(lut[row], valid_block_num[row], visible)
-                    key_index = (blocks[:, None] * blkk + np.arange(blkk)).ravel()
-                    key_index = key_index[key_index < sk]
-                    if key_index.size == 0 and stand_ins is None:
-                        continue
-                    rows = slice(q_block * blkq, min((q_block + 1) * blkq, sq))
-                    queries = q[b, h, rows].astype(np.float32) * np.float32(scale)
-                    logits = queries @ _gather(keys, key_index).T
-                    if offset is not None:
-                        _mask_future(logits, rows.start + offset, key_index)
-                    seen = _gather(values, key_index)
-                    if stand_ins is not None:
-                        more = queries @ stand_ins.keys[b, kv_head].T
-                        more += stand_ins.bias[b, h, q_block]
-                        logits = np.concatenate([logits, more], axis=1)
-                        seen = np.concatenate([seen, stand_ins.values[b, kv_head]])
-                    out[b, h, rows], lse[b, h, rows] = _weigh(logits, seen)
+                blocks: Iterable[NDArray | None] = [None] * len(ends)
+                if lut is not None and valid_block_num is not None:
+                    row = b % lut.shape[0], h % lut.shape[1]
+                    blocks = map(decode_lut, lut[row], valid_block_num[row], ends)
+                place = first_sequence + b, h, kv_head
+                head = Head(scales[h], softcap, thresholds[h], rounds, score_mod, place)
+                for rows, results in attend(q[b, h], keys, blocks, blkq, blkk, sight, head):
+                    out[b, h, rows], lse[b, h, rows] = results
     return out, lse
+
+
+def prepare_keys(
+    k: NDArray,
+    v: NDArray,
+    kept: NDArray,
+    precision: str | None,
+    means: tuple[NDArray, NDArray] | None = None,
+) -> Keys:
+    """`means` are the stand-ins: the mean key and value of each block of `TILE_KEYS`."""
+    k, v = (np.ascontiguousarray(x, np.float32) for x in (k, v))
+    if precision is None and means is None:
+        return Keys(k, v, None, len(k))
+
+    k, v, counts = only_kept(k, kept), only_kept(v, kept), block_sizes(kept, TILE_KEYS)
+    parts = [(k, v, kept)] if means is None else [(k, v, kept), (*means, counts > 0)]
+    all_k, all_v, real = map(_join_whole_tiles, zip(*parts, strict=True))
+    if precision is None:
+        return Keys(all_k, all_v, None, len(counts) * TILE_KEYS)
+    centre = (k.sum(0, np.float64) / max(counts.sum(), 1)).astype(np.float32)
+    all_k = round_keys(only_kept(all_k - centre, real))
+    return Keys(all_k, round_values(all_v, np.abs(v).max(0)), centre, len(counts) * TILE_KEYS)
+
+
+def attend(
+    q: NDArray,
+    keys: Keys,
+    blocks: Iterable[NDArray | None],
+    blkq: int,
+    blkk: int,
+    sight: Sight,
+    head: Head,
+    log_weights: NDArray | None = None,
+) -> Results:
+    """Attention for one head.
+
+    `blocks` lists each Q block's K blocks; `None` is all. `log_weights`, `[nq, nk]`, is added to
+    the logits of the stand-ins, which no mask hides.
+    """
+    for i, (listed, first, last) in enumerate(zip(blocks, *sight.reach(blkq), strict=True)):
+        rows = slice(i * blkq, min((i + 1) * blkq, len(q)))
+        if listed is None:
+            index = np.arange(first, last + 1)
+        else:
+            index = (listed[:, None] * blkk + np.arange(blkk)).ravel()
+            index = index[(first <= index) & (index <= last)]
+        index = real = index[sight.kept[index]]
+        if log_weights is not None:
+            stand_ins = np.flatnonzero(log_weights[i] != -np.inf)
+            index = np.concatenate([real, keys.first_stand_in + stand_ins])
+        if not index.size:
+            yield rows, (0, -np.inf)
+            continue
+
+        queries = np.arange(rows.start, rows.stop)
+        logits = soft_cap(_logits(q[rows], keys, index, head.scale), head.softcap)
+        if head.score_mod is not None:
+            b, h, kv_head = np.array(head.place, np.int32)
+            positions = queries[:, None].astype(np.int32), index[None].astype(np.int32)
+            logits[:] = head.score_mod(logits, b, h, *positions, kv_head)
+        if log_weights is not None:
+            logits[:, len(real) :] += log_weights[i, stand_ins]
+        _hide_out_of_reach(logits, sight, queries, real)
+        if head.pvthreshd < np.inf:
+            drop_faint_tiles(logits, index, head.pvthreshd)
+        yield rows, weigh(logits, index, _gather(keys.v, index), head.rounds_weights)
+
+
+def _logits(q: NDArray, keys: Keys, index: NDArray, scale: float) -> NDArray:
+    q, k = q.astype(np.float32), _gather(keys.k, index)
+    if keys.centre is None:
+        return (q * np.float32(scale)) @ k.T
+    return (round_queries(q) @ k.T + (q @ keys.centre)[:, None]) * np.float32(scale)
+
+
+def _hide_out_of_reach(logits: NDArray, sight: Sight, queries: NDArray, keys: NDArray) -> None:
+    if sight.is_positional:
+        edge = np.flatnonzero(~sight.in_reach(queries[[0, -1]], keys).all(0))
+        logits[:, edge] = np.where(sight.in_reach(queries, keys[edge]), logits[:, edge], -np.inf)
 
 
 def _gather(x: NDArray, index: NDArray) -> NDArray:
     """`x[index]`, with no copy where the rows are neighbours."""
-    if index.size and (np.diff(index) == 1).all():
+    if (np.diff(index) == 1).all():
         return x[index[0] : index[-1] + 1]
     return x.take(index, axis=0)
 
 
-def _mask_future(logits: NDArray, diagonal: int, key_index: NDArray) -> None:
-    """Row `r` sees keys up to `diagonal + r`."""
-    late = np.flatnonzero(key_index > diagonal)
-    hidden = key_index[late] > diagonal + np.arange(len(logits))[:, None]
-    logits[:, late] = np.where(hidden, -np.inf, logits[:, late])
-
-
-def _weigh(logits: NDArray, values: NDArray) -> tuple[NDArray, NDArray]:
-    """`softmax(logits) @ values` and the LSE. Overwrites the logits."""
-    top = logits.max(axis=1, keepdims=True)
-    top[np.isneginf(top)] = 0  # A query with no key.
-    logits -= top
-    weights = np.exp(logits, out=logits)
-    total = weights.sum(axis=1, keepdims=True)
-    return np.where(total == 0, 0, weights @ values / total), (top + np.log(total))[:, 0]
+def _join_whole_tiles(parts: Iterable[NDArray]) -> NDArray:
+    """Each part is padded with zeros."""
+    pairs = ((x, np.zeros((-len(x) % TILE_KEYS, *x.shape[1:]), x.dtype)) for x in parts)
+    return np.concatenate([x for pair in pairs for x in pair])

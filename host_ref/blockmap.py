@@ -5,17 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from host_ref.geometry import (
-    Range,
-    any_in_block,
-    causal_offsets,
-    count_blocks,
-    dense_tokens,
-    first_diagonal_block,
-    visible_blocks,
-)
+from host_ref.geometry import Range, any_in_block, count_blocks, dense_tokens
 from host_ref.pooling import mean_key, pool
+from host_ref.quantise import head_scales
 from host_ref.selection import choose, scores
+from host_ref.sight import Sights, each_sight
 
 CDF_SIMILARITY = 0.6  # What `simthreshd1=None` means with a CDF.
 SCORES_AT_ONCE = 2**16  # Bounds the working memory, and keeps it in cache.
@@ -31,22 +25,24 @@ def blockmap(
     topk: ArrayLike | None = None,
     blkq: int = 128,
     blkk: int = 64,
-    is_causal: bool = False,
-    q_offset: ArrayLike = 0,
+    sights: Sights = None,
     attention_sink: bool = False,
     smooth_k: bool = False,
     dense_ranges: Sequence[Range] = (),
     scale: float | None = None,
+    softcap: float = 0.0,
+    scale_q: ArrayLike = 1,
+    scale_k: ArrayLike = 1,
 ) -> NDArray:
     """The uint8 `[batch, q heads, nq, nk]` map of the blocks to compute.
 
-    A threshold is one number or one for each query head; NaN stands for `None`. `q_offset` is one
-    number or one for each sequence.
+    A threshold is one number or one for each query head; NaN stands for `None`. The scales of fp8
+    inputs are one number or one for each head.
     """
     batch, q_heads, sq, dim = q.shape
     kv_heads, sk = k.shape[1:3]
     nq, nk = count_blocks(sq, blkq), count_blocks(sk, blkk)
-    scale = dim**-0.5 if scale is None else scale
+    scales = head_scales(dim**-0.5 if scale is None else scale, scale_q, scale_k, q_heads, kv_heads)
     similarities, cdfs, topks = (
         np.broadcast_to(np.asarray(threshold, np.float64), q_heads)
         for threshold in (simthreshd1, cdfthreshd, topk)
@@ -55,27 +51,28 @@ def blockmap(
     similarities = np.where(np.isnan(similarities), defaults, similarities).astype(np.float32)
 
     kept = np.empty((batch, q_heads, nq, nk), np.uint8)
-    column = np.arange(nk)
     dense_rows = any_in_block(dense_tokens(dense_ranges, sq), blkq)
-    dense_columns = any_in_block(dense_tokens(dense_ranges, sk), blkk)
     step = max(1, SCORES_AT_ONCE // nk)
-    for b, offset in enumerate(causal_offsets(batch, is_causal, q_offset)):
-        n_visible = visible_blocks(sq, sk, blkq, blkk, offset)
-        visible = column < n_visible[:, None]
-        always = dense_rows[:, None] | dense_columns | attention_sink & (column == 0)
-        if offset is not None:
-            always = always | (column >= first_diagonal_block(sq, sk, blkq, blkk, offset)[:, None])
+    for b, sight in enumerate(each_sight(sights, q, k)):
+        visible = sight.visible(blkq, blkk)
+        n_visible = np.count_nonzero(visible, axis=1)
+        dense_columns = any_in_block(dense_tokens(dense_ranges, sk) & sight.kept, blkk)
+        always = dense_rows[:, None] | dense_columns | attention_sink & sight.sink(blkk)
+        if sight.is_causal:
+            always = always | sight.diagonal(blkq, blkk)
 
         for kv_head, heads in enumerate(np.arange(q_heads).reshape(kv_heads, -1)):
             keys = k[b, kv_head].astype(np.float32)
-            pooled_k = pool(keys - mean_key(keys, blkk) if smooth_k else keys, blkk)
+            if smooth_k:
+                keys -= mean_key(keys, blkk, sight.kept)
+            pooled_k = pool(keys, blkk, sight.kept)
             for h in heads:
                 pooled_q = pool(q[b, h].astype(np.float32), blkq)
                 similar_q = pooled_q.similarity > similarities[h]
                 similar_k = pooled_k.similarity > similarities[h]
                 for rows in (slice(start, start + step) for start in range(0, nq, step)):
                     candidate = visible[rows] & similar_k & similar_q[rows, None]
-                    score = scores(pooled_q.rows[rows], pooled_k.rows, scale)
+                    score = scores(pooled_q.rows[rows], pooled_k.rows, scales[h], softcap)
                     chosen = choose(score, candidate, n_visible[rows], cdfs[h], topks[h])
                     kept[b, h, rows] = visible[rows] & (chosen | ~candidate | always[rows])
     return kept

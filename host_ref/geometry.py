@@ -1,9 +1,9 @@
-"""Which K blocks each Q block can see."""
+"""Tokens in blocks."""
 
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 Range = tuple[int, int | None]  # The start and stop of a slice of tokens
 Window = tuple[int | None, int | None]  # Keys to the left and to the right; None is unbounded.
@@ -15,8 +15,14 @@ def count_blocks(length: int, block_rows: int) -> int:
     return -(-length // block_rows)
 
 
-def block_sizes(tokens: int, block_rows: int) -> NDArray:
-    return np.minimum(tokens - np.arange(0, tokens, block_rows), block_rows)
+def block_sizes(kept: NDArray, block_rows: int) -> NDArray:
+    """How many kept tokens each block has."""
+    return np.add.reduceat(kept, np.arange(0, len(kept), block_rows), dtype=np.int64)
+
+
+def divisors(kept: NDArray, block_rows: int) -> NDArray:
+    """For the blocks' means, which are 0 where nothing is kept."""
+    return np.maximum(block_sizes(kept, block_rows), 1)
 
 
 def dense_tokens(ranges: Sequence[Range], tokens: int) -> NDArray:
@@ -39,13 +45,3 @@ def visible_blocks(sq: int, sk: int, blkq: int, blkk: int, q_offset: int | None)
     last_query = np.minimum(np.arange(0, sq, blkq) + blkq, sq) - 1
     last_key = last_query + (sk if q_offset is None else q_offset)
     return np.clip(last_key, -1, sk - 1) // blkk + 1
-
-
-def first_diagonal_block(sq: int, sk: int, blkq: int, blkk: int, q_offset: int) -> NDArray:
-    """For each Q block, the first K block that holds some query's last visible key."""
-    return np.clip(np.arange(0, sq, blkq) + q_offset, 0, sk - 1) // blkk
-
-
-def causal_offsets(batch: int, is_causal: bool, q_offset: ArrayLike) -> list[int | None]:
-    """Each sequence's `q_offset`, or `None` without a causal mask."""
-    return [int(offset) if is_causal else None for offset in np.broadcast_to(q_offset, batch)]

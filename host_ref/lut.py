@@ -15,7 +15,7 @@ def encode_lut(block_map: NDArray) -> tuple[NDArray, NDArray]:
     return lut, counts
 
 
-def decode_lut(lut_row: NDArray, count: int, visible: int) -> NDArray:
-    """The blocks that one LUT row lists, up to the first that is not among the `visible`."""
+def decode_lut(lut_row: NDArray, count: int, end: int) -> NDArray:
+    """The blocks that one LUT row lists, up to the first that lies outside `range(end)`."""
     blocks = np.cumsum(lut_row[: max(count, 0)], dtype=np.int32)
-    return blocks[np.logical_and.accumulate((blocks >= 0) & (blocks < visible))]
+    return blocks[np.logical_and.accumulate((blocks >= 0) & (blocks < end))]

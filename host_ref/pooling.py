@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from host_ref.geometry import block_sizes, count_blocks
+from host_ref.geometry import block_sizes, count_blocks, divisors
+from host_ref.sight import only_kept
 
 CHUNK = 8  # Neighbouring elements of a row that one lane reads.
 ROW_LANES = 8  # Lanes that share a row.
@@ -21,13 +22,14 @@ class Pooled(NamedTuple):
     similarity: NDArray  # float32 [blocks]
 
 
-def pool(x: NDArray, block_rows: int) -> Pooled:
-    """Pool one head's float32 `[tokens, dim]` rows."""
+def pool(x: NDArray, block_rows: int, kept: NDArray | None = None) -> Pooled:
+    """Pool one head's float32 `[tokens, dim]` rows: all, or those that are `kept`."""
     tokens, dim = x.shape
-    sizes = block_sizes(tokens, block_rows).astype(np.float32)
+    kept = np.ones(tokens, bool) if kept is None else kept
+    sizes = divisors(kept, block_rows).astype(np.float32)
     width = count_blocks(dim, CHUNK * ROW_LANES) * CHUNK * ROW_LANES
     padded = np.zeros((len(sizes) * block_rows, width), np.float32)
-    padded[:tokens, :dim] = x
+    padded[:tokens, :dim] = only_kept(x, kept)
     blocks = padded.reshape(len(sizes), block_rows, width)
 
     means = _sum_rows(blocks) / sizes[:, None]
@@ -35,12 +37,12 @@ def pool(x: NDArray, block_rows: int) -> Pooled:
     return Pooled(means[:, :dim], np.minimum(mean_cosine, np.float32(1)))
 
 
-def mean_key(k: NDArray, blkk: int) -> NDArray:
+def mean_key(k: NDArray, blkk: int, kept: NDArray) -> NDArray:
     """One head's mean key, as the float64 weighted mean of its pooled rows."""
-    tokens, dim = k.shape
-    sums = pool(k, blkk).rows.astype(np.float64) * block_sizes(tokens, blkk)[:, None]
-    sums = np.concatenate([sums, np.zeros((-len(sums) % PARTIAL_SUMS, dim))])
-    return (_sum_rows(sums) / tokens).astype(np.float32)
+    sizes = block_sizes(kept, blkk)
+    sums = pool(k, blkk, kept).rows.astype(np.float64) * sizes[:, None]
+    sums = np.concatenate([sums, np.zeros((-len(sums) % PARTIAL_SUMS, k.shape[1]))])
+    return (_sum_rows(sums) / max(sizes.sum(), 1)).astype(np.float32)
 
 
 def _sum_in_order(x: NDArray, axis: int) -> NDArray:

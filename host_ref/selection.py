@@ -6,8 +6,10 @@ The arithmetic is that of `hip_kernels/common/score.h` and `select.h`.
 import numpy as np
 from numpy.typing import NDArray
 
+from host_ref.softmax import LOG2_E
+
 LARGEST = np.finfo(np.float32).max
-LOG2_E = np.float32(1.442695)
+TANH_LIMIT = np.float32(4.9)  # A little further on, the fraction would pass 1.
 MASS_BITS = 31  # The best block of a row has mass 2**31.
 # 2**f on [0, 1], highest power first. No coefficient is negative and their sum is at most 2, so
 # a higher score never gets a lower mass, whatever the rounding.
@@ -16,12 +18,21 @@ EXP2_POLYNOMIAL = np.array(
 )
 
 
-def scores(pooled_q: NDArray, pooled_k: NDArray, scale: float) -> NDArray:
-    """`scale * pooled_q @ pooled_k.T`, summed left to right and made finite."""
+def scores(pooled_q: NDArray, pooled_k: NDArray, scale: float, softcap: float) -> NDArray:
+    """`scale * pooled_q @ pooled_k.T`, summed left to right, capped and made finite."""
     dots = np.zeros((len(pooled_q), len(pooled_k)), np.float32)
     for q_column, k_column in zip(pooled_q.T, np.ascontiguousarray(pooled_k.T), strict=True):
         dots += q_column[:, None] * k_column
-    return np.nan_to_num(dots * np.float32(scale), nan=-float(LARGEST))
+    score = dots * np.float32(scale)
+    return np.nan_to_num(capped(score, softcap) if softcap else score, nan=-float(LARGEST))
+
+
+def capped(score: NDArray, softcap: float) -> NDArray:
+    """`softcap * tanh(score / softcap)`, by Lambert's continued fraction for tanh."""
+    x = np.fmin(np.fmax(score / np.float32(softcap), -TANH_LIMIT), TANH_LIMIT)
+    y = x * x
+    a, b, c, d, e, f = np.array([378, 17325, 135135, 28, 3150, 62370], np.float32)
+    return np.float32(softcap) * (x * (((y + a) * y + b) * y + c) / (((d * y + e) * y + f) * y + c))
 
 
 def masses(score: NDArray, best: NDArray) -> NDArray:

@@ -19,6 +19,10 @@ class Sight(NamedTuple):
     window: Window = NO_WINDOW  # (left, right)
 
     @property
+    def is_positional(self) -> bool:
+        return self.is_causal or self.window != NO_WINDOW
+
+    @property
     def right(self) -> int | None:
         return 0 if self.is_causal else self.window[1]
 
@@ -37,6 +41,12 @@ class Sight(NamedTuple):
         """`[queries, keys]`: whether position allows it."""
         first, last = self.first_key(queries), self.last_key(queries)
         return (first[:, None] <= keys) & (keys <= last[:, None])
+
+    def sees(self, queries: NDArray) -> NDArray:
+        """`[queries, sk]`, with one row for all where position plays no part."""
+        if not self.is_positional:
+            return self.kept[None]
+        return self.kept & self.in_reach(queries, np.arange(len(self.kept)))
 
     @property
     def last_kept(self) -> int:

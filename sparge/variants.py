@@ -9,7 +9,7 @@ import numpy as np
 
 from sparge.arrays import Array, dtype_name, is_compiling
 from sparge.options import Series, as_real, as_series, check_choice, check_series_fits
-from sparge.problem import FP8_DTYPES, GPU_DTYPES, Problem, refined
+from sparge.problem import FP8_DTYPES, GPU_DTYPES, HOST_DTYPES, Problem, refined
 from sparge.selectors import Within
 
 PRECISIONS = ("int8_fp8",)
@@ -93,7 +93,7 @@ def with_variant(problem: Problem, variant: Variant) -> Problem:
     ):
         if series is not None and not problem.is_fp8:
             raise TypeError(
-                f"{name} is for fp8 inputs, but q is {dtype}. Leave it out, or multiply by it first."
+                f"{name} is for fp8 inputs, but q is {dtype}. Multiply by it first instead."
             )
         check_series_fits(name, series, heads, unit, place)
     if variant.precision and problem.is_fp8:
@@ -114,7 +114,7 @@ def with_variant(problem: Problem, variant: Variant) -> Problem:
 
 def _check_out_dtype(out_dtype: str, dtype: str) -> str:
     if dtype in FP8_DTYPES and out_dtype not in GPU_DTYPES:
-        raise TypeError(f"out_dtype is {out_dtype}, but must be {' or '.join(GPU_DTYPES)}.")
+        raise TypeError(f"out_dtype is {out_dtype}, but fp8 inputs give {' or '.join(GPU_DTYPES)}.")
     if dtype not in FP8_DTYPES and out_dtype != dtype:
         raise TypeError(
             f"out_dtype is {out_dtype}, but q is {dtype}, and only fp8 inputs give an output of "
@@ -124,7 +124,10 @@ def _check_out_dtype(out_dtype: str, dtype: str) -> str:
 
 
 def _as_dtype_name(value: Any) -> str:
-    return dtype_name(np.dtype(value) if isinstance(value, type) else value)
+    name = dtype_name(np.dtype(value) if isinstance(value, type) else value)
+    if name not in HOST_DTYPES:
+        raise TypeError(f"out_dtype is {value!r}, but must be {' or '.join(GPU_DTYPES)}.")
+    return name
 
 
 def _as_softcap(value: Any) -> float | None:

@@ -1,14 +1,18 @@
-"""What all steps share: the block sizes, samples of tokens, and a few rows against every key."""
+"""What all steps share: the block sizes, samples of tokens, and a few rows against every key.
+
+In all steps, the rows of hidden keys and values are zeros.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from host_ref.geometry import block_sizes
+from host_ref.attention import Head
+from host_ref.geometry import divisors
+from host_ref.softmax import LOG2_E, soft_cap
 
 BLKQ, BLKK = 128, 64
-LOG2_E = np.float32(1.442695)
 
 
 def spread_sample(count: int, tokens: int, salt: int = 0) -> NDArray:
@@ -24,9 +28,9 @@ def in_blocks(x: NDArray, block_rows: int) -> NDArray:
     return padded.reshape(-1, block_rows, x.shape[1])
 
 
-def block_means(x: NDArray, block_rows: int) -> NDArray:
+def block_means(x: NDArray, block_rows: int, kept: NDArray) -> NDArray:
     """Rounded to x's dtype. A mean that is not finite is 0, so that a weight of 0 hides it."""
-    means = in_blocks(x, block_rows).sum(1) / block_sizes(len(x), block_rows)[:, None]
+    means = in_blocks(x, block_rows).sum(1) / divisors(kept, block_rows)[:, None]
     return np.where(np.isfinite(means), means, 0).astype(x.dtype).astype(np.float32)
 
 
@@ -38,12 +42,16 @@ class BlockWeights(NamedTuple):
     mean_logit: NDArray
 
 
-def weigh_blocks(rows: NDArray, k: NDArray, scale: float, last_key: NDArray) -> BlockWeights:
-    """Each row sees the keys up to its `last_key`. The mean logit is that of all keys."""
-    keys = in_blocks(k, BLKK)
-    logits = rows.astype(np.float32) @ keys.reshape(-1, k.shape[1]).T * np.float32(scale * LOG2_E)
-    mean_logit = logits.reshape(len(rows), -1, BLKK).sum(2) / block_sizes(len(k), BLKK)
-    np.copyto(logits, -np.inf, where=np.arange(logits.shape[1]) > last_key[:, None])
+def weigh_blocks(
+    rows: NDArray, k: NDArray, head: Head, kept: NDArray, seen: NDArray
+) -> BlockWeights:
+    """`seen`, `[rows or 1, keys]`, has each row's keys. The mean logit is that of all `kept`."""
+    keys = in_blocks(k, BLKK).reshape(-1, k.shape[1])
+    logits = rows.astype(np.float32) @ keys.T * np.float32(head.scale * LOG2_E)
+    mean_logit = logits.reshape(len(rows), -1, BLKK).sum(2) / divisors(kept, BLKK)
+    logits, mean_logit = (soft_cap(x, head.softcap * LOG2_E) for x in (logits, mean_logit))
+    np.copyto(logits[:, : len(k)], -np.inf, where=~seen)
+    logits[:, len(k) :] = -np.inf
     logits = logits.reshape(len(rows), -1, BLKK)
     top = np.maximum(logits.max(2), np.finfo(np.float32).min)
     weights = np.exp2(logits - top[..., None])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from host_ref.attention import Head
 from host_ref.budget.blocks import (
     BLKK,
     BLKQ,
@@ -16,6 +17,7 @@ from host_ref.budget.blocks import (
     weigh_blocks,
 )
 from host_ref.budget.rank import HIDDEN, Ranking
+from host_ref.sight import Sight
 
 # Each group of sampled queries is measured in its own few columns of V.
 GROUPS, GROUP_QUERIES, COLUMNS = 16, 32, 8
@@ -32,9 +34,7 @@ class Curve(NamedTuple):
     size: float  # The sum of |exact|
 
 
-def measure(
-    qkv: Sequence[NDArray], ranking: Ranking, scale: float, offset: int | None, head: int
-) -> Curve:
+def measure(qkv: Sequence[NDArray], head: Head, sight: Sight, ranking: Ranking, salt: int) -> Curve:
     """For one head's ordered tokens."""
     q, k, v = qkv
     falling = -np.sort(-ranking.levels[ranking.levels != HIDDEN])
@@ -44,15 +44,15 @@ def measure(
     thresholds = falling[np.maximum((densities * len(falling)).astype(int), 1) - 1]
     kept = np.searchsorted(-falling, -thresholds, "right")
 
-    values, mean_values = in_blocks(v, BLKK), block_means(v, BLKK)
+    values, mean_values = in_blocks(v, BLKK), block_means(v, BLKK, sight.kept)
     errors, size = np.empty((GROUPS, GROUP_QUERIES, RUNGS)), 0.0
-    for group, queries in enumerate(spread_sample(SAMPLES, len(q), head).reshape(-1, GROUPS).T):
+    for group, queries in enumerate(spread_sample(SAMPLES, len(q), salt).reshape(-1, GROUPS).T):
         first = group * (v.shape[1] // COLUMNS) // GROUPS * COLUMNS
         columns = slice(first, first + COLUMNS)
-        last_key = np.minimum(queries + (len(k) if offset is None else offset), len(k) - 1)
-        shares, log_mass, mean_logit = weigh_blocks(q[queries], k, scale, last_key)
+        seen = sight.sees(queries)
+        shares, log_mass, mean_logit = weigh_blocks(q[queries], k, head, sight.kept, seen)
         levels = ranking.levels[queries // BLKQ]
-        visible = (levels != HIDDEN) & (last_key >= 0)[:, None]
+        visible = (levels != HIDDEN) & seen.any(1, keepdims=True)
         total = log_total(log_mass, visible)
 
         mass = np.where(visible, np.exp2(log_mass - total), 0)

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from host_ref.attention import StandIns
-from host_ref.attention import attention as attend
+from host_ref.attention import Head, Results, attend, prepare_keys
 from host_ref.budget.blocks import BLKK, BLKQ, block_means, choose_highest
-from host_ref.budget.estimate import blocks_to_keep, measure
+from host_ref.budget.estimate import SAMPLES, blocks_to_keep, measure
 from host_ref.budget.rank import FORCED, HIDDEN, Ranking, rank_blocks
-from host_ref.geometry import Range, causal_offsets, count_blocks, dense_tokens
-from host_ref.lut import encode_lut
+from host_ref.geometry import Range, count_blocks, dense_tokens
+from host_ref.sight import Sight, Sights, each_sight, only_kept
 
 
 @np.errstate(all="ignore")
@@ -25,9 +24,11 @@ def attention(
     rel_l1: float | None = None,
     block_map: NDArray | None = None,
     dense_ranges: Sequence[Range] = (),
-    is_causal: bool = False,
-    q_offset: ArrayLike = 0,
+    sights: Sights = None,
     scale: float | None = None,
+    softcap: float = 0.0,
+    precision: str | None = None,
+    pvthreshd: ArrayLike = np.inf,
 ) -> tuple[NDArray, NDArray, NDArray]:
     """The output, the LSE and the uint8 map of the ordered tokens' blocks.
 
@@ -37,36 +38,44 @@ def attention(
     kv_heads, sk = k.shape[1:3]
     group = q_heads // kv_heads
     scale = dim**-0.5 if scale is None else scale
+    rounds = precision is not None
+    heads = [Head(scale, softcap, x, rounds) for x in np.broadcast_to(pvthreshd, q_heads)]
     q_order, k_order = order or [np.broadcast_to(range(x.shape[2]), x.shape[:3]) for x in (q, k)]
     dense_q, dense_k = dense_tokens(dense_ranges, sq), dense_tokens(dense_ranges, sk)
     out = np.empty((batch, q_heads, sq, v.shape[3]), q.dtype)
     lse = np.empty(out.shape[:3], np.float32)
     kept = np.empty((batch, q_heads, count_blocks(sq, BLKQ), count_blocks(sk, BLKK)), np.uint8)
 
-    def arranged(b: int, h: int) -> tuple[NDArray, NDArray, NDArray]:
-        keys = b, h // group, k_order[b, h // group]
-        return q[b, h, q_order[b, h]], k[keys], v[keys]
+    def arranged(b: int, h: int, sight: Sight) -> tuple[list[NDArray], Head, Sight]:
+        keys = k_order[b, h // group]
+        flags = sight.kept[keys]
+        kv = [only_kept(x[b, h // group, keys], flags) for x in (k, v)]
+        return [q[b, h, q_order[b, h]], *kv], heads[h], sight._replace(kept=flags)
 
-    for b, offset in enumerate(causal_offsets(batch, is_causal, q_offset)):
+    for b, sight in enumerate(each_sight(sights, q, k)):
         rankings = []
         for h in range(q_heads):
             dense = dense_q[q_order[b, h]], dense_k[k_order[b, h // group]]
-            rankings.append(rank_blocks(*arranged(b, h)[:2], scale, offset, *dense))
+            rankings.append(rank_blocks(*arranged(b, h, sight), *dense))
 
         if block_map is not None:
             chosen = list(block_map[b] != 0)
-        elif rel_l1 is not None:
-            curves = [measure(arranged(b, h), x, scale, offset, h) for h, x in enumerate(rankings)]
-            chosen = list(map(_choose, rankings, blocks_to_keep(curves, rel_l1)))
-        else:
+        elif rel_l1 is None:
             chosen = [_choose(x, int(density * np.count_nonzero(x.levels))) for x in rankings]
+        elif sq <= SAMPLES:  # Measuring the error would cost as much as having none.
+            chosen = [x.levels != HIDDEN for x in rankings]
+        else:
+            curves = [measure(*arranged(b, h, sight), x, h) for h, x in enumerate(rankings)]
+            chosen = list(map(_choose, rankings, blocks_to_keep(curves, rel_l1)))
 
         for h, ranking in enumerate(rankings):
             visible = ranking.levels != HIDDEN
-            kept[b, h] = visible & chosen[h] | ranking.diagonal
-            log_weight = np.where(visible & (kept[b, h] == 0), ranking.log_weight, -np.inf)
-            results = _attend(arranged(b, h), kept[b, h], log_weight, scale, offset)
-            out[b, h, q_order[b, h]], lse[b, h, q_order[b, h]] = results
+            kept[b, h] = visible & chosen[h] | ranking.cut
+            log_weights = np.where(visible & (kept[b, h] == 0), ranking.log_weight, -np.inf)
+            for rows, results in _attend(
+                *arranged(b, h, sight), kept[b, h], log_weights, precision
+            ):
+                out[b, h, q_order[b, h, rows]], lse[b, h, q_order[b, h, rows]] = results
     return out, lse, kept
 
 
@@ -75,20 +84,15 @@ def _choose(ranking: Ranking, count: int) -> NDArray:
 
 
 def _attend(
-    qkv: Sequence[NDArray], kept: NDArray, log_weight: NDArray, scale: float, offset: int | None
-) -> tuple[NDArray, NDArray]:
-    q, k, v = (x[None, None] for x in qkv)
-    parts = block_means(k[0, 0], BLKK), block_means(v[0, 0], BLKK), log_weight * np.log(2)
-    out, lse = attend(
-        q,
-        k,
-        v,
-        *encode_lut(kept[None, None]),
-        stand_ins=StandIns(*(x[None, None] for x in parts)),
-        blkq=BLKQ,
-        blkk=BLKK,
-        is_causal=offset is not None,
-        q_offset=offset or 0,
-        scale=scale,
-    )
-    return out[0, 0], lse[0, 0]
+    qkv: Sequence[NDArray],
+    head: Head,
+    sight: Sight,
+    kept: NDArray,
+    log_weights: NDArray,
+    precision: str | None,
+) -> Results:
+    q, k, v = qkv
+    means = block_means(k, BLKK, sight.kept), block_means(v, BLKK, sight.kept)
+    keys = prepare_keys(k, v, sight.kept, precision, means)
+    blocks = map(np.flatnonzero, kept)
+    return attend(q, keys, blocks, BLKQ, BLKK, sight, head, log_weights * np.log(2))

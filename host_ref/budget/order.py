@@ -5,12 +5,14 @@ the other side, and the tokens are halved again and again, each time into two cl
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from host_ref.budget.blocks import BLKK, BLKQ, choose_highest, spread_sample
 from host_ref.geometry import Range, count_blocks, dense_tokens
+from host_ref.sight import Sights, each_sight, only_kept
 
 PROBES = 64
 # The share of a token's mean logit that is taken off. A softmax ignores a query's. A key's counts,
@@ -23,29 +25,45 @@ SPLIT_ROUNDS = 8
 PLACES, PLACES_IN_DEVIATION = 1024, 64
 
 
+class Start(NamedTuple):
+    order: NDArray  # The kept dense tokens, the other kept ones, and then the hidden
+    dense: int
+    kept: int
+
+    def sample(self, count: int) -> NDArray:
+        return self.order[spread_sample(count, max(self.kept, 1))]
+
+
 @np.errstate(all="ignore")
 def order_tokens(
-    q: NDArray, k: NDArray, dense_ranges: Sequence[Range] = ()
+    q: NDArray, k: NDArray, dense_ranges: Sequence[Range] = (), sights: Sights = None
 ) -> tuple[NDArray, NDArray]:
     """For q and for k, the int32 `[batch, heads, tokens]` token at each position."""
     q_order, k_order = np.empty(q.shape[:3], np.int32), np.empty(k.shape[:3], np.int32)
     group = q.shape[1] // k.shape[1]
-    dense_q, dense_k = (dense_tokens(dense_ranges, x.shape[2]) for x in (q, k))
-    q_probes, k_probes = (spread_sample(PROBES, x.shape[2]) for x in (q, k))
-    for b, h in np.ndindex(q.shape[:2]):
-        described = features(q[b, h], k[b, h // group, k_probes], QUERY_CENTRING)
-        q_order[b, h] = cluster(described, BLKQ, dense_q)
-    for b, h in np.ndindex(k.shape[:2]):
-        probes = q[b, h * group + np.arange(PROBES) % group, q_probes]
-        k_order[b, h] = cluster(features(k[b, h], probes, KEY_CENTRING), BLKK, dense_k)
+    q_start = starting_order(dense_ranges, np.ones(q.shape[2], bool))
+    for b, sight in enumerate(each_sight(sights, q, k)):
+        k_start = starting_order(dense_ranges, sight.kept)
+        for h in range(k.shape[1]):
+            keys = only_kept(k[b, h], sight.kept)
+            for g in range(h * group, (h + 1) * group):
+                described = features(q[b, g], keys[k_start.sample(PROBES)], QUERY_CENTRING, q_start)
+                q_order[b, g] = cluster(described, BLKQ, q_start)
+            probes = q[b, h * group + np.arange(PROBES) % group, q_start.sample(PROBES)]
+            k_order[b, h] = cluster(features(keys, probes, KEY_CENTRING, k_start), BLKK, k_start)
     return q_order, k_order
 
 
-def features(x: NDArray, probes: NDArray, centring: float) -> NDArray:
+def starting_order(dense_ranges: Sequence[Range], kept: NDArray) -> Start:
+    dense = dense_tokens(dense_ranges, len(kept)) & kept
+    return Start(np.lexsort((~dense, ~kept)), int(dense.sum()), int(kept.sum()))
+
+
+def features(x: NDArray, probes: NDArray, centring: float, start: Start) -> NDArray:
     """`[tokens, PROBES]` whole numbers from 0 to 127, in float32, where their sums are exact."""
     logits = x.astype(np.float32) @ probes.astype(np.float32).T
     logits -= logits.sum(1, keepdims=True) * np.float32(centring / PROBES)
-    typical = spread_sample(CALIBRATION_TOKENS, len(x))
+    typical = start.sample(CALIBRATION_TOKENS)
     logits -= logits[typical].mean(0)
     gain = np.float32(STEPS_IN_DEVIATION) / np.abs(logits[typical]).mean()
     # With few bits, the gain seldom depends on the order of the sums.
@@ -53,13 +71,14 @@ def features(x: NDArray, probes: NDArray, centring: float) -> NDArray:
     return np.floor(np.fmin(np.fmax(logits * gain + np.float32(64.5), 0), 127))
 
 
-def cluster(described: NDArray, block_rows: int, dense: NDArray) -> NDArray:
-    """Dense tokens come first. The blocks that hold none are then halved until they stand alone."""
-    order = np.argsort(~dense, kind="stable")
-    fixed = count_blocks(int(dense.sum()), block_rows)
-    free = count_blocks(len(order), block_rows) - fixed
+def cluster(described: NDArray, block_rows: int, start: Start) -> NDArray:
+    """The blocks of kept tokens that hold no dense one are halved until they stand alone."""
+    order = start.order.copy()
+    fixed = count_blocks(start.dense, block_rows)
+    free = count_blocks(start.kept, block_rows) - fixed
     for depth in range(max(free - 1, 0).bit_length()):
         edges = (fixed + (np.arange(2 ** (depth + 1) + 1) * free >> depth + 1)) * block_rows
+        edges = np.minimum(edges, start.kept)
         for first, middle, end in zip(edges[:-1:2], edges[1::2], edges[2::2], strict=True):
             if first < middle < end:
                 tokens = order[first:end]

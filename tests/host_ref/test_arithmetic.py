@@ -32,13 +32,15 @@ def test_pooling_is_the_mean_and_the_mean_cosine():
         unit = block / np.maximum(np.linalg.norm(block, axis=1, keepdims=True), 1e-300)
         np.testing.assert_allclose(pooled.rows[i], block.mean(0), rtol=1e-6)
         np.testing.assert_allclose(pooled.similarity[i], (unit @ unit.T).mean(), rtol=1e-6)
-    np.testing.assert_allclose(mean_key(x, 64), x.mean(0, dtype=float), rtol=1e-6)
+    np.testing.assert_allclose(
+        mean_key(x, 64, np.ones(150, bool)), x.mean(0, dtype=float), rtol=1e-6
+    )
 
 
 def test_no_whole_attention_matrix_is_held():
     x = np.random.default_rng(0).standard_normal((1, 1, 8192, 8), np.float32)
     tracemalloc.start()
-    host_ref.attention(x, x, x, is_causal=True)
+    host_ref.attention(x, x, x, sights=[host_ref.Sight(8192, np.ones(8192, bool), is_causal=True)])
     host_ref.blockmap(x, x)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
