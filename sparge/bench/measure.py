@@ -51,7 +51,7 @@ class Subject:
             "backend": machine.backend,
         }
         q, k, v = self.qkv
-        self._call = partial(sparge.attention, q, k, v, **self.options)
+        self._call: Callable[..., Any] = partial(sparge.attention, q, k, v, **self.options)
         with progress(1, "exact result"):
             self._exact = self.on_host(self._call())
 

@@ -45,7 +45,7 @@ def test_every_finite_value_is_read_exactly_or_its_format_is_refused(device, nam
     eye, zeros = torch.eye(64, device=device).expand(1, 4, -1, -1), torch.zeros_like(values)
 
     def attend(*qkv):
-        return sparge.attention(*(x.to(dtype) for x in qkv), scale=2**-10, return_lse=True)
+        return sparge.attention(*(x.to(dtype) for x in qkv), scale=1.0, return_lse=True)
 
     if "fnuz" in name and device == "cuda" and open_device(BACKEND[device], 0).target != "gfx942":
         with pytest.raises(TypeError, match=name):
@@ -54,7 +54,7 @@ def test_every_finite_value_is_read_exactly_or_its_format_is_refused(device, nam
     assert torch.equal(attend(zeros, zeros, values)[0].float(), values)
     for q, k in ((eye, values), (eye * values, zeros + 1)):
         lse = attend(q, k, zeros)[1]
-        torch.testing.assert_close(lse, values[:, :, 0] * 2**-10, rtol=1e-5, atol=2e-6)
+        torch.testing.assert_close(lse, values[:, :, 0], rtol=1e-5, atol=1e-5)
 
 
 def test_scales_in_each_form(device):

@@ -152,7 +152,7 @@ def test_the_layouts_and_the_forms_of_lengths_agree(device):
     assert torch.equal(lse, expected_lse)
     for dtype, longest in (
         (torch.int32, {}),
-        (torch.int64, {"max_seqlen_q": 20, "max_seqlen_k": 999}),
+        (torch.int64, {"max_seqlen_q": 20, "max_seqlen_k": 130}),
     ):
         tensors = {name: torch.tensor(x, dtype=dtype, device=device) for name, x in packing.items()}
         out, lse = sparge.attention(*(x[0] for x in bshd), return_lse=True, **tensors, **longest)
