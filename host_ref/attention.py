@@ -147,37 +147,42 @@ def attend(
             continue
 
         queries = np.arange(rows.start, rows.stop)
-        logits = soft_cap(_logits(q[rows], keys, index, head.scale), head.softcap)
+        k, v = _gather(keys, index)
+        logits = soft_cap(_logits(q[rows], k, keys.centre, head.scale), head.softcap)
         if head.score_mod is not None:
             b, h, kv_head = np.array(head.place, np.int32)
             positions = queries[:, None].astype(np.int32), index[None].astype(np.int32)
             logits[:] = head.score_mod(logits, b, h, *positions, kv_head)
         if log_weights is not None:
             logits[:, len(real) :] += log_weights[i, stand_ins]
-        _hide_out_of_reach(logits, sight, queries, real)
+        if sight.is_positional:
+            _hide_out_of_reach(logits, sight, queries, real)
         if head.pvthreshd < np.inf:
             drop_faint_tiles(logits, index, head.pvthreshd)
-        yield rows, weigh(logits, index, _gather(keys.v, index), head.rounds_weights)
+        yield rows, weigh(logits, index, v, head.rounds_weights)
 
 
-def _logits(q: NDArray, keys: Keys, index: NDArray, scale: float) -> NDArray:
-    q, k = q.astype(np.float32), _gather(keys.k, index)
-    if keys.centre is None:
+def _logits(q: NDArray, k: NDArray, centre: NDArray | None, scale: float) -> NDArray:
+    q = q.astype(np.float32)
+    if centre is None:
         return (q * np.float32(scale)) @ k.T
-    return (round_queries(q) @ k.T + (q @ keys.centre)[:, None]) * np.float32(scale)
+    return (round_queries(q) @ k.T + (q @ centre)[:, None]) * np.float32(scale)
 
 
 def _hide_out_of_reach(logits: NDArray, sight: Sight, queries: NDArray, keys: NDArray) -> None:
-    if sight.is_positional:
-        edge = np.flatnonzero(~sight.in_reach(queries[[0, -1]], keys).all(0))
-        logits[:, edge] = np.where(sight.in_reach(queries, keys[edge]), logits[:, edge], -np.inf)
+    first, last = sight.first_key(queries)[:, None], sight.last_key(queries)[:, None]
+    for edge, bound, beyond in ((first[-1], first, np.less), (last[0], last, np.greater)):
+        if (columns := np.flatnonzero(beyond(keys, edge))).size:
+            run = slice(columns[0], columns[-1] + 1)
+            np.copyto(logits[:, run], -np.inf, where=beyond(keys[run], bound))
 
 
-def _gather(x: NDArray, index: NDArray) -> NDArray:
-    """`x[index]`, with no copy where the rows are neighbours."""
+def _gather(keys: Keys, index: NDArray) -> tuple[NDArray, NDArray]:
+    """These keys and values, with no copy where they are neighbours."""
     if (np.diff(index) == 1).all():
-        return x[index[0] : index[-1] + 1]
-    return x.take(index, axis=0)
+        run = slice(index[0], index[-1] + 1)
+        return keys.k[run], keys.v[run]
+    return keys.k.take(index, axis=0), keys.v.take(index, axis=0)
 
 
 def _join_whole_tiles(parts: Iterable[NDArray]) -> NDArray:

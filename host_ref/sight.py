@@ -37,16 +37,13 @@ class Sight(NamedTuple):
             return np.full_like(queries, len(self.kept) - 1)
         return np.clip(queries + (self.q_offset + self.right), -1, len(self.kept) - 1)
 
-    def in_reach(self, queries: NDArray, keys: NDArray) -> NDArray:
-        """`[queries, keys]`: whether position allows it."""
-        first, last = self.first_key(queries), self.last_key(queries)
-        return (first[:, None] <= keys) & (keys <= last[:, None])
-
     def sees(self, queries: NDArray) -> NDArray:
         """`[queries, sk]`, with one row for all where position plays no part."""
         if not self.is_positional:
             return self.kept[None]
-        return self.kept & self.in_reach(queries, np.arange(len(self.kept)))
+        keys = np.arange(len(self.kept), dtype=np.int32)
+        seen = self.kept & (keys <= self.last_key(queries).astype(np.int32)[:, None])
+        return seen if self.window[0] is None else seen & (keys >= self.first_key(queries)[:, None])
 
     @property
     def last_kept(self) -> int:

@@ -21,7 +21,7 @@ def drop_faint_tiles(logits: NDArray, keys: NDArray, pvthreshd: float) -> None:
     faint = np.zeros(tops.shape, bool)
     faint[:, 1:] = tops[:, 1:] * LOG2_E + np.float32(pvthreshd) <= before * LOG2_E
     for rows in (slice(i, i + TILE_QUERIES) for i in range(0, len(logits), TILE_QUERIES)):
-        logits[rows, faint[rows].all(0)[tile]] = -np.inf
+        logits[rows, faint[rows, tile].all(0)] = -np.inf
 
 
 def weigh(

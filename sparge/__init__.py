@@ -4,6 +4,7 @@ from sparge.api import attention, blockmap
 from sparge.block_map import AttentionStats, BlockMap, Selection
 from sparge.captures import capture, save_capture
 from sparge.errors import OutOfMemoryError, SlowPathWarning
+from sparge.hooks import ScoreMod
 from sparge.order import TokenOrder
 from sparge.selectors import Budget, MeanSim, Within
 
@@ -14,6 +15,7 @@ __all__ = [
     "Budget",
     "MeanSim",
     "OutOfMemoryError",
+    "ScoreMod",
     "Selection",
     "SlowPathWarning",
     "TokenOrder",

@@ -8,6 +8,7 @@ from host_ref.geometry import Window
 from sparge.arrays import Array, dtype_name
 from sparge.block_map import AttentionStats, BlockMap, Selection
 from sparge.density import remember_visibility
+from sparge.hooks import ScoreMod
 from sparge.masks import as_masks, is_flat, with_batch_axis
 from sparge.options import Series, as_flag
 from sparge.problem import FP8_DTYPES
@@ -94,7 +95,7 @@ def attention(
     max_seqlen_k: int | None = None,
     window_size: Window | None = None,
     softcap: float | None = None,
-    score_mod: "Callable[..., Any] | ScoreMod | None" = None,
+    score_mod: Callable[..., Any] | ScoreMod | None = None,
     precision: str | None = None,
     pvthreshd: Series = None,
     scale_q: Series = None,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,11 +18,9 @@ from sparge.arrays import (
     is_gpu,
     native_backend,
 )
+from sparge.hooks import Hook
 from sparge.options import as_real, check_choice
 from sparge.shapes import check_shape, check_shapes_agree, to_bhsd
-
-if TYPE_CHECKING:
-    from sparge.hooks import Hook
 
 LAYOUTS = ("BHSD", "BSHD")
 BACKENDS = ("auto", "host", "hip", "cuda")
@@ -73,7 +71,7 @@ class Problem:
     ragged: bool = False  # Whether kv_lens, key_padding_mask or cu_seqlens is given
     window: Window = NO_WINDOW  # As given, whatever `is_causal` says
     softcap: float = 0.0  # 0 is off.
-    hook: "Hook | None" = None
+    hook: Hook | None = None
     table_shapes: tuple[tuple[int, ...], ...] = ()
     precision: str | None = None
     skips: bool = False  # Whether pvthreshd is given

@@ -1,13 +1,12 @@
 """What changes the arithmetic: the soft cap, the hook, 8-bit work and `pvthreshd`."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparge.arrays import Array, dtype_name, is_compiling
+from sparge.hooks import ScoreMod
 from sparge.options import Series, as_real, as_series, check_choice, check_series_fits
 from sparge.problem import FP8_DTYPES, GPU_DTYPES, HOST_DTYPES, Problem, refined
 from sparge.selectors import Within
@@ -142,8 +141,6 @@ def _as_softcap(value: Any) -> float | None:
 
 
 def _as_score_mod(value: Any) -> ScoreMod:
-    from sparge.hooks import ScoreMod
-
     if isinstance(value, ScoreMod):
         return value
     if is_compiling():

@@ -49,7 +49,7 @@ def weigh_blocks(
     keys = in_blocks(k, BLKK).reshape(-1, k.shape[1])
     logits = rows.astype(np.float32) @ keys.T * np.float32(head.scale * LOG2_E)
     mean_logit = logits.reshape(len(rows), -1, BLKK).sum(2) / divisors(kept, BLKK)
-    logits, mean_logit = (soft_cap(x, head.softcap * LOG2_E) for x in (logits, mean_logit))
+    logits, mean_logit = (soft_cap(x, head.softcap * float(LOG2_E)) for x in (logits, mean_logit))
     np.copyto(logits[:, : len(k)], -np.inf, where=~seen)
     logits[:, len(k) :] = -np.inf
     logits = logits.reshape(len(rows), -1, BLKK)

@@ -66,7 +66,7 @@ def attention(
     if isinstance(blocks, MeanSim):
         blocks = Blocks(*blockmap(problem, operands, blocks, options), blocks.blkq, blocks.blkk)
     variant = options.variant or Variant()
-    hook = problem.hook and problem.hook.evaluator([to_numpy(x) for x in variant.tables])
+    hook = problem.hook.evaluator([*map(to_numpy, variant.tables)]) if problem.hook else None
     results = _Results(problem)
     for part, qkv in _parts(problem, operands, options):
         out, lse = host_ref.attention(

@@ -1,10 +1,5 @@
-"""The functions of `sparge.calls` as torch custom ops, for torch.compile and autograd to see.
+"""The functions of `sparge.calls` as torch custom ops, for torch.compile and autograd to see."""
 
-An op takes no None inside a list and no union, so a series crosses as a list of numbers, with
-None as NaN, beside an optional tensor.
-"""
-
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,34 +9,43 @@ from torch import Tensor
 from host_ref.budget.blocks import BLKK, BLKQ
 from host_ref.geometry import count_blocks
 from sparge import calls
-from sparge.calls import Options
-from sparge.options import DenseRanges, Series, as_q_offset, as_real, check_choice
-from sparge.order import TokenOrder
-from sparge.problem import BACKENDS, LAYOUTS, MAX_TOKENS, Blocks, MapArrays, to_bhsd
-from sparge.selectors import BudgetRequest, BudgetResults, MeanSim
-
-_OPTIONS = (
-    "str layout, bool is_causal, SymInt[] q_offset, Tensor? q_offsets, float? scale, str backend"
+from sparge.arrays import dtype_name
+from sparge.integrations.torch_options import (
+    OPTIONS_SCHEMA,
+    as_tensor,
+    checked,
+    flatten,
+    join,
+    series_schema,
+    split,
+    unflatten,
 )
+from sparge.masks import longest
+from sparge.options import DenseRanges, series_length
+from sparge.order import TokenOrder
+from sparge.problem import MAX_TOKENS, Blocks, MapArrays, output_dtype
+from sparge.request import Options, keeps_order
+from sparge.selectors import THRESHOLDS, BudgetRequest, BudgetResults, MeanSim, mean_sim
+from sparge.shapes import to_bhsd
+
 _RULE = (
-    "float[] simthreshd1, Tensor? simthreshd1s, float[] cdfthreshd, Tensor? cdfthreshds, "
-    "float[] topk, Tensor? topks, int blkq, int blkk, bool attention_sink, bool smooth_k, "
-    "int[] dense_ranges"
+    f"{series_schema('float', *THRESHOLDS)}, int blkq, int blkk, bool attention_sink, "
+    "bool smooth_k, int[] dense_ranges"
 )
 
 
 def blockmap(operands: Sequence[Tensor], rule: MeanSim, options: Options) -> MapArrays:
+    q, k = operands[:2]
     return _blockmap(
-        *operands[:2],
-        *_split(rule.simthreshd1),
-        *_split(rule.cdfthreshd),
-        *_split(rule.topk),
+        q,
+        k,
+        *split(rule.simthreshd1, rule.cdfthreshd, rule.topk),
         rule.blkq,
         rule.blkk,
         rule.attention_sink,
         rule.smooth_k,
         _split_ranges(rule.dense_ranges),
-        *_flatten(options),
+        *flatten(options, q, k),
     )
 
 
@@ -60,9 +64,8 @@ def attention(
         blocks = Blocks(*blockmap(operands, blocks, options), blocks.blkq, blocks.blkk)
     kept: tuple[Any, ...] = (None, None, 0, 0)
     if blocks is not None:
-        lut, counts = torch.as_tensor(blocks.lut), torch.as_tensor(blocks.valid_block_num)
-        kept = lut, counts, blocks.blkq, blocks.blkk
-    out, lse = _attention(*operands, *kept, *_flatten(options))
+        kept = as_tensor(blocks.lut), as_tensor(blocks.valid_block_num), blocks.blkq, blocks.blkk
+    out, lse = _attention(*operands, *kept, *flatten(options, *operands[:2]))
     return out, lse if want_lse else None, blocks
 
 
@@ -77,13 +80,13 @@ def budget_attention(
     given = (*((order.q, order.k) if order else (None, None)), request.block_map)
     out, lse, block_map, *found = _budget_attention(
         *operands,
-        *(None if x is None else torch.as_tensor(x) for x in given),
+        *[as_tensor(x) for x in given],
         request.aim,
         request.goal,
         _split_ranges(request.dense_ranges),
-        *_flatten(options),
+        *flatten(options, *operands[:2]),
     )
-    if request.finds_order(options.is_causal):
+    if request.finds_order(keeps_order(options.is_causal, options.masks)):
         order = TokenOrder(*found)
     return out, lse if want_lse else None, block_map, order
 
@@ -103,60 +106,33 @@ def _unflatten_request(*flat: Any) -> BudgetRequest:
     return BudgetRequest(aim, goal, _join_ranges(dense_ranges), order, block_map)
 
 
-def _split(series: Series) -> tuple[list[Any], Tensor | None]:
-    if isinstance(series, Tensor):
-        return [], series
-    values = series if isinstance(series, tuple) else (series,)
-    return [math.nan if value is None else value for value in values], None
-
-
-def _join(values: list[Any], tensor: Tensor | None) -> Series:
-    return [None if math.isnan(value) else value for value in values] if tensor is None else tensor
-
-
-def _flatten(options: Options) -> tuple[Any, ...]:
-    check_choice("layout", options.layout, LAYOUTS)
-    check_choice("backend", options.backend, BACKENDS)
-    scale = None if options.scale is None else as_real("scale", options.scale)
-    return options.layout, options.is_causal, *_split(options.q_offset), scale, options.backend
-
-
-def _unflatten(*flat: Any) -> Options:
-    layout, is_causal, q_offset, q_offsets, scale, backend = flat
-    return Options(
-        layout, is_causal, as_q_offset(_join(q_offset, q_offsets), is_causal), scale, backend
-    )
-
-
 @torch.library.custom_op(
     "sparge::blockmap",
     mutates_args=(),
-    schema=f"(Tensor q, Tensor k, {_RULE}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    schema=f"(Tensor q, Tensor k, {_RULE}, {OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
 )
 def _blockmap(q: Tensor, k: Tensor, *flat: Any) -> tuple[Tensor, Tensor, Tensor]:
-    blkq, blkk, attention_sink, smooth_k, dense_ranges = flat[6:11]
-    rule = MeanSim(
-        simthreshd1=_join(*flat[0:2]),
-        cdfthreshd=_join(*flat[2:4]),
-        topk=_join(*flat[4:6]),
-        blkq=blkq,
-        blkk=blkk,
-        attention_sink=attention_sink,
-        smooth_k=smooth_k,
-        dense_ranges=_join_ranges(dense_ranges),
-    )
-    return calls.blockmap((q, k), rule, _unflatten(*flat[11:]))
+    rule = mean_sim(*join(iter(flat), 3), *flat[6:10], _join_ranges(flat[10]))
+    return calls.blockmap((q, k), rule, checked(flat[11:]))
 
 
 @_blockmap.register_fake
 def _blockmap_shapes(q: Tensor, k: Tensor, *flat: Any) -> tuple[Tensor, Tensor, Tensor]:
-    blkq, blkk, _, _, _, layout = flat[6:12]
-    block_map = _empty_map(q, k, blkq, blkk, layout)
+    block_map = _empty_map(q, k, flat[6], flat[7], unflatten(flat[11:]))
     return block_map, *_lut_shapes(block_map)
 
 
-def _empty_map(q: Tensor, k: Tensor, blkq: int, blkk: int, layout: str) -> Tensor:
-    (batch, heads, sq, _), (_, _, sk, _) = to_bhsd(q.shape, layout), to_bhsd(k.shape, layout)
+def _order_shapes(q: Tensor, k: Tensor, options: Options) -> list[tuple[int, ...]]:
+    q_shape, k_shape = (to_bhsd(x.shape, options.layout)[:3] for x in (q, k))
+    if (masks := options.masks) is None or masks.cu_seqlens_q is None:
+        return [q_shape, k_shape]
+    batch = series_length(masks.cu_seqlens_q) - 1
+    sides = (q_shape, masks.max_seqlen_q), (k_shape, masks.max_seqlen_k)
+    return [(batch, heads, longest(most, tokens)) for (_, heads, tokens), most in sides]
+
+
+def _empty_map(q: Tensor, k: Tensor, blkq: int, blkk: int, options: Options) -> Tensor:
+    (batch, heads, sq), (_, _, sk) = _order_shapes(q, k, options)
     shape = batch, heads, count_blocks(sq, blkq), count_blocks(sk, blkk)
     return q.new_empty(shape, dtype=torch.uint8)
 
@@ -178,21 +154,23 @@ _encode_lut.register_fake(_lut_shapes)
     "sparge::attention",
     mutates_args=(),
     schema="(Tensor q, Tensor k, Tensor v, Tensor? lut, Tensor? valid_block_num, int blkq, "
-    f"int blkk, {_OPTIONS}) -> (Tensor, Tensor)",
+    f"int blkk, {OPTIONS_SCHEMA}) -> (Tensor, Tensor)",
 )
 def _attention(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[Tensor, Tensor | None]:
     blocks = None if flat[0] is None else Blocks(None, *flat[:4])
-    return calls.attention((q, k, v), blocks, _unflatten(*flat[4:]), True, False)[:2]
+    return calls.attention((q, k, v), blocks, checked(flat[4:]), True, False)[:2]
 
 
 @_attention.register_fake
 def _attention_shapes(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[Tensor, Tensor]:
-    return _empty_results(q, v, layout=flat[4])
+    return _empty_results(q, v, unflatten(flat[4:]))
 
 
-def _empty_results(q: Tensor, v: Tensor, layout: str) -> tuple[Tensor, Tensor]:
-    lse = q.new_empty(to_bhsd(q.shape, layout)[:3], dtype=torch.float32)
-    return q.new_empty((*q.shape[:3], v.shape[3])), lse
+def _empty_results(q: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    lse = q.new_empty(to_bhsd(q.shape, options.layout)[:3], dtype=torch.float32)
+    given = None if options.variant is None else options.variant.out_dtype
+    dtype = getattr(torch, given or output_dtype(dtype_name(q.dtype)))
+    return q.new_empty((*q.shape[:3], v.shape[3]), dtype=dtype), lse
 
 
 # An op may not return its inputs, so the order that comes back is empty unless it was found here.
@@ -200,11 +178,11 @@ def _empty_results(q: Tensor, v: Tensor, layout: str) -> tuple[Tensor, Tensor]:
     "sparge::budget_attention",
     mutates_args=(),
     schema="(Tensor q, Tensor k, Tensor v, Tensor? q_order, Tensor? k_order, Tensor? block_map, "
-    f"str aim, float goal, int[] dense_ranges, {_OPTIONS}) -> ({', '.join(['Tensor'] * 5)})",
+    f"str aim, float goal, int[] dense_ranges, {OPTIONS_SCHEMA}) -> ({', '.join(['Tensor'] * 5)})",
 )
 def _budget_attention(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[Any, ...]:
     request = _unflatten_request(*flat[:6])
-    *results, order = calls.budget_attention((q, k, v), request, _unflatten(*flat[6:]), True, True)
+    *results, order = calls.budget_attention((q, k, v), request, checked(flat[6:]), True, True)
     if order is None or order is request.order:
         return *results, *(q.new_empty(0, dtype=torch.int32) for _ in "qk")
     return *results, order.q, order.k
@@ -212,11 +190,12 @@ def _budget_attention(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[Any,
 
 @_budget_attention.register_fake
 def _budget_shapes(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[Tensor, ...]:
-    layout, is_causal = flat[6:8]
-    finds_order = _unflatten_request(*flat[:6]).finds_order(is_causal)
-    shapes = [to_bhsd(x.shape, layout)[:3] if finds_order else 0 for x in (q, k)]
-    order = [q.new_empty(shape, dtype=torch.int32) for shape in shapes]
-    return *_empty_results(q, v, layout), _empty_map(q, k, BLKQ, BLKK, layout), *order
+    request, options = _unflatten_request(*flat[:6]), unflatten(flat[6:])
+    finds = request.finds_order(keeps_order(options.is_causal, options.masks))
+    order = [
+        q.new_empty(x if finds else 0, dtype=torch.int32) for x in _order_shapes(q, k, options)
+    ]
+    return *_empty_results(q, v, options), _empty_map(q, k, BLKQ, BLKK, options), *order
 
 
 # Being an op, this raises when a backward pass runs, and not when torch.compile traces one.
@@ -232,12 +211,12 @@ _no_backward.register_fake(lambda grad, shape: grad.new_empty(shape))
 
 
 def _remember_shapes(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.shapes = [x.shape for x in inputs[:3]]
+    ctx.shapes = [x.shape if isinstance(x, Tensor) else None for x in inputs]
 
 
 def _backward(ctx: Any, grad: Tensor, *other_grads: Tensor) -> tuple[Tensor | None, ...]:
-    others = [None] * (len(ctx.needs_input_grad) - 3)
-    return *(_no_backward(grad, shape) for shape in ctx.shapes), *others
+    inputs = zip(ctx.needs_input_grad, ctx.shapes, strict=True)
+    return tuple(_no_backward(grad, shape) if needed else None for needed, shape in inputs)
 
 
 _attention.register_autograd(_backward, setup_context=_remember_shapes)
