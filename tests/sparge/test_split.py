@@ -94,6 +94,25 @@ def test_with_a_variant(splitting, variant):
     checked_attention(*qkv, **options)
 
 
+@pytest.mark.parametrize(
+    "case", ["plain", "BSHD", "holes", "a static cache", "map", "hook", "int8", "fp8"]
+)
+def test_one_query_in_each_of_the_heads_that_share_keys(splitting, case):
+    """A GPU may run them as the queries of one head, but each keeps its own options."""
+    qkv = make_qkv(splitting, 1, sized(splitting, 1100, 400), batch=2, heads=4, kv_heads=2)
+    options = {
+        "BSHD": {"layout": "BSHD"},
+        "map": {"blocks": make_blocks("128x64", *qkv[:2])},
+        "hook": {"score_mod": alibi(qkv[0])},
+        "int8": {"precision": "int8_fp8"},
+    }.get(case, {})
+    if case in MASKS:
+        options = make_mask(case, splitting, *qkv[:2])
+    if case == "fp8":
+        qkv, options = as_fp8(qkv)
+    checked_attention(*qkv, **options)
+
+
 def test_packed_sequences(splitting):
     q, k, v = few_queries(splitting)
     starts = {"cu_seqlens_q": [0, 1, 2, 4], "cu_seqlens_k": [0, 9, 9, k.shape[2]]}
