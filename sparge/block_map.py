@@ -98,7 +98,7 @@ class Selection:
     @property
     def density(self) -> float:
         """Kept blocks over visible blocks. Reading it waits for the device."""
-        return density(self.block_map, self.blkq, self.blkk, self._visibility)
+        return density(self.block_map, self.blkq, self.blkk, self._visibility, self.order)
 
     def to(self, device: Any) -> "Selection":
         """This selection as tensors on a torch device, or with `None` as NumPy arrays."""

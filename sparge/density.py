@@ -6,6 +6,7 @@ import numpy as np
 
 from sparge.arrays import Array, is_tensor, to_numpy
 from sparge.masks import Masks
+from sparge.order import TokenOrder
 from sparge.request import Options
 from sparge.shapes import to_bhsd
 from sparge.visibility import Visibility
@@ -20,17 +21,28 @@ def remember_visibility(q: Array, k: Array, options: Options) -> Visibility | No
     return Visibility(batch, sq, sk, options.is_causal, _copy(options.q_offset), masks)
 
 
-def density(block_map: Array, blkq: int, blkk: int, visibility: Visibility | None) -> float:
+def density(
+    block_map: Array,
+    blkq: int,
+    blkk: int,
+    visibility: Visibility | None,
+    order: TokenOrder | None = None,
+) -> float:
     """Waits for the device. With no visible block at all, the density is 0."""
     maps = to_numpy(block_map)
     if visibility is None:
         return int(np.count_nonzero(maps)) / maps.size
+    k_order = None if order is None else to_numpy(order.k)
     kept = total = 0
     for b, sight in enumerate(sight for part in visibility.parts() for sight in part.sights):
-        visible = sight.visible(blkq, blkk)
-        nq, nk = visible.shape
-        kept += int(np.count_nonzero(maps[b % len(maps), :, :nq, :nk] * visible))
-        total += int(np.count_nonzero(visible)) * maps.shape[1]
+        flags = sight.kept[None]
+        if k_order is not None:  # They follow their keys, so each KV head has its own.
+            flags = sight.kept.take(k_order[b, :, : len(sight.kept)], mode="clip")
+        for heads, row in zip(np.split(maps[b % len(maps)], len(flags)), flags, strict=True):
+            visible = sight._replace(kept=row).visible(blkq, blkk)
+            nq, nk = visible.shape
+            kept += int(np.count_nonzero(heads[:, :nq, :nk] * visible))
+            total += int(np.count_nonzero(visible)) * len(heads)
     return kept / max(total, 1)
 
 

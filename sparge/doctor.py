@@ -99,7 +99,7 @@ def _self_test(backend: str) -> str:
         options: dict[str, Any] = {"is_causal": is_causal, "backend": backend}
         blocks = sparge.blockmap(q, k, **rule, **options)
         out = to_numpy(sparge.attention(q, k, v, blocks, **options))
-        result = check(arrays, out, blocks, rule, is_causal, dim**-0.5)
+        result = check(arrays, out, blocks, rule, is_causal, dim**-0.5, None)
         if not result["passed"]:
             raise RuntimeError(
                 f'{dtype} gave a wrong result: {result}. Pass backend="host" for now, and report '

@@ -13,6 +13,8 @@ class TokenOrder:
     Attributes:
         q: int32 `[B, Hq, Sq]`, the query at each position. Each row is a permutation.
         k: int32 `[B, Hk, Sk]`, likewise for keys and values.
+
+    Packed sequences have those of a padded batch, with the identity beyond the end of each.
     """
 
     q: Array

@@ -1,6 +1,5 @@
 """Arguments become one validated description, which every back end works from."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -20,7 +19,14 @@ from sparge.arrays import (
 )
 from sparge.hooks import Hook
 from sparge.options import as_real, check_choice
-from sparge.shapes import check_shape, check_shapes_agree, to_bhsd
+from sparge.shapes import (
+    Strides,
+    as_strides,
+    check_shape,
+    check_shapes_agree,
+    packed_strides,
+    to_bhsd,
+)
 
 LAYOUTS = ("BHSD", "BSHD")
 BACKENDS = ("auto", "host", "hip", "cuda")
@@ -35,15 +41,6 @@ MAX_HIP_TOKEN_STRIDE = 2**24  # Elements; a buffer load reaches 64 tokens with 3
 
 
 MapArrays = tuple[Array, Array, Array]  # The block map, the LUT and the counts
-
-
-class Strides(NamedTuple):
-    """In elements. The last axis is contiguous."""
-
-    batch: int
-    head: int
-    token: int
-    is_packed: bool = False  # Whether a sequence starts at its entry of cu_seqlens
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,16 +127,6 @@ def output_dtype(dtype: str) -> str:
 def as_bhsd(x: Array, layout: str) -> Array:
     """A BHSD view of an array in `layout`, and equally back."""
     return x if layout == "BHSD" else x.swapaxes(1, 2)
-
-
-def packed_strides(shape: Sequence[int], layout: str) -> Strides:
-    """Those of a contiguous array whose shape, in `layout`, is given."""
-    return _strides([math.prod(shape[axis + 1 :]) for axis in range(4)], layout)
-
-
-def _strides(steps: Sequence[int], layout: str) -> Strides:
-    batch, head, token, _ = to_bhsd(steps, layout)
-    return Strides(batch, head, token)
 
 
 def describe(
@@ -269,5 +256,5 @@ def _usable_strides(x: _Operand, layout: str, backend: str) -> Strides | None:
     strides = [step if size > 1 else 0 for step, size in zip(x.strides, x.shape, strict=True)]
     if any(2 * step % ALIGNMENT or step >= MAX_STRIDE for step in strides[:3]):
         return None
-    usable = _strides(strides, layout)
+    usable = as_strides(strides, layout)
     return None if backend == "hip" and usable.token > MAX_HIP_TOKEN_STRIDE else usable

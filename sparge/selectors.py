@@ -32,10 +32,11 @@ class MeanSim:
         cdfthreshd: Keep the fewest K blocks that hold this share of a row's predicted attention.
         topk: Keep this share of a row's visible K blocks instead. `None` or negative is off.
         blkq, blkk: The rows in a block of Q and of K, each 64 or 128.
-        attention_sink: Always keep K block 0.
+        attention_sink: Always keep the K block of the first key that is not padding.
         smooth_k: Subtract each head's mean key before pooling K.
         dense_ranges: `(start, stop)` pairs, read as slices of the queries and of the keys. These
-            queries see every key, and every query sees these keys.
+            queries see every key, and every query sees these keys. In packed sequences they count
+            from the start of each.
     """
 
     simthreshd1: Series = None
@@ -84,7 +85,8 @@ class Within:
     """As `Budget`, with the least density for about this error. An estimate, not a guarantee.
 
     Attributes:
-        rel_l1: Above 0 and up to 1: `sum |out - exact| / sum |exact|` over each sequence.
+        rel_l1: Above 0 and up to 1: `sum |out - exact| / sum |exact|` over each sequence. With
+            `precision="int8_fp8"`, at least 0.06.
         dense_ranges: As for `MeanSim`.
         order: An earlier call's `stats.order`, which spares finding one.
     """

@@ -1,13 +1,34 @@
-"""Layouts, and checks of the shapes of q, k and v."""
+"""Layouts and strides, and checks of the shapes of q, k and v."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 MAX_DIM = 256
+
+
+class Strides(NamedTuple):
+    """In elements. The last axis is contiguous."""
+
+    batch: int
+    head: int
+    token: int
+    is_packed: bool = False  # Whether a sequence starts at its entry of cu_seqlens
 
 
 def to_bhsd(axes: Sequence[int], layout: str) -> tuple[int, ...]:
     """Reorders a shape or strides from `layout` to BHSD, and equally back."""
     return tuple(axes) if layout == "BHSD" else (axes[0], axes[2], axes[1], axes[3])
+
+
+def packed_strides(shape: Sequence[int], layout: str) -> Strides:
+    """Those of a contiguous array whose shape, in `layout`, is given."""
+    return as_strides([math.prod(shape[axis + 1 :]) for axis in range(4)], layout)
+
+
+def as_strides(steps: Sequence[int], layout: str) -> Strides:
+    batch, head, token, _ = to_bhsd(steps, layout)
+    return Strides(batch, head, token)
 
 
 def check_shape(name: str, shape: Sequence[int], layout: str) -> tuple[int, ...]:

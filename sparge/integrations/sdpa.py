@@ -49,6 +49,6 @@ def _is_causal(mask: Tensor, sq: int, sk: int) -> bool:
     if torch.where(earlier, seen, hidden).all():
         return True
     raise ValueError(
-        "It has a mask or bias other than the causal one, which sparge lacks. "
+        "It has a mask or bias other than the causal one, which a capture cannot hold. "
         "Run one sequence, with no padding and no cache."
     )

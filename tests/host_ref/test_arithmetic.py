@@ -4,11 +4,13 @@ import subprocess
 import sys
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 
 import host_ref
 from host_ref.pooling import mean_key, pool
-from host_ref.selection import MASS_BITS, masses
+from host_ref.quantise import round_e4m3, round_keys
+from host_ref.selection import MASS_BITS, capped, masses
 
 
 def test_masses_follow_exp_and_never_fall_as_the_score_rises():
@@ -35,6 +37,26 @@ def test_pooling_is_the_mean_and_the_mean_cosine():
     np.testing.assert_allclose(
         mean_key(x, 64, np.ones(150, bool)), x.mean(0, dtype=float), rtol=1e-6
     )
+
+
+def test_the_cap_of_a_score_follows_tanh_and_never_passes_the_cap():
+    score = np.r_[np.linspace(-400, 400, 100_001), np.inf, -np.inf].astype(np.float32)
+    np.testing.assert_allclose(capped(score, 50), 50 * np.tanh(score / 50), rtol=1e-4)
+    assert np.abs(capped(score, 50)).max() <= 50
+
+
+def test_rounding_to_e4m3_is_that_of_the_format():
+    """Every value, every tie between two, and the neighbours of both."""
+    values = np.arange(127, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    x = np.r_[values, (values[1:] + values[:-1]) / 2]
+    x = np.r_[x, -x, np.nextafter(x, 0), np.nextafter(x, 448)]
+    assert (round_e4m3(x) == x.astype(ml_dtypes.float8_e4m3fn).astype(np.float32)).all()
+
+
+def test_an_outlier_coarsens_only_the_keys_that_share_its_scale():
+    k = np.ones((64, 8), np.float32)
+    k[41, 0] = 1000
+    assert np.flatnonzero(round_keys(k)[:, 1] == 0).tolist() == [33, 41, 49, 57]
 
 
 def test_no_whole_attention_matrix_is_held():
