@@ -4,7 +4,7 @@ import re
 import struct
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 
 import yaml
@@ -30,6 +30,7 @@ class Operand:
     constant: int | float | None = None  # Also None for "off"
     negated: bool = False
     absolute: bool = False
+    extended: bool = False  # With the sign of the part that is selected
 
     @cached_property
     def is_vector(self):
@@ -72,6 +73,9 @@ class Kernel:
 def parse_operand(word):
     if word == "off":
         return Operand()
+    if match := re.fullmatch(r"(sext|neg)\((.*)\)", word):
+        flag = {"sext": "extended", "neg": "negated"}[match[1]]
+        return replace(parse_operand(match[2]), **{flag: True})
     if re.fullmatch(r"-?(0x[0-9a-f]+|\d+)", word):
         return Operand(constant=int(word, 0))
     if re.fullmatch(r"-?\d\.\d+", word):
@@ -87,7 +91,8 @@ def parse_operand(word):
 
 
 def parse_instruction(text, address=0):
-    name, _, rest = re.sub(r"cnt\((\d+)\)", r"cnt:\1", text).partition(" ")
+    plain = re.sub(r"hwreg\(HW_REG_MODE, (\d+), (\d+)\), (\S+)", r"\3 mode:\1+\2", text)
+    name, _, rest = re.sub(r"cnt\((\d+)\)", r"cnt:\1", plain).partition(" ")
     *words, tail = rest.split(", ")
     tail = tail.split()
     if tail and not re.match(r"\w+:", tail[0]):

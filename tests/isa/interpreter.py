@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from tests.isa import matrix, transfers, vector  # noqa: F401  They fill DECODERS.
+from tests.isa import matrix, narrow, transfers, vector  # noqa: F401  They fill DECODERS.
 from tests.isa.code_object import EXEC, FIRST_VECTOR, Fault
 from tests.isa.memory import Lds
 from tests.isa.operands import signed
@@ -25,6 +25,8 @@ REQUIRED = {
     "float_round_mode_32": 0,
     "float_denorm_mode_32": 3,
     "float_denorm_mode_16_64": 3,
+    "fp16_overflow": 0,
+    "dx10_clamp": 1,
     "user_sgpr_dispatch_ptr": 0,
     "user_sgpr_queue_ptr": 0,
     "user_sgpr_kernarg_segment_ptr": 1,

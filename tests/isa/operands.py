@@ -36,7 +36,8 @@ def reader(operand, kind, selection="DWORD"):
         return lambda w: w.views[dtype][row]
 
     unsigned, sign = TYPES[f"u{width}"], 1 << width - 1
-    read_scalar = None if operand.is_vector else scalar_reader(operand, f"u{width}")
+    whole = width if selection == "DWORD" or isinstance(operand.constant, float) else 32
+    read_scalar = None if operand.is_vector else scalar_reader(operand, f"u{whole}")
 
     def read(w):
         if read_scalar:
@@ -44,7 +45,10 @@ def reader(operand, kind, selection="DWORD"):
         else:
             bits = w.v[row] if width < 64 else w.v[row] | w.v[row + 1].astype(np.uint64) << 32
         if selection != "DWORD":
-            bits = bits >> SELECTIONS[selection][0] & SELECTIONS[selection][1]
+            shift, ones = SELECTIONS[selection]
+            bits = bits >> shift & ones
+            if operand.extended:
+                bits = signed(bits.astype(np.int64), ones.bit_length())
         bits = bits.astype(unsigned)
         bits = bits & sign - 1 if operand.absolute else bits
         return (bits ^ sign if operand.negated else bits).view(dtype)
@@ -73,6 +77,20 @@ def writer(operand, kind):
             w.write(w.v[row + i], (bits >> 32 * i).astype(np.uint32))
 
     return write_mask if kind == "mask" else write_word if kind[1:] == "32" else write_bits
+
+
+def part_writer(operand, kind, selection, unused):
+    """Writes the low bits of a result into a byte or a word of a register."""
+    (shift, ones), write = SELECTIONS[selection], writer(operand, "u32")
+    kept = {"UNUSED_PAD": 0, "UNUSED_SEXT": 0, "UNUSED_PRESERVE": ~(ones << shift) % 2**32}[unused]
+
+    def write_part(w, values):
+        bits = np.asarray(values).astype(TYPES[kind]).view(TYPES["u" + kind[1:]])
+        bits = bits.astype(np.int64) & ones
+        bits = signed(bits, ones.bit_length()) if unused == "UNUSED_SEXT" else bits
+        write(w, (bits << shift).astype(np.uint32) | w.v[operand.row] & kept)
+
+    return write_part
 
 
 def pair_reader(operand, low, high, negate_low, negate_high):

@@ -1,8 +1,9 @@
 """Scalar ALU instructions, and waits."""
 
 import operator
+from functools import partial
 
-from tests.isa.code_object import EXEC, VCC
+from tests.isa.code_object import EXEC, VCC, Fault
 from tests.isa.operands import scalar_reader, signed
 from tests.isa.wave import ALL_LANES, DECODERS, decodes
 
@@ -13,6 +14,9 @@ BITWISE = {
     "xor": operator.xor,
     "andn2": lambda a, b: a & ~b,
     "orn2": lambda a, b: a | ~b,
+    "nand": lambda a, b: ~(a & b),
+    "nor": lambda a, b: ~(a | b),
+    "xnor": lambda a, b: ~(a ^ b),
 }
 BRANCHES = {
     "s_branch": lambda w: True,
@@ -85,6 +89,21 @@ def overflows(result, *_):
     return result != signed(result, 32)
 
 
+def bit_field(a, field):
+    """The size is in the upper half of `field`. A signed `a` comes extended."""
+    return a >> field % 64 & (1 << (field >> 16) % 128) - 1
+
+
+def signed_bit_field(a, field):
+    size = (field >> 16) % 128
+    return signed(bit_field(a, field), size) if size else 0
+
+
+def leading_signs(a, width):
+    rest = ~a if a < 0 else a
+    return width - rest.bit_length() if rest else -1
+
+
 for n in (32, 64):
     u, i = f"u{n}", f"i{n}"
     define(f"s_mov_b{n}", u, lambda a: a)
@@ -94,7 +113,21 @@ for n in (32, 64):
     define(f"s_lshr_b{n}", f"{u} u32", lambda a, b, n=n: a >> b % n, nonzero(n))
     define(f"s_ashr_i{n}", f"{i} u32", lambda a, b, n=n: a >> b % n, nonzero(n))
     define(f"s_bcnt1_i32_b{n}", u, int.bit_count, nonzero(32))
-    define(f"s_flbit_i32_b{n}", u, lambda a, n=n: n - a.bit_length() if a else -1)
+    define(f"s_flbit_i32_b{n}", u, partial(leading_signs, width=n))
+    define("s_flbit_i32" + "_i64" * (n == 64), i, partial(leading_signs, width=n))
+    define(f"s_bcnt0_i32_b{n}", u, lambda a, n=n: n - a.bit_count(), nonzero(32))
+    define(f"s_ff1_i32_b{n}", u, lambda a: (a & -a).bit_length() - 1)
+    define(f"s_ff0_i32_b{n}", u, lambda a, n=n: ((~a & a + 1) % 2**n).bit_length() - 1)
+    define(f"s_bfm_b{n}", "u32 u32", lambda size, first, n=n: (1 << size % n) - 1 << first % n)
+    define(f"s_bfe_u{n}", f"{u} u32", lambda a, b, n=n: bit_field(a, b & ~(64 - n)), nonzero(n))
+    define(
+        f"s_bfe_i{n}", f"{i} u32", lambda a, b, n=n: signed_bit_field(a, b & ~(64 - n)), nonzero(n)
+    )
+    define(f"s_brev_b{n}", u, lambda a, n=n: int(f"{a:0{n}b}"[::-1], 2))
+    define(f"s_bitset0_b{n}", f"{u} u32", lambda a, bit, n=n: a & ~(1 << bit % n), in_place=True)
+    define(f"s_bitset1_b{n}", f"{u} u32", lambda a, bit, n=n: a | 1 << bit % n, in_place=True)
+    define_test(f"s_bitcmp0_b{n}", f"{u} u32", lambda a, bit, n=n: not a >> bit % n & 1)
+    define_test(f"s_bitcmp1_b{n}", f"{u} u32", lambda a, bit, n=n: a >> bit % n & 1)
     for name, function in BITWISE.items():
         define(f"s_{name}_b{n}", f"{u} {u}", function, nonzero(n))
 for name, function in BITWISE.items():
@@ -113,21 +146,29 @@ for kind, flag in (("u32", carries), ("i32", overflows)):
 define("s_addc_u32", "u32 u32", lambda a, b, scc: a + b + scc, carries, takes_scc=True)
 define("s_subb_u32", "u32 u32", lambda a, b, scc: a - b - scc, carries, takes_scc=True)
 define("s_mul_i32", "i32 i32", operator.mul)
-define("s_brev_b32", "u32", lambda a: int(f"{a:032b}"[::-1], 2))
-define("s_bfe_u32", "u32 u32", lambda a, b: a >> b % 32 & (1 << (b >> 16) % 128) - 1, nonzero(32))
+define("s_sext_i32_i8", "i8", lambda a: a)
+define("s_sext_i32_i16", "i16", lambda a: a)
+define("s_pack_ll_b32_b16", "u32 u32", lambda a, b: a & 0xFFFF | b << 16)
+for n in range(1, 5):
+    define(f"s_lshl{n}_add_u32", "u32 u32", lambda a, b, n=n: (a << n) + b, carries)
 define("s_abs_i32", "i32", abs, nonzero(32))
 define("s_movk_i32", "i16", lambda a: a)
 define("s_addk_i32", "i32 i16", operator.add, overflows, in_place=True)
 define("s_mulk_i32", "i32 i16", operator.mul, in_place=True)
 define_test("s_cmp_eq_u64", "u64 u64", operator.eq)
 define_test("s_cmp_lg_u64", "u64 u64", operator.ne)
-define_test("s_bitcmp0_b32", "u32 u32", lambda a, bit: not a >> bit % 32 & 1)
-define_test("s_bitcmp1_b32", "u32 u32", lambda a, bit: a >> bit % 32 & 1)
 
 
 @decodes("s_nop", "s_setprio")
 def _timing(operands, modifiers):
     return lambda w: None
+
+
+@decodes("s_setreg_imm32_b32")
+def _set_mode(operands, modifiers):
+    if modifiers.pop("mode", None) != "23+1":
+        raise Fault("unknown setting: only FP16_OVFL is known")
+    return lambda w: setattr(w, "saturates", bool(operands[0].constant & 1))
 
 
 @decodes("s_waitcnt")

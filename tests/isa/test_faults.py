@@ -95,8 +95,8 @@ def test_a_load_and_a_store_out_of_bounds(kernel, fault_in):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("v_sin_f32_e32 v0, v1", "`v_sin_f32_e32 v0, v1`: unknown opcode"),
-        ("v_add_f32_e64 v0, v1, v2 clamp", "unknown modifier clamp"),
+        ("v_sin_f16_e32 v0, v1", "`v_sin_f16_e32 v0, v1`: unknown opcode"),
+        ("v_add_f32_e64 v0, v1, v2 mul:2", "unknown modifier mul"),
         ("v_mfma_f32_32x32x8_f16 v[0:15], v[0:1], v[0:1], 0 blgp:1", "unknown modifier blgp"),
     ],
 )

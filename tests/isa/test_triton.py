@@ -4,6 +4,7 @@ import os
 import struct
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import ml_dtypes
@@ -12,12 +13,13 @@ import pytest
 
 from tests.compilers import require
 from tests.isa.code_object import Fault, read_kernels
-from tests.isa.faults import without
+from tests.isa.faults import find, without
 from tests.isa.interpreter import launch
 from tests.isa.memory import Memory
 
 TRITON = Path(sys.prefix) / "triton"  # Where scripts/amd-tools.sh puts it
 DTYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
+FLOAT8 = {"fp8e4b8": ml_dtypes.float8_e4m3fnuz, "fp8e5b16": ml_dtypes.float8_e5m2fnuz}
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +57,72 @@ def test_matmul(run, element, side):
     a, b, out = matmul_operands(element)
     run(f"matmul-{element}{side}", 2, (a, b, out))
     np.testing.assert_array_equal(out, a.astype(float) @ b.astype(float))
+
+
+@pytest.mark.parametrize("side", ["", "-16"], ids=["32x32", "16x16"])
+@pytest.mark.parametrize("pair", [("i8", "i8"), *product(FLOAT8, FLOAT8)], ids="+".join)
+def test_matmul_of_bytes(run, pair, side):
+    rng, is_integer = np.random.default_rng(0), pair[0] == "i8"
+    a, b = (
+        rng.integers(-128, 128, (128, n)).astype(FLOAT8.get(element, np.int8))
+        for n, element in zip((128, 64), pair, strict=True)
+    )
+    out = np.zeros((128, 64), np.int32 if is_integer else np.float32)
+    kinds = "_".join({"fp8e4b8": "fp8", "fp8e5b16": "bf8"}.get(x, "") for x in pair)
+    opcode = r"v_mfma_\w+_" + ("i8" if is_integer else kinds)
+    if not is_integer:  # Triton may compute the transpose.
+        opcode += r"|v_mfma_\w+_" + "_".join(kinds.split("_")[::-1])
+    run(f"matmul_bytes-{'+'.join(pair)}{side}", 2, (a, b, out), change=having(opcode))
+    np.testing.assert_array_equal(out, a.astype(float) @ b.astype(float))
+
+
+def having(pattern):
+    def check(kernel):
+        assert find(kernel, pattern)
+        return kernel
+
+    return check
+
+
+@pytest.mark.parametrize("element", FLOAT8)
+def test_conversions_of_float8(run, element):
+    """Every value, and then what lies just below, at and just above each tie."""
+    codes, wide = np.arange(1024).astype(np.uint8), np.zeros(1024, np.float32)
+    run(f"convert-{element}+fp32", 1, (codes, wide), change=having("v_cvt_(pk_)?f32_[fb][pf]8"))
+    np.testing.assert_array_equal(wide, codes.view(FLOAT8[element]).astype(np.float32))
+
+    ties, lower = (wide[:127] + wide[1:128]) / 2, codes[:127]
+    x = np.concatenate([wide[:128], np.nextafter(ties, 0), ties, np.nextafter(ties, np.inf)])
+    expected = np.concatenate([codes[:128], lower, lower + lower % 2, lower + 1])
+    x = np.resize(np.concatenate([x, -x]), 1024)
+    expected = np.resize(np.concatenate([expected, np.where(expected, expected | 128, 0)]), 1024)
+    out = np.zeros(1024, np.uint8)
+    run(f"convert-fp32+{element}", 1, (x, out), change=having("v_cvt_pk_[fb][pf]8_f32.*op_sel"))
+    np.testing.assert_array_equal(out, expected)
+
+    # Triton asks for saturation. The MI300's manual, section 7.2, has what happens without it.
+    x[:] = np.resize([1e6, -1e6], 1024)
+    run(f"convert-fp32+{element}", 1, (x, out))
+    assert set(out) == {0x7F, 0xFF}
+    run(f"convert-fp32+{element}", 1, (x, out), change=lambda x: without(x, "s_setreg"))
+    assert set(out) == {0x80}
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_narrow_arithmetic(run, bits):
+    dtype = np.dtype(f"int{bits}")
+    x, y = np.random.default_rng(0).integers(-(2 ** (bits - 1)), 2 ** (bits - 1), (2, 1024), dtype)
+    out = np.zeros((6, 1024), dtype)
+    run(f"narrow_arithmetic-i{bits}", 1, (x, y, out))
+    expected = [
+        x * y + x,
+        np.maximum(x, y) - np.minimum(x, y),
+        (x >> (y & 7)) ^ (x << 3),
+        np.where(x < y, x, -y),
+        (x.astype(np.int32) * y >> 7).astype(dtype),
+        (x * 0.375).astype(dtype),
+    ]
+    np.testing.assert_array_equal(out, expected)
 
 
 @pytest.mark.parametrize("element", DTYPES)

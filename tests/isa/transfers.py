@@ -1,13 +1,16 @@
 """Instructions that reach global memory or LDS."""
 
+from functools import partial
+
 import numpy as np
 
 from tests.isa.code_object import Fault
 from tests.isa.memory import ATOMIC, READ, WRITE
-from tests.isa.operands import reader, scalar_reader
+from tests.isa.operands import TYPES, reader, scalar_reader, signed
 from tests.isa.wave import ALL_LANES, DECODERS, LANES, decodes
 
-SIZES = {"ubyte": 1, "byte": 1, "ushort": 2, "short": 2}
+SIZES = {"ubyte": 1, "byte": 1, "ushort": 2, "short": 2, "sbyte": 1, "sshort": 2}
+SIZES |= {"byte_d16_hi": 1, "short_d16_hi": 2}  # Of stores, from the upper half of a register
 SIZES |= {"dword": 4, "dwordx2": 8, "dwordx3": 12, "dwordx4": 16}
 
 
@@ -66,6 +69,8 @@ def buffer_addressing(operands, modifiers, size):
 
 
 def define_memory(family, addressing, data_of_store, suffix, size):
+    is_signed, shift = suffix in ("sbyte", "sshort"), 16 * suffix.endswith("_hi")
+
     def decode_load(operands, modifiers):
         to, locate = operands[0], addressing(operands[1:], modifiers, size)
 
@@ -74,7 +79,7 @@ def define_memory(family, addressing, data_of_store, suffix, size):
             values = np.zeros((to.count, LANES), np.uint32)  # For lanes past a buffer's end
             if len(addresses):
                 words, index = w.memory.locate(addresses, size)
-                values[:, lanes] = words[index]
+                values[:, lanes] = words[index].view(f"i{size}") if is_signed else words[index]
             w.write(rows(w, to), values)
             w.start("memory", to.mask)
 
@@ -88,12 +93,13 @@ def define_memory(family, addressing, data_of_store, suffix, size):
             lanes, addresses = locate(w)
             if len(addresses):
                 words, index = w.memory.locate(addresses, size)
-                words[index] = rows(w, data)[:, lanes]
+                words[index] = rows(w, data)[:, lanes] >> shift
             w.start("memory")
 
         return execute
 
-    DECODERS[f"{family}_load_{suffix}"] = decode_load
+    if not shift:
+        DECODERS[f"{family}_load_{suffix}"] = decode_load
     DECODERS[f"{family}_store_{suffix}"] = decode_store
 
 
@@ -127,19 +133,21 @@ def define_lds(form, suffix, size, stride):
             values = np.concatenate([w.lds.words[index] for index, _ in claims])
             if size < 4:
                 values = values >> 8 * (claims[0][1] & 3) & (1 << 8 * size) - 1
+                values = signed(values, 8 * size) if suffix[0] == "i" else values
             rows(w, to)[:, active(w)] = values
             w.start("lds", to.mask, touches_lds=True)
 
         return execute
 
-    def decode_write(operands, modifiers):
+    def decode_write(operands, modifiers, shift=0):
         (place, *data), each = operands, offsets(modifiers)
 
         def execute(w):
             for offset, source in zip(each, data, strict=True):
                 index, addresses = claim(w, WRITE, place, offset, size)
                 if size < 4:
-                    w.lds.words.view(f"u{size}")[addresses // size] = w.v[source.row, active(w)]
+                    items = w.v[source.row, active(w)] >> shift
+                    w.lds.words.view(f"u{size}")[addresses // size] = items
                 else:
                     w.lds.words[index] = rows(w, source)[:, active(w)]
             w.start("lds", touches_lds=True)
@@ -148,30 +156,73 @@ def define_lds(form, suffix, size, stride):
 
     DECODERS[f"ds_read{form}_{suffix}"] = decode_read
     DECODERS[f"ds_write{form}_b{8 * size}"] = decode_write
+    if size < 4:
+        DECODERS[f"ds_write_b{8 * size}_d16_hi"] = partial(decode_write, shift=16)
 
 
-for suffix, size in (("u8", 1), ("u16", 2), ("b32", 4), ("b64", 8), ("b128", 16)):
+for suffix in ("u8", "i8", "u16", "i16", "b32", "b64", "b128"):
+    size = int(suffix[1:]) // 8
     define_lds("", suffix, size, 0)
     if size in (4, 8):
         define_lds("2", suffix, size, 1)
         define_lds("2st64", suffix, size, 64)
 
 
-@decodes("ds_add_u32", "ds_add_rtn_u32")
-def _add_atomically(operands, modifiers):
-    *results, place, amount = operands
-    offset = int(modifiers.pop("offset", 0))
+def combine_in_turn(w, words, index, kind, combine, operand, results):
+    """Lane by lane, since several may aim at one word."""
+    words, values = words.view(TYPES[kind]), w.views[TYPES[kind]]
+    for lane, word in zip(np.flatnonzero(w.lanes), index, strict=True):
+        before = words[word]
+        words[word] = combine(before, values[operand.row, lane])
+        for to in results:
+            values[to.row, lane] = before
 
-    def execute(w):
-        (index,), _ = claim(w, ATOMIC, place, offset, 4)
-        for lane, word in zip(np.flatnonzero(w.lanes), index, strict=True):
-            before = w.lds.words[word]
-            w.lds.words[word] += w.v[amount.row, lane]
-            for to in results:
-                w.v[to.row, lane] = before
-        w.start("lds", sum(to.mask for to in results), touches_lds=True)
 
-    return execute
+def define_lds_atomic(name, kind, combine):
+    @decodes(f"ds_{name}_{kind}", f"ds_{name}_rtn_{kind}")
+    def decode(operands, modifiers):
+        *results, place, operand = operands
+        offset = int(modifiers.pop("offset", 0))
+
+        def execute(w):
+            (index,), _ = claim(w, ATOMIC, place, offset, 4)
+            combine_in_turn(
+                w, w.lds.words, index, kind.replace("b", "u"), combine, operand, results
+            )
+            w.start("lds", sum(to.mask for to in results), touches_lds=True)
+
+        return execute
+
+
+def define_global_atomic(name, kind, combine):
+    @decodes(f"global_atomic_{name}")
+    def decode(operands, modifiers):
+        *results, place, operand, base = operands
+        if bool(results) != (modifiers.pop("sc0", None) is not None):
+            raise Fault("unknown atomic: sc0 asks for the old value")
+        modifiers.pop("sc1", None)  # The scope, which is all one here
+        locate = flat_addressing((place, base), modifiers, 4)
+
+        def execute(w):
+            if w.exec:
+                words, (index,) = w.memory.locate(locate(w)[1], 4)
+                combine_in_turn(w, words, index, kind, combine, operand, results)
+            w.start("memory", sum(to.mask for to in results))
+
+        return execute
+
+
+for name, combine in (("add", np.add), ("sub", np.subtract)):
+    define_lds_atomic(name, "u32", combine)
+    define_global_atomic(name, "u32", combine)
+for name, combine in (("and", np.bitwise_and), ("or", np.bitwise_or), ("xor", np.bitwise_xor)):
+    define_lds_atomic(name, "b32", combine)
+    define_global_atomic(name, "u32", combine)
+for name, combine in (("min", np.fmin), ("max", np.fmax)):
+    for kind in ("u32", "i32", "f32"):
+        define_lds_atomic(name, kind, combine)
+    define_global_atomic(f"u{name}", "u32", combine)
+    define_global_atomic(f"s{name}", "i32", combine)
 
 
 @decodes("ds_bpermute_b32")

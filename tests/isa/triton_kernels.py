@@ -2,6 +2,7 @@
 and barriers owes nothing to our kernels or to the interpreter."""
 
 import sys
+from itertools import cycle, product
 from pathlib import Path
 
 import triton
@@ -19,6 +20,37 @@ def matmul(a, b, out):
         left, right = a + rows[:, None] * 128 + depth, b + depth[:, None] * 64 + columns
         total = tl.dot(tl.load(left), tl.load(right), total)
     tl.store(out + rows[:, None] * 64 + columns, total)
+
+
+@triton.jit
+def matmul_bytes(a, b, out):
+    """As `matmul`, with the sums in the type of `out`."""
+    rows, columns = tl.program_id(0) * 64 + tl.arange(0, 64), tl.arange(0, 64)
+    total = tl.zeros((64, 64), out.dtype.element_ty)
+    for first in range(0, 128, 64):
+        depth = first + tl.arange(0, 64)
+        left, right = a + rows[:, None] * 128 + depth, b + depth[:, None] * 64 + columns
+        total = tl.dot(tl.load(left), tl.load(right), total, out_dtype=total.dtype)
+    tl.store(out + rows[:, None] * 64 + columns, total)
+
+
+@triton.jit
+def convert(a, out):
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(out + at, tl.load(a + at).to(out.dtype.element_ty))
+
+
+@triton.jit
+def narrow_arithmetic(a, b, out):
+    """Six results for each of 1024 pairs of 8-bit or 16-bit integers."""
+    at = tl.arange(0, 1024)
+    x, y = tl.load(a + at), tl.load(b + at)
+    tl.store(out + at, x * y + x)
+    tl.store(out + at + 1024, tl.maximum(x, y) - tl.minimum(x, y))
+    tl.store(out + at + 2048, (x >> (y & 7)) ^ (x << 3))
+    tl.store(out + at + 3072, tl.where(x < y, x, -y))
+    tl.store(out + at + 4096, (x.to(tl.int32) * y >> 7).to(x.dtype))
+    tl.store(out + at + 5120, (x.to(tl.float32) * 0.375).to(x.dtype))
 
 
 @triton.jit
@@ -57,7 +89,9 @@ def arithmetic(a, b, out):
 
 
 def build(function, element, result, side=32):
-    signature = dict.fromkeys(function.arg_names, f"*{element}") | {"out": f"*{result}"}
+    """`element` is the type of all inputs, or such as "fp16+fp32" for those of the first two."""
+    types = [f"*{x}" for x in element.split("+")]
+    signature = dict(zip(function.arg_names, cycle(types))) | {"out": f"*{result}"}
     aligned = [["tt.divisibility", 16], ["tt.pointer_range", 32]]
     attributes = {(index,): aligned for index, name in enumerate(signature) if name != "keys"}
     signature |= {"keys": "i32"} if "keys" in signature else {}
@@ -75,3 +109,13 @@ if __name__ == "__main__":
         build(matmul, element, "fp32", side=16)
         build(attention, element, element)
     build(arithmetic, "i32", "i32")
+    float8 = "fp8e4b8", "fp8e5b16"
+    for side in (32, 16):
+        build(matmul_bytes, "i8+i8", "i32", side)
+        for pair in product(float8, float8):
+            build(matmul_bytes, "+".join(pair), "fp32", side)
+    for element in float8:
+        build(convert, f"fp32+{element}", element)
+        build(convert, f"{element}+fp32", "fp32")
+    for element in ("i8", "i16"):
+        build(narrow_arithmetic, element, element)

@@ -5,47 +5,10 @@ import operator
 
 import numpy as np
 
-from tests.isa.code_object import Fault
-from tests.isa.operands import SELECTIONS, TYPES, pair_reader, reader, scalar_reader, writer
+from tests.isa.definitions import define, define_each, flags
+from tests.isa.operands import TYPES, pair_reader, scalar_reader
 from tests.isa.scalar import COMPARISONS
 from tests.isa.wave import DECODERS, LANES, decodes
-
-
-def define(name, signature, compute, *, accumulates=False):
-    """`signature` is such as "u32 mask < u32 u32": the kinds of results, then of sources."""
-    results, sources = (side.split() for side in signature.split("<"))
-
-    def decode(operands, modifiers):
-        selection = modifiers.pop("dst_sel", "DWORD")
-        unused = modifiers.pop("dst_unused", None)
-        if selection != "DWORD" and (unused != "UNUSED_PAD" or results != ["u32"]):
-            raise Fault("unknown modifier dst_sel")
-        inputs = operands[len(results) :] + operands[:accumulates]
-        reads = [
-            reader(operand, kind, modifiers.pop(f"src{i}_sel", "DWORD"))
-            for i, (operand, kind) in enumerate(zip(inputs, sources, strict=True))
-        ]
-        write, *more = map(writer, operands, results)
-        if selection != "DWORD":
-            shift, bits = SELECTIONS[selection]
-            return lambda w: write(w, (compute(*[read(w) for read in reads]) & bits) << shift)
-
-        def execute_both(w):
-            first, second = compute(*[read(w) for read in reads])
-            write(w, first)
-            more[0](w, second)
-
-        return execute_both if more else lambda w: write(w, compute(*[read(w) for read in reads]))
-
-    DECODERS[name] = decode
-
-
-def define_each(kinds, arity, **functions):
-    """`v_{name}_{kind}`, where the result and all sources are of that kind."""
-    for kind in kinds.split():
-        own = kind.replace("b", "u")
-        for name, compute in functions.items():
-            define(f"v_{name}_{kind}", f"{own} < {f'{own} ' * arity}", compute)
 
 
 def wide(x):
@@ -89,11 +52,45 @@ def bit_field(x, first, size):
 
 
 def permute_bytes(high, low, selectors):
-    if selectors.ndim or selectors & 0xF8F8F8F8:
-        raise Fault("unknown selector: only one choice of plain bytes for all lanes is known")
+    """Selectors past 7 give the sign of a word, then 0x00, and then 0xFF."""
     both = np.empty((LANES, 2), np.uint32)
     both[:, 0], both[:, 1] = low, high
-    return both.view(np.uint8).take(list(selectors.tobytes()), 1).view(np.uint32)[:, 0]
+    choices = both.view(np.uint8)
+    if not selectors.ndim and not selectors & 0xF8F8F8F8:
+        return choices.take(list(selectors.tobytes()), 1).view(np.uint32)[:, 0]
+    fills = np.full((LANES, 2), (0, 0xFF), np.uint8)
+    choices = np.hstack([choices, (choices[:, 1::2] >> 7) * 0xFF, fills])
+    chosen = np.full(LANES, selectors).view(np.uint8).reshape(LANES, 4).clip(0, 13)
+    return np.take_along_axis(choices, chosen, 1).view(np.uint32)[:, 0]
+
+
+def is_of_class(x, classes):
+    """From bit 0: signalling and quiet NaN, then -inf, -normal, -denormal, -0, and back up."""
+    limits = np.finfo(x.dtype)
+    size = np.select([x == 0, abs(x) < limits.tiny, np.isfinite(x)], [0, 1, 2], 3)
+    is_quiet = x.view(f"u{x.itemsize}") >> limits.nmant - 1 & 1
+    bit = np.where(x != x, is_quiet.astype(int), np.where(np.signbit(x), 5 - size, 6 + size))
+    return classes >> bit & 1 != 0
+
+
+def leading_zeros(x):
+    return np.where(x, 32 - np.frexp(x)[1], -1).astype(np.uint32)
+
+
+def of_turns(function):
+    return lambda x: function(2 * np.pi * (x.astype(np.float64) - np.rint(x)))
+
+
+def fraction(x):
+    return np.minimum(x - np.floor(x), np.nextafter(x.dtype.type(1), x.dtype.type(0)))
+
+
+def count_below(half):
+    """The bits of one half of a mask that belong to lower lanes."""
+    lower = np.array(
+        [(1 << lane) - 1 >> 32 * half & 0xFFFFFFFF for lane in range(LANES)], np.uint32
+    )
+    return lambda mask, start: bits_of(mask & lower).sum(-1, np.uint32) + start
 
 
 def dot_bytes(a, b, c):
@@ -124,20 +121,31 @@ define_each("b32", 3, and_or=lambda a, b, c: a & b | c, or3=lambda a, b, c: a | 
 define_each("b32", 3, lshl_or=lambda a, n, c: a << (n & 31) | c, perm=permute_bytes)
 define_each("b32", 3, bfi=lambda mask, a, b: mask & a | ~mask & b)
 define_each("b32", 3, alignbit=lambda a, b, n: (wide(a) << 32 | b) >> (n & 31) & 0xFFFFFFFF)
-define_each("u32 f32 f64", 2, add=operator.add)
-define_each("u32 f32", 2, sub=operator.sub, subrev=lambda a, b: b - a)
-define_each("u32 i32 f32 f64", 2, min=np.fmin, max=np.fmax)
+define_each("u16 i16 u32 i32 f16 f32 f64", 2, add=operator.add)
+define_each("u16 i16 u32 i32 f16 f32", 2, sub=operator.sub)
+define_each("u16 u32 f16 f32", 2, subrev=lambda a, b: b - a)
+define_each("u16 i16 u32 i32 f16 f32 f64", 2, min=np.fmin, max=np.fmax)
 define_each("u32 i32 f32", 3, min3=lambda a, b, c: np.fmin(np.fmin(a, b), c))
 define_each("u32 i32 f32", 3, max3=lambda a, b, c: np.fmax(np.fmax(a, b), c))
 define_each("u32 i32", 3, bfe=bit_field)
-define_each("u32", 1, ffbh=lambda a: np.where(a, 32 - np.frexp(a)[1], -1).astype(np.uint32))
-define_each("u32", 2, mul_lo=operator.mul)
+define_each("u32", 1, ffbh=leading_zeros)
+define("v_ffbh_i32", "u32 < i32", lambda a: leading_zeros(a ^ a >> 31))
+define_each("b32", 1, ffbl=lambda a: (np.frexp(a & ~a + 1)[1] - 1).astype(np.uint32))
+define_each("b32", 2, bfm=lambda size, first: (1 << (size & 31)) - 1 << (first & 31))
+define_each("b32", 2, xnor=lambda a, b: ~(a ^ b))
+define("v_mbcnt_lo_u32_b32", "u32 < u32 u32", count_below(0))
+define("v_mbcnt_hi_u32_b32", "u32 < u32 u32", count_below(1))
+define_each("u16 u32", 2, mul_lo=operator.mul)
 define_each("u32 i32", 2, mul_hi=lambda a, b: wide(a) * b >> 32)
 define_each("u32", 3, add3=lambda a, b, c: a + b + c, xad=lambda a, b, c: (a ^ b) + c)
 define_each("u32", 3, lshl_add=lambda a, n, c: (a << (n & 31)) + c)
 define_each("u32", 3, add_lshl=lambda a, b, n: a + b << (n & 31))
 define("v_lshl_add_u64", "u64 < u64 u32 u64", lambda a, n, c: (a << (n & 7)) + c)
 define("v_mul_u32_u24", "u32 < u32 u32", lambda a, b: (a & 0xFFFFFF) * (b & 0xFFFFFF))
+define("v_mul_i32_i24", "i32 < i32 i32", lambda a, b: (a << 8 >> 8) * (b << 8 >> 8))
+define("v_mul_hi_i32_i24", "i32 < i32 i32", lambda a, b: wide(a << 8 >> 8) * (b << 8 >> 8) >> 32)
+define("v_mul_hi_u32_u24", "u32 < u32 u32", lambda a, b: wide(a & 0xFFFFFF) * (b & 0xFFFFFF) >> 32)
+define("v_mad_legacy_u16", "u16 < u16 u16 u16", lambda a, b, c: a * b + c)
 define("v_mad_u32_u24", "u32 < u32 u32 u32", lambda a, b, c: (a & 0xFFFFFF) * (b & 0xFFFFFF) + c)
 define("v_mad_i32_i24", "i32 < i32 i32 i32", lambda a, b, c: (a << 8 >> 8) * (b << 8 >> 8) + c)
 define("v_dot4c_i32_i8", "i32 < u32 u32 i32", dot_bytes, accumulates=True)
@@ -148,20 +156,24 @@ define("v_cndmask_b32", "u32 < u32 u32 mask", lambda a, b, second: np.where(seco
 define("v_pack_b32_f16", "u32 < u16 u16", lambda low, high: high.astype(np.uint32) << 16 | low)
 define("v_add_co_u32", "u32 mask < u32 u32", with_carry(operator.add))
 define("v_sub_co_u32", "u32 mask < u32 u32", with_carry(operator.sub))
+define("v_subrev_co_u32", "u32 mask < u32 u32", with_carry(lambda a, b: b - a))
 define("v_addc_co_u32", "u32 mask < u32 u32 mask", with_carry(lambda a, b, c: a + b + c))
 define("v_subb_co_u32", "u32 mask < u32 u32 mask", with_carry(lambda a, b, c: a - b - c))
 define("v_subbrev_co_u32", "u32 mask < u32 u32 mask", with_carry(lambda a, b, c: b - a - c))
-for n in (32, 64):
-    define(f"v_lshlrev_b{n}", f"u{n} < u32 u{n}", lambda by, a, n=n: a << (by & n - 1))
-    define(f"v_lshrrev_b{n}", f"u{n} < u32 u{n}", lambda by, a, n=n: a >> (by & n - 1))
-    define(f"v_ashrrev_i{n}", f"i{n} < i32 i{n}", lambda by, a, n=n: a >> (by & n - 1))
+for n, m in ((16, 16), (32, 32), (64, 32)):
+    define(f"v_lshlrev_b{n}", f"u{n} < u{m} u{n}", lambda by, a, n=n: a << (by & n - 1))
+    define(f"v_lshrrev_b{n}", f"u{n} < u{m} u{n}", lambda by, a, n=n: a >> (by & n - 1))
+    define(f"v_ashrrev_i{n}", f"i{n} < i{m} i{n}", lambda by, a, n=n: a >> (by & n - 1))
 
-define_each("f32 f64", 1, floor=np.floor, ceil=np.ceil, trunc=np.trunc)
-define_each("f32 f64", 2, mul=operator.mul)
+define_each(
+    "f32 f64", 1, floor=np.floor, ceil=np.ceil, trunc=np.trunc, rndne=np.rint, fract=fraction
+)
+define_each("f32", 1, sin=of_turns(np.sin), cos=of_turns(np.cos))
+define_each("f32", 1, sqrt=lambda x: np.sqrt(flushed(x)), rsq=lambda x: 1 / np.sqrt(flushed(x)))
+define_each("f16 f32 f64", 2, mul=operator.mul)
 define_each("f32", 1, exp=lambda x: flushed(np.exp2(x)), log=lambda x: np.log2(flushed(x)))
 define_each("f32", 1, rcp=lambda x: flushed(1 / flushed(x)), rcp_iflag=np.reciprocal)
-define_each("f32", 3, med3=median)
-define("v_cvt_f32_ubyte0", "f32 < u32", lambda a: np.float32(a & 0xFF))
+define_each("u32 i32 f32", 3, med3=median)
 define_each("f64", 1, rcp=np.reciprocal)
 define_each("f32", 3, fmamk=fma32, fmaak=fma32)
 for f, fma in (("f32", fma32), ("f64", fma64)):
@@ -181,43 +193,12 @@ for kind in TYPES:
     tests = COMPARISONS | {"ne": operator.ne}
     if kind[0] == "f":  # With "n" in front, a test is also true of a NaN.
         tests = COMPARISONS | {"o": lambda a, b: (a == a) & (b == b)}
+        tests["lg"] = lambda a, b: (a < b) | (a > b)
         tests |= {f"n{name}": lambda a, b, test=test: ~test(a, b) for name, test in tests.items()}
         tests["u"] = tests.pop("no")
+        define(f"v_cmp_class_{kind}", f"mask < {kind} u32", is_of_class)
     for name, test in tests.items():
         define(f"v_cmp_{name}_{kind}", f"mask < {kind} {kind}", test)
-
-
-def define_mixed(name, shift):
-    def compute(a, b, c, old):
-        half = fma32(a, b, c).astype(np.float16).view(np.uint16)
-        return old & (0xFFFF0000 >> shift) | half.astype(np.uint32) << shift
-
-    define(name, "u32 < f32 f32 f32 u32", compute, accumulates=True)
-
-
-define_mixed("v_fma_mixlo_f16", 0)
-define_mixed("v_fma_mixhi_f16", 16)
-
-
-def flags(modifiers, name, default):
-    """A modifier with a flag for each source, such as op_sel:[1,0]."""
-    given = modifiers.pop(name, None)
-    return [int(x) for x in given[1:-1].split(",")] if given else [default] * 3
-
-
-@decodes("v_fma_mix_f32")
-def _mixed_sources(operands, modifiers):
-    """op_sel_hi marks the sources that are float16, and op_sel chooses their half."""
-    to, *sources = operands
-    choices = zip(
-        sources, flags(modifiers, "op_sel_hi", 0), flags(modifiers, "op_sel", 0), strict=False
-    )
-    reads = [
-        reader(x, "f16", f"WORD_{half}") if short else reader(x, "f32")
-        for x, short, half in choices
-    ]
-    write = writer(to, "f32")
-    return lambda w: write(w, fma32(*[read(w) for read in reads]))
 
 
 def define_packed(name, compute):

@@ -59,6 +59,7 @@ class Wave:
         self.v = np.full((512, LANES), GARBAGE, np.uint32)  # The second half are the AGPRs.
         self.views = {kind: self.v.view(kind) for kind in (np.uint32, np.int32, np.float32)}
         self.scc = False
+        self.saturates = False  # FP16_OVFL, which only the conversions to 8 bits heed here
         self.next = 0  # The index of an instruction, or None after the last
         self.steps = 0
         self.trace = [] if tracing else None
