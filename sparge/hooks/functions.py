@@ -111,6 +111,8 @@ def _power(t: Trace, input: Any, exponent: Any) -> Value:
 def _divide(t: Trace, input: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "trunc":
         a, b = t.value(input), t.value(other)
+        if "float" in (a.kind, b.kind):
+            return t.apply("div", a, b).trunc()
         return t.apply("where", (a < 0) ^ (b < 0), -1, 1) * (abs(a) // abs(b))
     if rounding_mode not in (None, "floor"):
         raise ValueError(f'rounding_mode is {rounding_mode!r}, not None, "trunc" or "floor".')
