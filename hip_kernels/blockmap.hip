@@ -9,7 +9,7 @@ KERNEL(POOL_THREADS) pool_blocks(const BlockMapParams p) { pool_q_or_k<Config, f
 
 // With smooth_k, these three take its place.
 KERNEL(POOL_THREADS) pool_raw_keys(const BlockMapParams p) {
-  pool_block<Config, false>(blocked_k(p), group_index(), p.dim);
+  pool_block<Config, false>(p, false, group_index());
 }
 KERNEL(POOL_THREADS) find_mean_key(const BlockMapParams p) { average_keys<Config>(p); }
 KERNEL(POOL_THREADS) pool_smoothed(const BlockMapParams p) { pool_q_or_k<Config, true>(p); }

@@ -1,6 +1,7 @@
 // The kernels that depend on no dtype or head size.
 #include "common/lut.h"
 #include "common/schedule.h"
+#include "common/sequences.h"
 
 using namespace sparge;
 
@@ -18,6 +19,10 @@ KERNEL(WAVE) encode_lut(const EncodeLutParams p) {
 KERNEL(WAVE) store_values(const StoreParams p) {
   for (int i = 0; i < p.count; ++i)
     if (lane_index() == 0) p.to[i] = p.values[i];
+}
+
+KERNEL(SEQUENCE_THREADS) describe_sequences(const SequenceParams p) {
+  describe_sequence(p, group_index());
 }
 
 KERNEL(SCHEDULE_THREADS) schedule_rows(const AttentionParams p) { write_schedule(p); }

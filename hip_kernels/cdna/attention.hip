@@ -1,6 +1,7 @@
-// Sparse attention on CDNA, with one workgroup for each row.
+// Sparse attention on CDNA, with one workgroup for each row, or part of one.
 // sparge/plans/cdna.py describes the fields of Config and chooses them.
 #include "cdna/main_loop.h"
+#include "common/combine.h"
 
 using namespace sparge;
 
@@ -21,7 +22,8 @@ extern "C" __attribute__((
     amdgpu_waves_per_eu(Config::WAVES_PER_SIMD, Config::WAVES_PER_SIMD))) void
 attention(const CdnaAttentionParams params) {
   const AttentionParams& p = params.common;
-  const int ticket = own_ticket(count_rows(p.geometry), params.operands.chiplets);
-  const int row = uniform(scheduled_row(p.queue, ticket));
-  MainLoop<Config>(params, Row::at(p.geometry, row)).run();
+  const int ticket = own_ticket(count_tickets(p), params.operands.chiplets);
+  MainLoop<Config>(params, {uniform(scheduled_work(p, ticket).index)}).run();
 }
+
+KERNEL(COMBINE_THREADS) combine_parts(const AttentionParams p) { combine_row_parts<Config>(p); }

@@ -17,26 +17,29 @@ class Head {
   // Some tokens in a row.
   struct Run {
     Registers<u32, 4> descriptor;
+    u64 kept;  // A bit for each token
+
     DEVICE Cell load(u32 offset) const { return load_from_buffer(descriptor, offset, 0, 0); }
   };
 
-  DEVICE Head(const Tensor& x, int batch, int head, int tokens, int dim)
-      : start_(u64(token_address(x, batch, head, 0))), stride_(x.token_stride * sizeof(u16)),
-        tokens_(tokens), dim_(dim) {}
+  static constexpr u32 OUT_OF_RANGE = 1u << 31;
+
+  // The stride and the head size count 16-bit words.
+  DEVICE Head(const void* start, u32 stride, int tokens, int dim)
+      : start_(u64(start)), stride_(stride * sizeof(u16)), tokens_(tokens), dim_(dim) {}
 
   // Where a cell lies in any run.
   DEVICE u32 offset(u32 token, u32 column) const {
-    constexpr u32 OUT_OF_RANGE = 1u << 31;
     return column < dim_ ? token * stride_ + column * u32(sizeof(u16)) : OUT_OF_RANGE;
   }
 
   // All lanes must agree on `first`. A descriptor in vector registers would make each load a loop.
-  DEVICE Run run(int first, int length) const {
+  DEVICE Run run(int first, int length, u64 kept = ~u64(0)) const {
     constexpr u32 UNTYPED_WORDS = 0x20000;  // The data format that plain loads need
     const u64 address = start_ + u64(u32(first)) * stride_;
     const int last = lesser(length, tokens_ - first) - 1;
     const u32 bytes = last < 0 ? 0 : last * stride_ + dim_ * u32(sizeof(u16));
-    return {{uniform(address), uniform(address >> 32 & 0xffff), uniform(bytes), UNTYPED_WORDS}};
+    return {{uniform(address), uniform(address >> 32 & 0xffff), uniform(bytes), UNTYPED_WORDS}, kept};
   }
 
  private:

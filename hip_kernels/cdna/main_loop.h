@@ -5,75 +5,117 @@
 // other is replaced there. The exponentials run under the second product. What is left of the
 // softmax runs under the products of another workgroup's wave on the same SIMD.
 #pragma once
+#include "cdna/output.h"
 #include "cdna/staging.h"
-#include "common/softmax.h"
-#include "common/tiles.h"
+#include "common/logits.h"
+#include "common/skipping.h"
 
 namespace sparge {
 
 template <class Config>
 class MainLoop {
   static constexpr Element ELEMENT = Config::ELEMENT;
+  static constexpr bool QUANTISED = is_byte(Config::QK_ELEMENT);
   static constexpr int KEYS = Config::TILE_KEYS, AHEAD = Config::READS_AHEAD;
-  static constexpr int Q_STEPS = Config::QK_DIM / MMA_DEPTH;
+  static constexpr int IN_WORD = QUANTISED ? 4 : 2, DEPTH = MMA_DEPTH * IN_WORD / 2;
+  static constexpr int Q_STEPS = Config::QK_DIM / DEPTH;
   using Layout = AccumulatorLayout;
-  using Softmax = OnlineSoftmax<Layout>;
-  using K = KeyTile<Config>;
-  using V = ValueTile<Config>;
+  using Softmax = OnlineSoftmax<Layout, QUANTISED>;
+  using K = Either<QUANTISED, ByteTile<Config, SPAN, Config::QK_DIM, false>, KeyTile<Config>>;
+  using V = Either<QUANTISED, ByteTile<Config, Config::V_DIM, SPAN, true>, ValueTile<Config>>;
+  using Dots = typename Logits<Config, Layout>::Dot[KEYS / 2];
   using Scores = float[KEYS / 2];
+  using KvTile = TileOf<Config>;
   // gfx90a's MFMA takes denormals for zero, so float16 weights go to the top of their range.
-  static constexpr int WEIGHT_EXPONENT = ELEMENT == Element::F16 ? 15 - Softmax::HEADROOM : 0;
+  static constexpr float LOG_GAIN =
+      QUANTISED ? LOG_FP8_MAX : ELEMENT == Element::F16 ? 15 - Softmax::HEADROOM : 0;
 
  public:
-  DEVICE MainLoop(const CdnaAttentionParams& params, const Row& row)
-      : in_(params.operands), p_(params.common), g_(p_.geometry), row_(row), logits_{p_.scale},
-        softmax_(logits_.scale_left()) {}
+  DEVICE MainLoop(const CdnaAttentionParams& params, Work work)
+      : in_(params.operands), p_(params.common), g_(p_.geometry), work_(work),
+        index_(uniform(work.row(p_))), row_(Row::at(g_, index_)),
+        sequence_(sequence_of<Config::MASKED>(g_, row_.batch)),
+        logits_(p_), softmax_(logits_.scale_left(), LOG_GAIN) {}
 
   DEVICE void run() {
+    if (Config::MASKED && row_.first_query(g_) >= sequence_.sq) return;
     load_q();
-    const int tokens = count_keys<Config::STAND_INS>(g_);
-    const Head keys(in_.k, row_.batch, row_.kv_head(g_), tokens, in_.dim);
-    const Head values(in_.v, row_.batch, row_.kv_head(g_), tokens, p_.v_dim);
-    TileWalk<Config::STAND_INS, 1, KEYS> walk(p_, row_);
-    Tile<1> tile = walk.next(g_), next = walk.next(g_);
+    logits_.open_row(index_);
+    judge_.open_row(p_, index_, logits_.scale_left());
+    const Head keys = kv_head<Config::QK_DIM>(in_.k, p_.quantised.k, in_.dim);
+    const Head values = kv_head<Config::V_DIM>(in_.v, p_.quantised.v, p_.v_dim);
+    TileWalk<Config> walk(p_, row_, uniform(work_.part(p_)));
+    KvTile tile = walk.next(g_), next = walk.next(g_);
     K k(keys, part(keys, tile));
     V v(values, part(values, tile));
     UNROLL for (int chore = 0; chore < K::CHORES; ++chore) k.do_chore(chore, part(keys, next));
     group_barrier();
     UNROLL for (int step = 0; step < AHEAD; ++step) operands_[step] = K::operand(step);
 
-    // Past the row's end the walk gives empty tiles, whose loads touch no memory.
+    // Past the row's end the walk gives empty tiles, whose loads touch nothing outside the head.
     for (bool last = false; !last;) {
-      const Tile<1> after_next = walk.next(g_);
+      const KvTile after_next = walk.next(g_);
+      const KeyScales<Config, Layout> key_scales(
+          p_.quantised.k_scales + own_span(tile.first_key[0]) * SCALES_IN_SPAN);
+      Dots dots;
+      multiply_keys(dots, v, part(values, next));
       Scores scores;
-      multiply_keys(scores, v, part(values, next));
-      logits_.transform(scores);
+      logits_.transform(scores, dots, tile, key_scales);
       if (tile.flags & NEEDS_MASK) mask<Layout>(scores, tile, g_.sk);
       if (Config::STAND_INS && (tile.flags & OF_MEANS))
-        add_log_weights<Layout>(scores, log_weights_of(p_, map_row(p_, row_), tile),
-                                logits_.scale_left());
-      softmax_.follow_maxima(scores, offset_);
-      offset_[0] -= WEIGHT_EXPONENT;
-      if (softmax_.must_rescale()) rescale_output();
-      add_weighted_values(scores, k, part(keys, after_next));
+        add_log_weights<Layout>(scores, log_weights_of(p_, index_, tile), logits_.scale_left());
+      const bool matters = !Config::SKIPS || any_lane(judge_.matters(scores));
+      if (matters) {
+        softmax_.follow_maxima(scores, offset_);
+        if (softmax_.must_rescale()) rescale_output();
+      }
+      add_weighted_values(scores, matters, k, part(keys, after_next));
       last = tile.flags & LAST_OF_ROW;
       tile = next;
       next = after_next;
     }
-    store_output();
+    store_output<Config, V>(p_, work_, out_, softmax_.finish());
   }
 
  private:
-  DEVICE static Head::Run part(const Head& head, const Tile<1>& tile) {
-    return head.run(tile.first_key[0], KEYS);
+  DEVICE i64 own_span(int key) const { return span_index(p_, row_.batch, row_.kv_head(g_), key); }
+
+  template <int DIM>
+  DEVICE Head kv_head(const Tensor& x, const Chunk* quantised, int dim) const {
+    if (QUANTISED)
+      return {quantised + own_span(0) * (SPAN * DIM / CELL_BYTES), DIM / 2,
+              p_.quantised.spans * SPAN, DIM / 2};
+    const bool whole = Config::STAND_INS || !Config::MASKED;
+    return {token_address(x, row_.batch, row_.kv_head(g_), 0, sequence_.k_start),
+            u32(x.token_stride), whole ? count_keys<Config::STAND_INS>(g_) : sequence_.end_key, dim};
+  }
+
+  DEVICE static Head::Run part(const Head& head, const KvTile& tile) {
+    const int first = QUANTISED ? tile.first_key[0] & -SPAN : tile.first_key[0];
+    if constexpr (Config::MASKED) return head.run(first, KEYS, tile.kept[0]);
+    else return head.run(first, KEYS);
   }
 
   DEVICE void load_q() {
-    const Head head(in_.q, row_.batch, row_.head, g_.sq, in_.dim);
-    const int wave = uniform(thread_index() / WAVE);
-    const Head::Run queries = head.run(row_.first_query(g_) + wave * MMA_SIDE, MMA_SIDE);
-    UNROLL for (int step = 0; step < Q_STEPS; ++step)
-      q_[step] = queries.load(head.offset(mma_row(), step * MMA_DEPTH + mma_half() * CELL));
+    const int first = uniform(thread_index() / WAVE) * MMA_SIDE;
+    if constexpr (QUANTISED) {
+      const i64 start = (i64(index_) * g_.blkq + first) * (Config::QK_DIM / CELL_BYTES);
+      const Cell* const cells = reinterpret_cast<const Cell*>(p_.quantised.q + start);
+      UNROLL for (int step = 0; step < Q_STEPS; ++step)
+        q_[step] = cells[cell_index<Config::QK_DIM>(mma_row(), 2 * step + mma_half())];
+    } else {
+      const Head head(token_address(in_.q, row_.batch, row_.head, 0, sequence_.q_start),
+                      in_.q.token_stride, sequence_.sq, in_.dim);
+      const Head::Run queries = head.run(row_.first_query(g_) + first, MMA_SIDE);
+      UNROLL for (int step = 0; step < Q_STEPS; ++step)
+        q_[step] = queries.load(head.offset(mma_row(), step * MMA_DEPTH + mma_half() * CELL));
+    }
+  }
+
+  template <Element A, Element B, class Sums>
+  DEVICE static void multiply_cells(Sums& sums, Cell a, Cell b) {
+    if constexpr (QUANTISED) multiply_add_bytes<A, B>(sums, a, b);
+    else multiply_add<A>(sums, a, b);
   }
 
   // Calls `multiply(step, operand)` for each operand of the Current tile, and meanwhile brings the
@@ -99,13 +141,14 @@ class MainLoop {
     if (Config::RAISE_PRIORITY) __builtin_amdgcn_s_setprio(0);
   }
 
-  DEVICE void multiply_keys(Scores& scores, V& v, const Head::Run& next_values) {
+  DEVICE void multiply_keys(Dots& dots, V& v, const Head::Run& next_values) {
     constexpr int VECTOR_OPS = 4;  // What a chore of V takes
-    Accumulator sums[K::GROUPS] = {};
+    constexpr Element QK = Config::QK_ELEMENT;
+    AccumulatorFor<QK> sums[K::GROUPS] = {};
     sweep<K, VECTOR_OPS>(v, next_values, [&](int step, Cell keys) {
-      multiply_add<ELEMENT>(sums[step % K::GROUPS], keys, q_[step / K::GROUPS]);
+      multiply_cells<QK, QK>(sums[step % K::GROUPS], keys, q_[step / K::GROUPS]);
     });
-    UNROLL for (int i = 0; i < KEYS / 2; ++i) scores[i] = element(sums, i);
+    UNROLL for (int i = 0; i < KEYS / 2; ++i) dots[i] = element(sums, i);
   }
 
   DEVICE void rescale_output() {
@@ -126,52 +169,39 @@ class MainLoop {
     if constexpr (NEEDED) asm volatile("" : "+a"(sums));
   }
 
-  // Each 16 keys are weighed under the products of the 16 before them.
-  DEVICE void add_weighted_values(Scores& scores, K& k, const Head::Run& next_keys) {
-    constexpr int DEPTHS = KEYS / MMA_DEPTH, PAIRS = CELL / 2;
-    Cell weights[DEPTHS];
-    const auto weigh_pair = [&](int depth, int pair) {
-      float* two = scores + depth * CELL + 2 * pair;
-      UNROLL for (int i = 0; i < 2; ++i) softmax_.weigh(two[i], 0, offset_);
-      weights[depth][pair] = pack<ELEMENT, true>(two[0], two[1]);  // The sum keeps any NaN.
+  // Each DEPTH keys are weighed under the products of those before them. A wave to which the tile
+  // does not matter still does its chores.
+  DEVICE void add_weighted_values(Scores& scores, bool matters, K& k, const Head::Run& next_keys) {
+    constexpr int DEPTHS = KEYS / DEPTH, WORDS = CELL / 2;
+    Cell weights[DEPTHS] = {};
+    const auto weigh_word = [&](int depth, int word) {
+      float* const x = scores + (depth * WORDS + word) * IN_WORD;
+      UNROLL for (int i = 0; i < IN_WORD; ++i) softmax_.weigh(x[i], 0, offset_);
+      if constexpr (QUANTISED) weights[depth][word] = pack_fp8(x[0], x[1], x[2], x[3]);
+      else weights[depth][word] = pack<ELEMENT, true>(x[0], x[1]);  // The sum keeps any NaN.
     };
-    UNROLL for (int pair = 0; pair < PAIRS; ++pair) weigh_pair(0, pair);
-    // A third of what a pair takes, with the slow exponentials among them
-    constexpr int VECTOR_OPS = 3 * ceil_div(PAIRS, V::GROUPS);
+    UNROLL for (int word = 0; word < WORDS; ++word)
+      if (matters) weigh_word(0, word);
+    // A third of what a pair of weights takes, with the slow exponentials among them
+    constexpr int VECTOR_OPS = 3 * ceil_div(WORDS, V::GROUPS);
     sweep<V, VECTOR_OPS>(k, next_keys, [&](int step, Cell values) {
+      if (!matters) return;
       const int depth = step / V::GROUPS, group = step % V::GROUPS;
-      multiply_add<ELEMENT>(out_[group], values, weights[depth]);
-      UNROLL for (int pair = 0; pair < PAIRS; ++pair)
-        if (depth + 1 < DEPTHS && pair * V::GROUPS / PAIRS == group) weigh_pair(depth + 1, pair);
+      multiply_cells<Config::V_ELEMENT, Element::E4M3>(out_[group], values, weights[depth]);
+      UNROLL for (int word = 0; word < WORDS; ++word)
+        if (depth + 1 < DEPTHS && word * V::GROUPS / WORDS == group) weigh_word(depth + 1, word);
     });
-  }
-
-  DEVICE void store_output() {
-    const auto totals = softmax_.finish();
-    const int query = row_.first_query(g_) + Layout::query(0);
-    if (query >= g_.sq) return;
-    const int token = output_token<Config::STAND_INS>(p_, row_, query);
-    u16* const to = token_address(p_.out, row_.batch, row_.head, token) + V::first_column();
-    UNROLL for (int panel = 0; panel < Config::V_DIM; panel += PANEL)
-      UNROLL for (int column = panel; column < panel + PANEL / 2; column += CELL) {
-        const auto value = [&](int i) {
-          return element(out_, V::register_of(column + i)) * totals.inverse_sum[0];
-        };
-        Cell cell;
-        UNROLL for (int i = 0; i < CELL; i += 2)
-          cell[i / 2] = pack<ELEMENT>(value(i), value(i + 1));
-        if (column < p_.v_dim - V::first_column()) *reinterpret_cast<Cell*>(to + column) = cell;
-      }
-    const float lse = totals.lse[0] - WEIGHT_EXPONENT * LN_2;
-    if (p_.lse && mma_half() == 0)
-      p_.lse[i64(row_.batch * g_.q_heads + row_.head) * g_.sq + token] = lse;
   }
 
   const CdnaOperands& in_;
   const AttentionParams& p_;
   const Geometry& g_;
+  const Work work_;
+  const int index_;
   const Row row_;
-  const ScaledLogits<Config::SCALE_IS_POSITIVE> logits_;
+  const Sequence sequence_;
+  Logits<Config, Layout> logits_;
+  TileJudge<Config, Layout> judge_;
   Softmax softmax_;
   float offset_[Layout::ROWS];
   Cell q_[Q_STEPS], operands_[AHEAD];

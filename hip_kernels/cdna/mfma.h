@@ -14,7 +14,8 @@ constexpr int CELL = 8;
 constexpr int MMA_SIDE = 32, MMA_DEPTH = 16, MMA_REGISTERS = MMA_SIDE * MMA_SIDE / WAVE;
 using Accumulator = Registers<float, MMA_REGISTERS>;
 
-DEVICE float element(const Accumulator* all, int i) {
+template <class Sums>
+DEVICE auto element(const Sums* all, int i) {
   return all[i / MMA_REGISTERS][i % MMA_REGISTERS];
 }
 
@@ -47,9 +48,34 @@ DEVICE void multiply_add(Accumulator& c, Cell a, Cell b) {
 #endif
 }
 
+template <Element ELEMENT>
+using AccumulatorFor = Either<ELEMENT == Element::INT8, Registers<int, MMA_REGISTERS>, Accumulator>;
+
+// Likewise for cells of 16 bytes, so of twice the depth. gfx90a has no such instructions.
+template <Element A, Element B>
+DEVICE void multiply_add_bytes(AccumulatorFor<A>& c, Cell a, Cell b) {
+#ifndef __gfx90a__
+  UNROLL for (int i = 0; i < 2; ++i) {
+    const long x = __builtin_bit_cast(long, i ? a.hi : a.lo);
+    const long y = __builtin_bit_cast(long, i ? b.hi : b.lo);
+    if constexpr (A == Element::INT8) c = __builtin_amdgcn_mfma_i32_32x32x16_i8(x, y, c, 0, 0, 0);
+    else if constexpr (A == Element::E4M3)
+      c = __builtin_amdgcn_mfma_f32_32x32x16_fp8_fp8(x, y, c, 0, 0, 0);
+    else if constexpr (B == Element::E4M3)
+      c = __builtin_amdgcn_mfma_f32_32x32x16_bf8_fp8(x, y, c, 0, 0, 0);
+    else c = __builtin_amdgcn_mfma_f32_32x32x16_bf8_bf8(x, y, c, 0, 0, 0);
+  }
+#endif
+}
+
+// The key whose weight is this byte of an 8-bit operand, if lanes pack what they hold.
+DEVICE constexpr u32 key_in_operand(u32 byte) {
+  return (byte & ~28) | (byte & 12) << 1 | (byte & 16) >> 2;
+}
+
 // Of results with the queries as b: a lane has a share of one query. See softmax.h.
 struct AccumulatorLayout {
-  static constexpr int ROWS = 1;
+  static constexpr int ROWS = 1, NEIGHBOURS = 4;
   DEVICE static constexpr int row_of(int) { return 0; }
   DEVICE static constexpr int column_of(int i) { return i / 4 * 8 + i % 4; }
   DEVICE static int first_column() { return mma_half() * 4; }
@@ -61,7 +87,7 @@ struct AccumulatorLayout {
 
 // The lower (0) or upper (1) 16 bits of two words, as one word.
 DEVICE u32 join_halves(u32 first, u32 second, int half) {
-  return __builtin_amdgcn_perm(second, first, half ? 0x07060302 : 0x05040100);
+  return half ? pick_bytes<2, 3, 6, 7>(first, second) : pick_bytes<0, 1, 4, 5>(first, second);
 }
 
 // Rounds two numbers to the nearest elements. Before gfx950 no instruction does that for bfloat16.

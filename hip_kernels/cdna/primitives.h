@@ -11,6 +11,11 @@ namespace sparge {
 
 constexpr int WAVE = 64;
 enum { SHARED_KIB = 64 };  // Of one compute unit, at the least
+#ifdef __gfx942__
+constexpr bool FP8_IS_FNUZ = true;
+#else
+constexpr bool FP8_IS_FNUZ = false;
+#endif
 using LaneMask = u64;
 
 DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
@@ -42,6 +47,22 @@ DEVICE u32 uniform(u32 x) { return __builtin_amdgcn_readfirstlane(x); }  // Wher
 
 // `sum` plus the products of four pairs of signed bytes.
 DEVICE int dot_bytes(u32 a, u32 b, int sum) { return __builtin_amdgcn_sdot4(a, b, sum, false); }
+
+// Bytes 0 to 3 are those of `low`, and 4 to 7 those of `high`.
+template <int A, int B, int C, int D>
+DEVICE u32 pick_bytes(u32 low, u32 high) {
+  return __builtin_amdgcn_perm(high, low, A | B << 8 | C << 16 | D << 24);
+}
+
+// Rounds to this GPU's e4m3. The numbers must lie within its range. gfx90a has no such format.
+DEVICE u32 pack_fp8(float a, float b, float c, float d) {
+#ifdef __gfx90a__
+  __builtin_trap();
+#else
+  const u32 low = __builtin_amdgcn_cvt_pk_fp8_f32(a, b, __builtin_bit_cast(u32, a), false);
+  return __builtin_amdgcn_cvt_pk_fp8_f32(c, d, low, true);
+#endif
+}
 
 // For memory that nothing writes while the kernel runs, so that like loads may be merged.
 template <class T>

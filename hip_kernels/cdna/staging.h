@@ -5,20 +5,21 @@
 // LDS serves 128 bytes a cycle, so lanes that go together must reach different banks.
 #pragma once
 #include "cdna/buffer.h"
+#include "common/cells.h"
 
 namespace sparge {
 
 constexpr int PANEL = 64;  // Columns that neighbouring lanes load together: one cache line
 constexpr int PANEL_CELLS = PANEL / CELL;
 
-// A thread's share of a tile: pieces of ROWS keys by one cell.
-template <class Config, int DIM, int ROWS>
+// A thread's share of a tile: pieces of ROWS keys by one cell. With SCRUB, hidden keys are zeros.
+template <class Config, int DIM, int ROWS, bool SCRUB = false>
 struct Share {
   static constexpr int THREADS = Config::WAVES * WAVE, GROUPS = Config::TILE_KEYS / ROWS;
   static constexpr int PIECES = GROUPS * DIM / CELL / THREADS;
   static_assert(PIECES * THREADS == GROUPS * DIM / CELL);
 
-  u32 offsets[PIECES][ROWS];
+  u32 offsets[PIECES][ROWS], first_key[PIECES];
   Cell cells[PIECES][ROWS];
 
   DEVICE static u32 cell_in_panel() { return thread_index() % PANEL_CELLS; }
@@ -27,14 +28,18 @@ struct Share {
 
   template <class KeyOfRow>
   DEVICE Share(const Head& head, KeyOfRow key_of_row) {
-    UNROLL for (int piece = 0; piece < PIECES; ++piece)
+    UNROLL for (int piece = 0; piece < PIECES; ++piece) {
+      first_key[piece] = key_of_row(first_row(piece));
       UNROLL for (int i = 0; i < ROWS; ++i)
-        offsets[piece][i] = head.offset(key_of_row(first_row(piece)) + i,
-                                        panel(piece) * PANEL + cell_in_panel() * CELL);
+        offsets[piece][i] =
+            head.offset(first_key[piece] + i, panel(piece) * PANEL + cell_in_panel() * CELL);
+    }
   }
 
   DEVICE void load(int piece, const Head::Run& keys) {
-    UNROLL for (int i = 0; i < ROWS; ++i) cells[piece][i] = keys.load(offsets[piece][i]);
+    const u32 hidden = SCRUB ? ~keys.kept >> first_key[piece] : 0;
+    UNROLL for (int i = 0; i < ROWS; ++i)
+      cells[piece][i] = keys.load(offsets[piece][i] | (hidden >> i & 1) * Head::OUT_OF_RANGE);
   }
 
   DEVICE void load(const Head::Run& keys) {
@@ -93,7 +98,7 @@ class ValueTile {
   // Keys in a piece: four make for wider stores, where there are enough for every thread.
   static constexpr int ROWS = KEYS * DIM / CELL % (4 * Config::WAVES * WAVE) ? 2 : 4;
   static constexpr int WORDS = CELL / 2;
-  using Own = Share<Config, DIM, ROWS>;
+  using Own = Share<Config, DIM, ROWS, Config::MASKED>;  // A weight of 0 would not hide a NaN.
 
  public:
   static constexpr int GROUPS = DIM / MMA_SIDE;  // Of columns: each has an accumulator
@@ -129,10 +134,12 @@ class ValueTile {
 
   // Column `8 * a + b` of a panel lies at `8 * b + a`, which spreads the stores. It also leaves a
   // lane with 32 neighbouring columns of each panel of the product, here in their own order.
+  static constexpr int NEIGHBOURS = CELL;
   DEVICE static int first_column() { return mma_half() * (PANEL / 2); }
+  DEVICE static constexpr int column_of(int i) { return i / (PANEL / 2) * PANEL + i % (PANEL / 2); }
 
-  DEVICE static constexpr int register_of(int column) {
-    return column / PANEL * (PANEL / 2) + column % CELL * 4 + column % PANEL / CELL;
+  DEVICE static constexpr int register_of(int i) {
+    return i / (PANEL / 2) * (PANEL / 2) + i % CELL * 4 + i % (PANEL / 2) / CELL;
   }
 
  private:
@@ -142,6 +149,49 @@ class ValueTile {
   }
 
   Own own_;
+};
+
+// A span of an 8-bit K or V, which lies in memory as it does in LDS.
+template <class Config, int ROWS, int ROW_BYTES, bool IS_V>
+class ByteTile {
+  static constexpr int THREADS = Config::WAVES * WAVE, CELLS = ROWS * ROW_BYTES / CELL_BYTES;
+  static_assert(Config::TILE_KEYS == SPAN && CELLS % THREADS == 0);
+
+ public:
+  static constexpr int GROUPS = ROWS / MMA_SIDE, CHORES = CELLS / THREADS;
+  static constexpr int STEPS = GROUPS * ROW_BYTES / (2 * CELL_BYTES);
+
+  DEVICE ByteTile(const Head&, const Head::Run& first) {
+    UNROLL for (int piece = 0; piece < CHORES; ++piece) load(piece, first);
+  }
+
+  DEVICE void do_chore(int piece, const Head::Run& next) {
+    cells()[piece * THREADS + thread_index()] = own_[piece];
+    load(piece, next);
+  }
+
+  DEVICE static Cell operand(int step) {
+    const u32 first = cell_index<ROW_BYTES>(step % GROUPS * MMA_SIDE, step / GROUPS * 2);
+    return (cells() + first)[cell_index<ROW_BYTES>(mma_row(), mma_half())];
+  }
+
+  // As in ValueTile, for the columns of the product
+  static constexpr int NEIGHBOURS = AccumulatorLayout::NEIGHBOURS;
+  DEVICE static int first_column() { return AccumulatorLayout::first_column(); }
+  DEVICE static constexpr int column_of(int i) { return AccumulatorLayout::column_of(i); }
+  DEVICE static constexpr int register_of(int i) { return i; }
+
+ private:
+  DEVICE void load(int piece, const Head::Run& span) {
+    own_[piece] = span.load((piece * THREADS + thread_index()) * CELL_BYTES);
+  }
+
+  DEVICE static auto& cells() {
+    SHARED Cell of_span[CELLS];
+    return of_span;
+  }
+
+  Cell own_[CHORES];
 };
 
 }  // namespace sparge

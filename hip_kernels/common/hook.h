@@ -32,6 +32,7 @@ DEVICE int modulo(int a, int b) { return b == 0 ? 0 : u32(a) - u32(floor_divide(
 DEVICE Vector<float, 2> divide_with_rest(float a, float b) {
   const float quotient = round_down(a / b);
   const float rest = quotient == 0 ? a : fused_multiply_add(-quotient, b, a);
+  if (rest != rest && b != 0) return {rest, rest};  // Infinity has no quotient, as in torch.
   const bool is_over = b < 0 ? rest > 0 : rest < 0;
   return {is_over ? quotient - 1 : quotient, is_over ? rest + b : rest};
 }

@@ -31,9 +31,14 @@ class LutWalk {
  public:
   static constexpr int END = -1;
 
-  // `row` may be null, to list every block. `count` must not pass the row's length.
-  DEVICE LutWalk(const int* row, int count, int visible)
-      : row_(row), count_(count), visible_(visible) {}
+  // Takes `count` entries from `first` on, within the row. A null `row` lists every block.
+  DEVICE LutWalk(const int* row, int first, int count, int visible)
+      : row_(row ? row + first : row), count_(row ? count : first + count), visible_(visible),
+        position_(row ? 0 : first) {
+    if (!row || !first) return;
+    UNROLL_BY(1) for (int at = lane_index(); at < first; at += WAVE) blocks_ += row[at];
+    blocks_ = sum_lanes(blocks_);
+  }
 
   DEVICE int next() {
     if (position_ >= count_) return END;
@@ -52,7 +57,7 @@ class LutWalk {
 
  private:
   const int* row_;
-  int count_, visible_, position_ = 0;
+  int count_, visible_, position_;
   u32 blocks_ = 0;  // The current WAVE entries as absolute indices, one in each lane
 };
 

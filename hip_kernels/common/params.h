@@ -1,16 +1,17 @@
 // Every kernel's parameters. sparge/runtime/params.py reads this file to lay them out, so keep to
-// one field a line, of the types that it knows. Strides count elements. A flag is an int.
+// one field a line, of the types that it knows. Strides count 16-bit words. A flag is an int.
 #pragma once
 #include "common/platform.h"
 
 namespace sparge {
 
-// 16-bit [batch, heads, tokens, dim], with the last axis contiguous.
+// [batch, heads, tokens, dim], with the last axis contiguous.
 struct Tensor {
   u16* data;
   i64 batch_stride;
   i64 head_stride;
   i64 token_stride;
+  i64 start_stride;  // token_stride where the sequences follow each other, and otherwise 0
 };
 
 // One number for all heads (or sequences), unless `each` holds one for each.
@@ -25,10 +26,26 @@ struct Table {
   int sizes[4];
 };
 
+struct Sequence {
+  int q_start;  // Among packed tokens
+  int k_start;
+  int sq;
+  int first_key;  // The first that is kept
+  int end_key;    // After the last that is kept
+  int kept_keys;
+};
+
 // The shape of the attention matrix and of its blocks. A "row" is one Q block of one head.
 struct Geometry {
   Series q_offset;
+  const Sequence* sequences;  // Null gives each sq queries and sk keys
+  const u64* key_bits;        // [batch, spans]: set for a kept key. Null leaves no holes.
+  double window_left;         // Infinite without a bound
+  double window_right;        // 0 under a causal mask
+  int has_diagonal;           // Whether window_right applies
   int is_causal;
+  int is_packed;
+  int keys_are_ordered;  // Then key_bits is [batch, kv_heads, spans], and alone says what is kept.
   int batch;
   int q_heads;
   int kv_heads;
@@ -65,16 +82,46 @@ struct BlockMapParams {
   Series simthreshd1;    // NaN stands for None, here and in topk
   Series cdfthreshd;
   Series topk;
+  Series scale_q;
+  Series scale_k;
   Ranges dense[2];  // Of queries and of keys
   float scale;
+  float softcap;  // 0 is off, here and in BudgetParams
   int dim;
   int attention_sink;
   int cached_blocks;  // The room in select_blocks' shared memory: whole strides
 };
 
+// Q, K and V in 8 bits, laid out as common/cells.h says. Hidden tokens are zeros.
+struct Quantised {
+  Chunk* q;          // [rows]: a matrix of blkq x DIM
+  Chunk* k;          // [batch, kv_heads, spans]: one of SPAN x DIM
+  Chunk* v;          // Likewise, of V_DIM x SPAN
+  float* q_factors;  // [rows, blkq, 2]: logit = dot * first * k_scale + second
+  float* k_scales;   // [batch, kv_heads, spans, SCALES_IN_SPAN]
+  float* v_scales;   // [batch, kv_heads, V_DIM]
+  int spans;
+};
+
+struct QuantiseParams {
+  Geometry geometry;
+  Tensor sources[3];
+  Series scales[3];  // Of FP8 inputs, for each head
+  Tensor widened[3];
+  Quantised to;
+  PooledBlocks pooled[2];  // Of Q and K, if the same pass is to pool them
+  float* surveyed[2];      // [batch, kv_heads, parts, DIM or V_DIM]: K's sums, V's magnitudes
+  float* centre;           // [batch, kv_heads, DIM]
+  int dims[3];
+  int parts;
+  float scale;
+};
+
 // Q or K, while it is being ordered.
 struct OrderSide {
   Tensor tokens;
+  int* list;        // [batch, length]: the kept dense tokens, the other kept ones, and the rest
+  int* counts;      // [batch, 2]: the kept dense tokens, and all kept ones
   int* order;       // [batch, heads, length]: the token at each position
   Chunk* features;  // [batch, heads, length, FEATURE_CHUNKS]
   int* old_order;   // [batch, heads, padded_length]
@@ -84,13 +131,12 @@ struct OrderSide {
   int length;
   int padded_length;
   int block_rows;
-  int fixed_blocks;  // The first, which hold the dense tokens
-  int free_blocks;
+  int blocks;
 };
 
 struct OrderParams {
+  Geometry geometry;
   OrderSide sides[2];
-  int batch;
   int dim;
   int depth;  // How often the free blocks have been halved
 };
@@ -113,6 +159,8 @@ struct BudgetParams {
   Geometry geometry;
   Arrangement sides[3];
   Tensor queries;  // In the order of the blocks
+  const u64* source_key_bits;
+  u64* ordered_key_bits;  // The geometry's, if its keys are ordered
   Ranges dense[2];
   BlockScore* scores;          // [rows, nk]
   u16* levels;                 // [rows, pitch]
@@ -128,6 +176,7 @@ struct BudgetParams {
   u16* log_weights;  // See StandIns
   double goal;       // The density, or for Within the error
   float scale;
+  float softcap;
   int pitch;
   int scored_blocks;  // The K blocks that one workgroup sweeps
   int sampled_blocks;
@@ -146,6 +195,20 @@ struct StoreParams {
   int count;
 };
 
+struct SequenceParams {
+  Geometry geometry;
+  Sequence* sequences;
+  u64* key_bits;
+  Series kv_lens;
+  Series cu_seqlens[2];
+  const u8* key_mask;  // [batch, sk], or null
+  i64 mask_stride;
+  int packed_tokens[2];
+  Tensor out;  // Of packed sequences, or null: the tokens between them are cleared.
+  float* lse;
+  int v_dim;
+};
+
 // The order in which rows are handed out. See schedule.h.
 struct Queue {
   int* next_ticket;
@@ -161,6 +224,14 @@ struct StandIns {
   int pitch;               // nk, rounded up to whole tiles
 };
 
+// Where there are too few rows to fill the chip, each is cut into parts. See combine.h.
+struct Split {
+  float* out;  // [rows, parts, queries, v_dim]
+  float* lse;  // [rows, parts, queries]
+  int parts;
+  int queries;
+};
+
 struct AttentionParams {
   Geometry geometry;
   Queue queue;
@@ -169,10 +240,17 @@ struct AttentionParams {
   int map_batch_stride;  // In rows of the map; 0 broadcasts
   int map_head_stride;
   Tensor out;
-  float* lse;  // [batch, q_heads, sq], or null
+  float* lse;  // [batch, q_heads, tokens], or null
+  i64 lse_batch_stride;
+  i64 lse_head_stride;
   float scale;
   int v_dim;
+  Split split;
   StandIns stand_ins;
+  Quantised quantised;
+  Series pvthreshd;
+  Table tables[8];
+  float softcap;
 };
 
 // A CUtensorMap, which the driver fills.
@@ -185,6 +263,8 @@ struct HopperAttentionParams {
   TensorMap k;
   TensorMap v;
   AttentionParams common;
+  int q_is_packed;
+  int kv_is_packed;
 };
 
 struct CdnaOperands {

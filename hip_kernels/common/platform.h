@@ -19,7 +19,19 @@ using i64 = long long;
 
 namespace sparge {
 
-enum class Element { F16, BF16 };
+enum class Element { F16, BF16, INT8, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ };
+
+DEVICE constexpr bool is_byte(Element x) { return x != Element::F16 && x != Element::BF16; }
+DEVICE constexpr bool is_fnuz(Element x) { return x >= Element::E4M3_FNUZ; }
+DEVICE constexpr bool is_e5m2(Element x) { return x == Element::E5M2 || x == Element::E5M2_FNUZ; }
+
+// The largest e4m3 number of this GPU, and its logarithm in base 2.
+constexpr float FP8_MAX = FP8_IS_FNUZ ? 240 : 448;
+constexpr float LOG_FP8_MAX = FP8_IS_FNUZ ? 7.906890596f : 8.807354922f;
+
+template <bool FIRST, class A, class B> struct Choice { using Type = A; };
+template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::Type;
 
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
@@ -31,6 +43,9 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
 constexpr int CHUNK = 8;  // Neighbouring 16-bit elements that a lane reads at once
 using Chunk = Vector<u32, CHUNK / 2>;
 
+constexpr int SPAN = 64;  // Keys. A block is one or two spans.
+
+constexpr float LOWEST_FLOAT = -0x1.fffffep127f;
 constexpr float LOG2_E = 1.442695041f, LN_2 = 0.6931471806f;
 
 template <class T> DEVICE T lesser(T a, T b) { return b < a ? b : a; }
@@ -50,6 +65,17 @@ DEVICE Vector<float, 2> unpack(u32 pair) {
     return {bits_to_float(pair << 16), bits_to_float(pair & 0xffff0000u)};
   else
     return {half_to_float(u16(pair)), half_to_float(u16(pair >> 16))};
+}
+
+// An FP8 number's bits fit into a float16, where they mean a fixed power of two less or more.
+template <Element ELEMENT>
+DEVICE float fp8_to_float(u32 byte) {
+  constexpr float FACTOR = (is_e5m2(ELEMENT) ? 1.f : 256.f) / (is_fnuz(ELEMENT) ? 2 : 1);
+  const float not_a_number = bits_to_float(0x7fc00000);
+  if constexpr (ELEMENT == Element::E5M2) return half_to_float(byte << 8);
+  if (is_fnuz(ELEMENT) ? byte == 0x80 : (byte & 0x7f) == 0x7f) return not_a_number;
+  if (is_e5m2(ELEMENT) && (byte & 0x7f) >= 0x7c) return half_to_float((byte - 4) << 8);
+  return half_to_float(is_e5m2(ELEMENT) ? byte << 8 : (byte + (byte & 0x80)) << 7) * FACTOR;
 }
 
 }  // namespace sparge

@@ -19,14 +19,27 @@ DEVICE int map_row(const AttentionParams& p, const Row& row) {
 }
 
 // The entries of its LUT row that a row can use.
-DEVICE int row_length(const AttentionParams& p, const Row& row) {
-  const int visible = row.visible_blocks(p.geometry);
-  return p.lut ? clamp(p.valid_block_num[map_row(p, row)], 0, visible) : visible;
+DEVICE int row_length(const AttentionParams& p, const Row& row, const Sight& sight) {
+  if (!p.lut) return sight.end_block - sight.first_block;
+  return clamp(p.valid_block_num[map_row(p, row)], 0, sight.end_block);
 }
 
-// The row for the worker that holds `ticket`, which must be less than the number of rows.
-DEVICE int scheduled_row(const Queue& queue, int ticket) {
-  return queue.order ? queue.order[ticket] : ticket;
+// What a ticket stands for. A row that is not split has one part.
+struct Work {
+  u32 index;  // Of [rows, parts]
+
+  DEVICE int row(const AttentionParams& p) const {
+    return p.split.parts > 1 ? index / p.split.parts : index;
+  }
+  DEVICE int part(const AttentionParams& p) const { return index - row(p) * p.split.parts; }
+};
+
+DEVICE int count_tickets(const AttentionParams& p) { return count_rows(p.geometry) * p.split.parts; }
+
+DEVICE Work scheduled_work(const AttentionParams& p, u32 ticket) {
+  const Work in_turn = {ticket};
+  if (!p.queue.order) return in_turn;
+  return {u32(p.queue.order[in_turn.row(p)] * p.split.parts + in_turn.part(p))};
 }
 
 // A worker's first ticket is its own index. One wave asks for each later one.
@@ -36,21 +49,10 @@ DEVICE int next_ticket(const Queue& queue, int ticket) {
   return shuffle(ticket, 0);
 }
 
-template <class Op>
-DEVICE i64 reduce_over_group(i64 x) {
-  constexpr int WAVES = SCHEDULE_THREADS / WAVE;
-  SHARED i64 of_wave[WAVES];
-  x = reduce<Op>(x);
-  if (lane_index() == 0) of_wave[thread_index() / WAVE] = x;
-  group_barrier();
-  x = reduce<Op, WAVES>(of_wave[lane_index() % WAVES]);
-  group_barrier();
-  return x;
-}
-
 // Opening and closing a row costs about as much as one block.
-DEVICE int row_cost(const AttentionParams& p, int row) {
-  return row_length(p, Row::at(p.geometry, row)) + 1;
+DEVICE int row_cost(const AttentionParams& p, int index) {
+  const Row row = Row::at(p.geometry, index);
+  return row_length(p, row, Sight::of(p.geometry, row)) + 1;
 }
 
 struct CostRange {
@@ -64,7 +66,8 @@ DEVICE CostRange cost_range(const AttentionParams& p, int first, int end) {
     least = lesser(least, cost);
     most = greater(most, cost);
   }
-  return {int(reduce_over_group<Min>(least)), int(reduce_over_group<Max>(most))};
+  return {reduce_over_group<Min, SCHEDULE_THREADS>(least),
+          reduce_over_group<Max, SCHEDULE_THREADS>(most)};
 }
 
 // Orders these rows by a counting sort into one class of cost for each lane.
@@ -96,7 +99,7 @@ DEVICE void write_schedule(const AttentionParams& p) {
   int tail_start = rows;
   for (i64 work = 0; tail_start > 0 && work < i64(2) * all.most * p.queue.workers;) {
     const int row = tail_start - 1 - thread;
-    work += reduce_over_group<Sum>(row >= 0 ? row_cost(p, row) : 0);
+    work += reduce_over_group<Sum, SCHEDULE_THREADS, i64>(row >= 0 ? row_cost(p, row) : 0);
     tail_start = greater(tail_start - SCHEDULE_THREADS, 0);
   }
 

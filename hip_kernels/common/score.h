@@ -18,6 +18,13 @@ DEVICE u32 score_to_key(float score) {
 
 DEVICE float key_to_score(u32 key) { return bits_to_float(key >> 31 ? key & 0x7fffffffu : ~key); }
 
+// cap * tanh(score / cap), by a rational function that every back end works out alike.
+DEVICE float capped(float score, float cap) {
+  const float x = confine(score / cap, -4.9f, 4.9f), y = x * x;
+  return cap * (x * (((y + 378) * y + 17325) * y + 135135) /
+                (((28 * y + 3150) * y + 62370) * y + 135135));
+}
+
 // COLUMNS columns of ROWS pooled rows, in shared memory.
 template <int ROWS>
 struct PooledTile {
@@ -51,9 +58,12 @@ DEVICE void score_tile(const BlockMapParams& p) {
   const int first_q = group_index() / k_tiles % q_tiles * SCORE_TILE_Q;
   const i64 first_row = group_index() / k_tiles / q_tiles * g.nq + first_q;
   const int q_rows = lesser(SCORE_TILE_Q, g.nq - first_q), k_rows = g.nk - first_k;
-  const Row last = Row::at(g, first_row + q_rows - 1);
-  if (first_k >= last.visible_blocks(g)) return;
-  const i64 first_k_block = i64(last.batch * g.kv_heads + last.kv_head(g)) * g.nk + first_k;
+  const Row row = Row::at(g, first_row);
+  const Sight sight = Sight::of(g, row, q_rows);
+  if (first_k >= sight.end_block || first_k + SCORE_TILE_K <= sight.first_block) return;
+  const i64 first_k_block = i64(row.batch * g.kv_heads + row.kv_head(g)) * g.nk + first_k;
+  const float scale =
+      p.scale * float(value_at(p.scale_q, row.head)) * float(value_at(p.scale_k, row.kv_head(g)));
 
   const auto q_row = [](int i) { return int(thread_index() / K_THREADS) + i * Q_THREADS; };
   const auto k_row = [](int j) { return int(thread_index() % K_THREADS) + j * K_THREADS; };
@@ -74,10 +84,16 @@ DEVICE void score_tile(const BlockMapParams& p) {
     group_barrier();
   }
 
+  UNROLL for (auto& of_row : dots)
+    UNROLL for (float& dot : of_row) dot *= scale;
+  if (p.softcap > 0) {
+    UNROLL for (auto& of_row : dots)
+      UNROLL for (float& score : of_row) score = capped(score, p.softcap);
+  }
   UNROLL for (int i = 0; i < EACH_Q; ++i) {
     int* keys = p.lut + (first_row + q_row(i)) * g.nk + first_k;
     UNROLL for (int j = 0; j < EACH_K; ++j) {
-      const u32 key = score_to_key(dots[i][j] * p.scale);
+      const u32 key = score_to_key(dots[i][j]);
       if (q_row(i) < q_rows && k_row(j) < k_rows) keys[k_row(j)] = key;
     }
   }

@@ -149,14 +149,27 @@ DEVICE Cut find_cut(const Candidates& candidates, u64 target) {
   return {low, candidates.count};
 }
 
+// Takes the keys from the hidden blocks before the row's end, and counts the others.
+DEVICE int strike_hidden(const Geometry& g, const Sight& sight, int* keys) {
+  if (sight.first_block == 0 && !sight.seen.bits) return sight.end_block;
+  int visible = 0;
+  UNROLL_BY(1) for (int block = lane_index(); block < sight.end_block; block += WAVE) {
+    if (sight.sees(g, block)) ++visible;
+    else keys[block] = 0;
+  }
+  return sum_lanes(visible);
+}
+
 // One wave turns one row's keys into its block map, LUT and count. The ranges come apart from the
 // other parameters, or LLVM 18 would copy them all to scratch memory in order to index them.
 DEVICE void select_row(const BlockMapParams p, const Ranges (&dense)[2], int index,
                        Candidate* cache) {
   const Geometry& g = p.geometry;
   const Row row = Row::at(g, index);
-  const int visible = row.visible_blocks(g), diagonal = row.first_diagonal_block(g);
+  const Sight sight = Sight::of(g, row);
+  const int diagonal = g.is_causal ? sight.first_diagonal_block(g) : g.nk;
   int* lut = p.lut + i64(index) * g.nk;
+  const int visible = strike_hidden(g, sight, lut);
 
   const double topk = value_at(p.topk, row.head), cdf = value_at(p.cdfthreshd, row.head);
   float simthreshd1 = value_at(p.simthreshd1, row.head);
@@ -165,7 +178,7 @@ DEVICE void select_row(const BlockMapParams p, const Ranges (&dense)[2], int ind
   // A row without candidates keeps every visible block.
   const bool selects = p.pooled_q.similarity[index] > simthreshd1 && (topk > 0 || cdf < 1) &&
                        !is_dense(dense[0], row.q_block, g.blkq);
-  const int count = selects ? visible : 0;
+  const int count = selects ? sight.end_block : 0;
   const float* similarity =
       p.pooled_k.similarity + i64(row.batch * g.kv_heads + row.kv_head(g)) * g.nk;
   const int strides = ceil_div(count, Candidates::STRIDE);
@@ -177,14 +190,14 @@ DEVICE void select_row(const BlockMapParams p, const Ranges (&dense)[2], int ind
   const Cut cut = find_cut(candidates, u64(greater(1., target)));
 
   u8* block_map = p.block_map + i64(index) * g.nk;
-  const int sink = p.attention_sink ? 0 : -1;
+  const int sink = p.attention_sink ? sight.sink_block(g) : -1;
   const int kept_blocks = write_lut_row(lut, g.nk, [&](int first) {
     const int block = first + lane_index();
     const u32 key = candidates.own_key(first);
     const bool chosen = cut.chooses(key, block);
     const bool in_range = is_dense(dense[1], block, g.blkk);
     const bool always = key == 0 || block >= diagonal || block == sink || in_range;
-    const bool kept = block < visible && (chosen || always);
+    const bool kept = sight.sees(g, block) && (chosen || always);
     if (block < g.nk) block_map[block] = kept;
     return kept;
   });

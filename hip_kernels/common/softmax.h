@@ -5,34 +5,38 @@
 //   row_of(i)                  which of them register i belongs to
 //   query(row)                 that query's index within the Q block
 //   first_column() + column_of(i)   the column of register i; the second part is a constant
+//   NEIGHBOURS                 how many of a thread's columns lie side by side
 //   across_row<Op>(x)          combines x over the threads that share a query
 #pragma once
 #include "common/wave.h"
 
 namespace sparge {
 
-// Turns dot products into logits. A positive scale keeps their order, so it is left to the
-// softmax, which folds it into its exponent for free.
-template <bool SCALE_IS_POSITIVE>
-struct ScaledLogits {
-  float scale;
-
-  DEVICE float scale_left() const { return SCALE_IS_POSITIVE ? scale : 1; }
-
-  template <int N>
-  DEVICE void transform(float (&scores)[N]) const {
-    if constexpr (!SCALE_IS_POSITIVE) {
-      UNROLL for (int i = 0; i < N; ++i) scores[i] *= scale;
-    }
+// Two chains for each row hide the latency of the comparison.
+template <class Layout, int N>
+DEVICE void find_own_maxima(const float (&scores)[N], float (&top)[Layout::ROWS]) {
+  float chains[Layout::ROWS][2];
+  bool started[Layout::ROWS][2] = {};
+  UNROLL for (int i = 0; i < N; ++i) {
+    const int row = Layout::row_of(i);
+    float& chain = chains[row][i % 2];
+    chain = started[row][i % 2] ? max_number(chain, scores[i]) : scores[i];
+    started[row][i % 2] = true;
   }
-};
+  UNROLL for (int row = 0; row < Layout::ROWS; ++row)
+    top[row] = max_number(chains[row][0], chains[row][1]);
+}
 
 // Weights are taken relative to a reference score, which follows a query's maximum only when that
 // has grown by much. Most tiles then need no exchange between lanes and no rescaling of the output.
 // A query's bits never depend on its neighbours.
-template <class Layout>
+//
+// FP8 has no range to spare for that. There the reference is each tile's own maximum, also where it
+// falls, so that the tiles after an attention sink do not round to zero.
+template <class Layout, bool FP8>
 class OnlineSoftmax {
   static constexpr int ROWS = Layout::ROWS;
+  static constexpr float DEEPEST_FALL = 32;  // In base 2. The output grows by as much.
 
  public:
   static constexpr float HEADROOM = 8;  // Weights stay below 2**8, well within fp16.
@@ -44,8 +48,9 @@ class OnlineSoftmax {
     float lse[ROWS];
   };
 
-  // `scale` must be positive.
-  DEVICE explicit OnlineSoftmax(float scale) : to_exponent_(scale * LOG2_E) { reset(); }
+  // `scale` must be positive. Weights are raised by 2**log_gain, which `finish` undoes.
+  DEVICE explicit OnlineSoftmax(float scale, float log_gain = FP8 ? LOG_FP8_MAX : 0)
+      : to_exponent_(scale * LOG2_E), log_gain_(log_gain) { reset(); }
 
   // Turns scores into weights. Call `rescale` before adding their product to the output.
   template <int N>
@@ -59,14 +64,15 @@ class OnlineSoftmax {
   template <int N>
   DEVICE void follow_maxima(float (&scores)[N], float (&offset)[ROWS]) {
     float top[ROWS];
-    find_own_maxima(scores, top);
+    find_own_maxima<Layout>(scores, top);
     bool stale = false;
     UNROLL for (int row = 0; row < ROWS; ++row) {
       offset[row] = reference_[row] * to_exponent_;
       stale |= is_stale(top[row], offset[row]);
     }
-    moved_ = any_lane(stale);
+    moved_ = FP8 || any_lane(stale);
     if (moved_) move_references(scores, top, offset);
+    UNROLL for (int row = 0; row < ROWS; ++row) offset[row] -= log_gain_;
   }
 
   DEVICE void weigh(float& score, int row, const float (&offset)[ROWS]) {
@@ -75,6 +81,7 @@ class OnlineSoftmax {
   }
 
   DEVICE bool must_rescale() const { return moved_; }
+  DEVICE float correction(int row) const { return correction_[row]; }
 
   // Brings the output of earlier tiles to the references of the last `update`.
   template <int N>
@@ -90,7 +97,7 @@ class OnlineSoftmax {
     UNROLL for (int row = 0; row < ROWS; ++row) {
       const float sum = Layout::template across_row<Sum>(sum_[row]);
       totals.inverse_sum[row] = sum == 0 ? 0 : fast_reciprocal(sum);
-      totals.lse[row] = (reference_[row] * to_exponent_ + fast_log2(sum)) * LN_2;
+      totals.lse[row] = (reference_[row] * to_exponent_ + (fast_log2(sum) - log_gain_)) * LN_2;
     }
     reset();
     return totals;
@@ -99,7 +106,8 @@ class OnlineSoftmax {
  private:
   DEVICE void reset() {
     UNROLL for (int row = 0; row < ROWS; ++row) {
-      reference_[row] = -0x1.fffffep127f;  // Finite, so that a masked score minus it is no NaN.
+      // Finite, so that a masked score minus it is no NaN.
+      reference_[row] = floor_[row] = LOWEST_FLOAT;
       sum_[row] = 0;
     }
   }
@@ -110,29 +118,16 @@ class OnlineSoftmax {
     return fused_multiply_add(top, to_exponent_, -offset) > HEADROOM || is_huge(offset);
   }
 
-  // Two chains for each row hide the latency of the comparison.
-  template <int N>
-  DEVICE static void find_own_maxima(const float (&scores)[N], float (&top)[ROWS]) {
-    float chains[ROWS][2];
-    bool started[ROWS][2] = {};
-    UNROLL for (int i = 0; i < N; ++i) {
-      const int row = Layout::row_of(i);
-      float& chain = chains[row][i % 2];
-      chain = started[row][i % 2] ? max_number(chain, scores[i]) : scores[i];
-      started[row][i % 2] = true;
-    }
-    UNROLL for (int row = 0; row < ROWS; ++row)
-      top[row] = max_number(chains[row][0], chains[row][1]);
-  }
-
   template <int N>
   DEVICE void move_references(float (&scores)[N], const float (&own_top)[ROWS],
                               float (&offset)[ROWS]) {
     float shift[ROWS];
     bool any_huge = false;
     UNROLL for (int row = 0; row < ROWS; ++row) {
-      const float top = Layout::template across_row<Max>(max_number(own_top[row], reference_[row]));
-      const float reference = is_stale(top, offset[row]) ? top : reference_[row];
+      const float least = FP8 ? floor_[row] : reference_[row];
+      const float top = Layout::template across_row<Max>(max_number(own_top[row], least));
+      const float reference = FP8 || is_stale(top, offset[row]) ? top : reference_[row];
+      if (FP8) floor_[row] = max_number(least, top - DEEPEST_FALL * fast_reciprocal(to_exponent_));
       correction_[row] = fast_exp2((reference_[row] - reference) * to_exponent_);
       sum_[row] *= correction_[row];
       reference_[row] = reference;
@@ -147,7 +142,8 @@ class OnlineSoftmax {
     }
   }
 
-  float to_exponent_;
+  const float to_exponent_, log_gain_;
+  float floor_[ROWS];  // For FP8: how far the reference may fall
   float reference_[ROWS], sum_[ROWS], correction_[ROWS];  // A sum covers this thread's columns.
   bool moved_;
 };

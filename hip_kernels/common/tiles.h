@@ -11,22 +11,30 @@
 
 namespace sparge {
 
-constexpr int SPAN = 64;
-
 enum TileFlag {
   FIRST_OF_ROW = 1,
   LAST_OF_ROW = 2,
   NEEDS_MASK = 4,  // Some query may not see some key
   NO_MORE = 8,     // Not a tile: the work is done
   OF_MEANS = 16,
+  HAS_HOLES = 32,  // A span has both kept keys and hidden ones, whose values may be anything.
+};
+
+template <int SPANS, bool MASKED>
+struct alignas(16) Tile {
+  int flags;
+  int diagonal;          // See Sight
+  int first_key[SPANS];  // A span with nothing in it starts at sk
 };
 
 template <int SPANS>
-struct alignas(16) Tile {
-  int flags;
-  int diagonal;          // See Row::diagonal
-  int first_key[SPANS];  // A span with nothing in it starts at sk
+struct alignas(16) Tile<SPANS, true> : Tile<SPANS, false> {
+  u64 kept[SPANS];
+  int lowest;
 };
+
+template <class Config>
+using TileOf = Tile<(Config::TILE_KEYS + SPAN - 1) / SPAN, bool(Config::MASKED)>;
 
 DEVICE int first_mean(const Geometry& g) { return g.nk * g.blkk; }
 
@@ -34,44 +42,69 @@ DEVICE int first_mean(const Geometry& g) { return g.nk * g.blkk; }
 template <bool STAND_INS>
 DEVICE int count_keys(const Geometry& g) { return STAND_INS ? first_mean(g) + g.nk : g.sk; }
 
-// A wave's walk over one row. A row that keeps nothing still has one, empty, tile.
-template <bool STAND_INS, int SPANS, int SPAN_KEYS = SPAN>
+// A wave's walk over one part of a row. One that keeps nothing still has one, empty, tile.
+template <class Config>
 class TileWalk {
-  static_assert(SPAN_KEYS == SPAN || (SPANS == 1 && SPAN % SPAN_KEYS == 0));
+  static constexpr bool MASKED = Config::MASKED, STAND_INS = Config::STAND_INS;
+  static constexpr int SPAN_KEYS = Config::TILE_KEYS < SPAN ? Config::TILE_KEYS : SPAN;
+  static constexpr int SPANS = Config::TILE_KEYS / SPAN_KEYS;
+  static constexpr u64 WHOLE_SPAN = ~u64(0) >> (SPAN - SPAN_KEYS);
 
  public:
-  DEVICE TileWalk(const AttentionParams& p, const Row& row)
-      : blocks_(p.lut ? p.lut + i64(map_row(p, row)) * p.geometry.nk : nullptr,
-                uniform(row_length(p, row)), uniform(row.visible_blocks(p.geometry))),
-        diagonal_(uniform(row.diagonal(p.geometry))) {
+  DEVICE TileWalk(const AttentionParams& p, const Row& row, int part)
+      : sight_(Sight::of<MASKED>(p.geometry, row)), blocks_(blocks_of_part(p, row, part)) {
     const Geometry& g = p.geometry;
+    sight_.diagonal = uniform(sight_.diagonal);
     next_key_ = next_block_start(g);
-    if (STAND_INS && uniform(row_length(p, row) < row.visible_blocks(g))) {
-      next_mean_ = first_mean(g);
-      end_of_means_ = next_mean_ + uniform(row.first_diagonal_block(g));
+    pass_hidden_spans(g);
+    const bool skips = row_length(p, row, sight_) < sight_.end_block - sight_.first_block;
+    if (STAND_INS && uniform(skips && part == p.split.parts - 1)) {
+      const int end = lesser(sight_.first_diagonal_block(g), sight_.end_block);
+      next_mean_ = first_mean(g) + uniform(sight_.first_block & -Config::TILE_KEYS);
+      end_of_means_ = first_mean(g) + uniform(end);
     }
   }
 
-  DEVICE Tile<SPANS> next(const Geometry& g) {
-    Tile<SPANS> tile = {flags_, diagonal_};
+  DEVICE TileOf<Config> next(const Geometry& g) {
+    TileOf<Config> tile = {};
+    tile.flags = flags_;
+    tile.diagonal = sight_.diagonal;
     flags_ = 0;
     if (has_means() && next_key_ == g.sk) {
-      UNROLL for (int span = 0; span < SPANS; ++span, next_mean_ += SPAN_KEYS)
+      UNROLL for (int span = 0; span < SPANS; ++span, next_mean_ += SPAN_KEYS) {
         tile.first_key[span] = next_mean_;
+        if constexpr (MASKED) tile.kept[span] = WHOLE_SPAN;
+      }
       tile.flags |= has_means() ? OF_MEANS : OF_MEANS | LAST_OF_ROW;
       return tile;
     }
     UNROLL for (int span = 0; span < SPANS; ++span) {
       tile.first_key[span] = next_key_;
-      next_key_ += SPAN_KEYS;
-      if (next_key_ > lesser(g.sk, diagonal_ + 1)) tile.flags |= NEEDS_MASK;
-      if (next_key_ >= g.sk || (next_key_ & (g.blkk - 1)) == 0) next_key_ = next_block_start(g);
+      if (next_key_ + SPAN_KEYS > lesser(g.sk, sight_.diagonal + 1)) tile.flags |= NEEDS_MASK;
+      if constexpr (MASKED) {
+        const u64 kept = tile.kept[span] = sight_.kept.from(next_key_) & WHOLE_SPAN;
+        tile.lowest = sight_.lowest;
+        if (kept != WHOLE_SPAN) tile.flags |= kept ? NEEDS_MASK | HAS_HOLES : NEEDS_MASK;
+        if (next_key_ < sight_.lowest + sight_.queries - 1) tile.flags |= NEEDS_MASK;
+      }
+      step(g);
+      pass_hidden_spans(g);
     }
     if (next_key_ == g.sk && !has_means()) tile.flags |= LAST_OF_ROW;
     return tile;
   }
 
  private:
+  DEVICE LutWalk blocks_of_part(const AttentionParams& p, const Row& row, u32 part) const {
+    const u32 length = row_length(p, row, sight_), parts = p.split.parts;
+    const u32 start = p.lut ? 0 : sight_.first_block;
+    const int* const lut = p.lut ? p.lut + i64(map_row(p, row)) * p.geometry.nk : nullptr;
+    const u32 first = parts > 1 ? length * part / parts : 0;
+    const u32 end = parts > 1 ? length * (part + 1) / parts : length;
+    return {lut, int(uniform(start + first)), int(uniform(end - first)),
+            int(uniform(sight_.end_block))};
+  }
+
   DEVICE bool has_means() const { return STAND_INS && next_mean_ < end_of_means_; }
 
   DEVICE int next_block_start(const Geometry& g) {
@@ -79,13 +112,24 @@ class TileWalk {
     return block == LutWalk::END ? g.sk : block * g.blkk;
   }
 
+  DEVICE void step(const Geometry& g) {
+    next_key_ += SPAN_KEYS;
+    if (next_key_ >= g.sk || (next_key_ & (g.blkk - 1)) == 0) next_key_ = next_block_start(g);
+  }
+
+  DEVICE void pass_hidden_spans(const Geometry& g) {
+    while (MASKED && uniform(next_key_ < g.sk && !(sight_.seen.from(next_key_) & WHOLE_SPAN)))
+      step(g);
+  }
+
+  Sight sight_;
   LutWalk blocks_;
-  int diagonal_, next_key_, flags_ = FIRST_OF_ROW, next_mean_ = 0, end_of_means_ = 0;
+  int next_key_, flags_ = FIRST_OF_ROW, next_mean_ = 0, end_of_means_ = 0;
 };
 
 // Hides the keys that lie past the end of K, or after a query's diagonal.
 template <class Layout, int N, int SPANS>
-DEVICE void mask(float (&scores)[N], const Tile<SPANS>& tile, int sk) {
+DEVICE void mask(float (&scores)[N], const Tile<SPANS, false>& tile, int sk) {
   UNROLL for (int i = 0; i < N; ++i) {
     const int last_key = lesser(sk - 1, tile.diagonal + Layout::query(Layout::row_of(i)));
     // Only the constant part of the key stays on the left, so each test is one instruction.
@@ -95,9 +139,21 @@ DEVICE void mask(float (&scores)[N], const Tile<SPANS>& tile, int sk) {
   }
 }
 
+// Hides the keys that are not kept, or lie outside a query's window.
+template <class Layout, int N, int SPANS>
+DEVICE void mask(float (&scores)[N], const Tile<SPANS, true>& tile, int) {
+  UNROLL for (int i = 0; i < N; ++i) {
+    const int column = Layout::column_of(i), span = column / SPAN;
+    const int shift = Layout::query(Layout::row_of(i)) - tile.first_key[span];
+    const u64 seen = tile.kept[span] & bits_between(tile.lowest + shift, tile.diagonal + shift + 1);
+    const u32 half = seen >> Layout::first_column() >> column % SPAN / 32 * 32;
+    if (!(half & 1u << column % 32)) scores[i] = minus_infinity();
+  }
+}
+
 // Those of a tile OF_MEANS.
-template <int SPANS>
-DEVICE const u16* log_weights_of(const AttentionParams& p, int row, const Tile<SPANS>& tile) {
+template <class Tile>
+DEVICE const u16* log_weights_of(const AttentionParams& p, int row, const Tile& tile) {
   const int first_block = tile.first_key[0] - first_mean(p.geometry);
   return p.stand_ins.log_weights + i64(row) * p.stand_ins.pitch + first_block;
 }
@@ -112,15 +168,6 @@ DEVICE void add_log_weights(float (&scores)[N], const u16* log_weights, float sc
     const float log_weight = unpack<Element::F16>(pairs[column / 2])[column % 2];
     scores[i] = fused_multiply_add(log_weight, to_score, scores[i]);
   }
-}
-
-// Where in the caller's order a query of a row belongs. It must be less than sq.
-template <bool STAND_INS>
-DEVICE int output_token(const AttentionParams& p, const Row& row, int query) {
-  const Geometry& g = p.geometry;
-  const int* const order = p.stand_ins.q_order;
-  if (!STAND_INS || !order) return query;
-  return token_at(order + i64(row.batch * g.q_heads + row.head) * g.sq, query, g.sq);
 }
 
 }  // namespace sparge

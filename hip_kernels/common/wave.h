@@ -35,6 +35,18 @@ DEVICE T reduce(T x) {
   return x;
 }
 
+template <class Op, int THREADS, class T>
+DEVICE T reduce_over_group(T x) {
+  constexpr int WAVES = THREADS / WAVE;
+  SHARED T of_wave[WAVES];
+  x = reduce<Op>(x);
+  if (lane_index() == 0) of_wave[thread_index() / WAVE] = x;
+  group_barrier();
+  x = reduce<Op, WAVES>(of_wave[lane_index() % WAVES]);
+  group_barrier();
+  return x;
+}
+
 // The sum over all lanes, for terms below 2**52: in halves that 64 lanes cannot overflow.
 DEVICE u64 wave_sum(u64 x) {
   constexpr int HALF = 26;

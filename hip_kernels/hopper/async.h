@@ -54,15 +54,23 @@ DEVICE void load_box(u32 to, const TensorMap& from, int batch, int head, int tok
 }
 
 // Copies a multiple of 16 bytes, and makes the barrier expect them. An arrival must follow.
-DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& done) {
+DEVICE void load_bytes(u32 to, const void* from, int bytes, Barrier& done) {
   asm volatile(
       "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;\n"
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-      ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)) : "memory");
+      ::"r"(to), "l"(from), "r"(bytes), "r"(shared_address(&done)) : "memory");
 }
 
 DEVICE void wait_at_named_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Whether the condition holds for any of the threads.
+DEVICE bool vote_at_named_barrier(int id, int threads, bool condition) {
+  u32 any;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p;\n"
+               "selp.u32 %0, 1, 0, p;}" : "=r"(any) : "r"(id), "r"(threads), "r"(u32(condition)));
+  return any;
 }
 
 DEVICE void arrive_at_named_barrier(int id, int threads) {

@@ -43,26 +43,31 @@ struct Cursor {
 
 template <class Config>
 struct alignas(1024) Pipeline {
-  static constexpr int SPANS = Config::TILE_KEYS / SPAN, QUERIES = Config::WARPGROUPS * MMA_ROWS;
+  static constexpr bool QUANTISED = is_byte(Config::QK_ELEMENT);
+  static constexpr int KEYS = Config::TILE_KEYS, SPANS = KEYS / SPAN, BYTES = QUANTISED ? 1 : 2;
+  static constexpr int QUERIES = Config::WARPGROUPS * MMA_ROWS;
   static constexpr int SLOT_DIM = Config::QK_DIM > Config::V_DIM ? Config::QK_DIM : Config::V_DIM;
 
-  u16 q_data[QUERIES * Config::QK_DIM];
-  u16 slot_data[Config::SLOTS][Config::TILE_KEYS * SLOT_DIM];
-  u16 log_weights[Config::SLOTS][Config::STAND_INS ? Config::TILE_KEYS : CHUNK];  // For OF_MEANS
-  Tile<SPANS> tiles[Config::SLOTS];
+  template <int ROWS>
+  using Matrix = Either<QUANTISED, CellMatrix<Config::QK_DIM>, SharedMatrix<ROWS>>;
+
+  u8 q_data[QUERIES * Config::QK_DIM * BYTES];
+  u8 slot_data[Config::SLOTS][KEYS * SLOT_DIM * BYTES];
+  u16 log_weights[Config::SLOTS][Config::STAND_INS ? KEYS : CHUNK];  // For OF_MEANS
+  float key_scales[Config::SLOTS][QUANTISED ? SPANS * SCALES_IN_SPAN : 4];
+  TileOf<Config> tiles[Config::SLOTS];
   Handover slots[Config::SLOTS], q;
-  int q_row;  // The row that q_data belongs to
+  Barrier to_scrub;  // For a V that the producer must see first
+  Work q_work;       // What q_data belongs to
 
-  DEVICE SharedMatrix<QUERIES> q_matrix() const { return {shared_address(q_data)}; }
-
-  DEVICE SharedMatrix<Config::TILE_KEYS> matrix(int slot) const {
-    return {shared_address(slot_data[slot])};
-  }
+  DEVICE Matrix<QUERIES> q_matrix() const { return {shared_address(q_data)}; }
+  DEVICE Matrix<KEYS> matrix(int slot) const { return {shared_address(slot_data[slot])}; }
 
   DEVICE void init() {
     constexpr int CONSUMER_WARPS = Config::WARPGROUPS * WARPGROUP / WAVE;
     UNROLL for (Handover& slot : slots) slot.init(CONSUMER_WARPS);
     q.init(CONSUMER_WARPS);
+    to_scrub.init(1);
     fence_for_async_reads();
   }
 };

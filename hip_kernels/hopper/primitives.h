@@ -11,6 +11,7 @@ namespace sparge {
 
 constexpr int WAVE = 32;
 enum { SHARED_KIB = 228 };  // Of one SM
+constexpr bool FP8_IS_FNUZ = false;
 using LaneMask = u32;
 constexpr LaneMask ALL_LANES = 0xffffffffu;
 
@@ -34,6 +35,22 @@ DEVICE int atomic_add(int* x, int n) { return atomicAdd(x, n); }
 DEVICE int dot_bytes(u32 a, u32 b, int sum) {
   asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
   return sum;
+}
+
+// Bytes 0 to 3 are those of `low`, and 4 to 7 those of `high`.
+template <int A, int B, int C, int D>
+DEVICE u32 pick_bytes(u32 low, u32 high) {
+  return __byte_perm(low, high, A | B << 4 | C << 8 | D << 12);
+}
+
+// Rounds to this GPU's e4m3. The numbers must lie within its range.
+DEVICE u32 pack_fp8(float a, float b, float c, float d) {
+  u32 bytes;
+  asm("{.reg .b16 low, high;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
+      "mov.b32 %0, {low, high};}" : "=r"(bytes) : "f"(a), "f"(b), "f"(c), "f"(d));
+  return bytes;
 }
 
 // For memory that nothing writes while the kernel runs, so that like loads may be merged.

@@ -33,7 +33,7 @@ struct alignas(1024) StagedTile {
   Chunk chunks[ROWS * DIM / CHUNK];
 
   DEVICE Chunk& at(int row, int chunk) {
-    return chunks[SharedMatrix<ROWS>{0}.swizzled_address(row, chunk * CHUNK) / sizeof(Chunk)];
+    return chunks[SharedMatrix<ROWS>{0}.address_of(row, chunk * CHUNK) / sizeof(Chunk)];
   }
 
   DEVICE static void end_writing() { fence_for_async_reads(); }

@@ -1,16 +1,17 @@
-// Warpgroup matrix multiplication: 64 x 16 times 16 x N, asynchronous, summed in float32.
+// Warpgroup matrix multiplication: 64 rows of 32 bytes times N such rows, asynchronous.
 #pragma once
+#include "common/cells.h"
 #include "common/wave.h"
 
 namespace sparge {
 
 constexpr int WARPGROUP = 128;  // Threads
-constexpr int MMA_ROWS = 64, MMA_DEPTH = 16;
+constexpr int MMA_ROWS = 64, MMA_DEPTH = 16;  // The depth, like any column here, in 16-bit words
 
 // How a warpgroup holds an accumulator, in the terms of common/softmax.h. A warp has 16 rows. Of
 // every 8 columns, each of four neighbouring lanes has two, in a row and in the one 8 below it.
 struct AccumulatorLayout {
-  static constexpr int ROWS = 2, LANES_IN_ROW = 4;
+  static constexpr int ROWS = 2, LANES_IN_ROW = 4, NEIGHBOURS = 2;
   DEVICE static constexpr int row_of(int i) { return i / 2 % 2; }
   DEVICE static constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
   DEVICE static int first_column() { return thread_index() % LANES_IN_ROW * 2; }
@@ -20,6 +21,11 @@ struct AccumulatorLayout {
   template <class Op>
   DEVICE static float across_row(float x) { return reduce<Op, LANES_IN_ROW>(x); }
 };
+
+// The key whose weight is this byte of an 8-bit operand, if lanes pack what they hold.
+DEVICE constexpr u32 key_in_operand(u32 byte) {
+  return (byte & ~14) | (byte & 2) << 2 | (byte & 12) >> 1;
+}
 
 // A thread's share of a 64 x 16 left operand: eight accumulator registers, packed in their order.
 struct RegisterOperand {
@@ -69,7 +75,7 @@ struct SharedMatrix {
     return column / PANEL_COLUMNS * PANEL_BYTES + row * ROW_BYTES + column % PANEL_COLUMNS * 2;
   }
 
-  DEVICE u32 swizzled_address(int row, int column) const {
+  DEVICE u32 address_of(int row, int column) const {
     return address + (offset(row, column) ^ (row % 8 * 16));
   }
 
@@ -82,6 +88,23 @@ struct SharedMatrix {
   }
 };
 
+// An 8-bit matrix in shared memory, as common/cells.h lays it out.
+template <int ROW_BYTES>
+struct CellMatrix {
+  u32 address;
+
+  DEVICE u32 address_of(int row, int column) const {
+    return address + cell_index<ROW_BYTES>(row, column / CHUNK) * CELL_BYTES;
+  }
+
+  // With no swizzle, the steps are those between cells, and between groups of 8 rows.
+  DEVICE u64 descriptor(int row, int column) const {
+    constexpr u64 GROUP_STEP = u64(cell_index<ROW_BYTES>(ROWS_TOGETHER, 0)) << 32;
+    constexpr u32 CELL_STEP = cell_index<ROW_BYTES>(0, 1) << 16;
+    return GROUP_STEP | (address / 16 + CELL_STEP + cell_index<ROW_BYTES>(row, column / CHUNK));
+  }
+};
+
 DEVICE void begin_multiplies() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_multiplies() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -91,19 +114,24 @@ DEVICE void pin(float (&x)[N]) {
   UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i])::"memory");
 }
 
+template <int N>
+DEVICE void pin(int (&x)[N]) {
+  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(x[i])::"memory");
+}
+
 // Waits for `result`, the oldest commit, while STILL_RUNNING later ones go on.
-template <int STILL_RUNNING, int N>
-DEVICE void await_multiplies(float (&result)[N]) {
+template <int STILL_RUNNING, class T, int N>
+DEVICE void await_multiplies(T (&result)[N]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
   pin(result);
 }
 
 // Inline PTX must spell out every register. The inputs follow the N / 2 accumulator registers.
-#define SPARGE_D8(i) \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
-      "+f"(d[i + 6]), "+f"(d[i + 7])
-#define SPARGE_D_64 SPARGE_D8(0), SPARGE_D8(8), SPARGE_D8(16), SPARGE_D8(24)
-#define SPARGE_D_128 SPARGE_D_64, SPARGE_D8(32), SPARGE_D8(40), SPARGE_D8(48), SPARGE_D8(56)
+#define SPARGE_D8(C, i) \
+  C(d[i]), C(d[i + 1]), C(d[i + 2]), C(d[i + 3]), C(d[i + 4]), C(d[i + 5]), C(d[i + 6]), C(d[i + 7])
+#define SPARGE_D_64(C) SPARGE_D8(C, 0), SPARGE_D8(C, 8), SPARGE_D8(C, 16), SPARGE_D8(C, 24)
+#define SPARGE_D_128(C) \
+  SPARGE_D_64(C), SPARGE_D8(C, 32), SPARGE_D8(C, 40), SPARGE_D8(C, 48), SPARGE_D8(C, 56)
 #define SPARGE_NAMES_64 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -111,34 +139,49 @@ DEVICE void await_multiplies(float (&result)[N]) {
   SPARGE_NAMES_64 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define SPARGE_WGMMA_OF(TYPE, N, INPUT_NAMES, ...)                                  \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {" \
-               SPARGE_NAMES_##N "}, " INPUT_NAMES ";"                               \
-               : SPARGE_D_##N                                                       \
+#define SPARGE_WGMMA_OF(TYPES, C, N, INPUT_NAMES, ...)                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" SPARGE_NAMES_##N "}, " \
+               INPUT_NAMES ";"                                                           \
+               : SPARGE_D_##N(C)                                                         \
                : __VA_ARGS__, "l"(b), "n"(int(ACCUMULATE)), "n"(int(B_ROWS_ARE_DEPTH)))
-#define SPARGE_WGMMA(...)                                                      \
-  if constexpr (ELEMENT == Element::BF16) SPARGE_WGMMA_OF("bf16", __VA_ARGS__); \
-  else SPARGE_WGMMA_OF("f16", __VA_ARGS__)
+// Only floats take signs, and only 16-bit ones can be transposed.
+#define SPARGE_WGMMA(N, NAMES, TRANSPOSES, ...)                                             \
+  if constexpr (ELEMENT == Element::BF16)                                                   \
+    SPARGE_WGMMA_OF("k16.f32.bf16.bf16", "+f", N, NAMES ", 1, 1, " TRANSPOSES, __VA_ARGS__); \
+  else if constexpr (ELEMENT == Element::F16)                                               \
+    SPARGE_WGMMA_OF("k16.f32.f16.f16", "+f", N, NAMES ", 1, 1, " TRANSPOSES, __VA_ARGS__);   \
+  else if constexpr (ELEMENT == Element::INT8)                                              \
+    SPARGE_WGMMA_OF("k32.s32.s8.s8", "+r", N, NAMES, __VA_ARGS__);                          \
+  else if constexpr (ELEMENT == Element::E4M3)                                              \
+    SPARGE_WGMMA_OF("k32.f32.e4m3.e4m3", "+f", N, NAMES ", 1, 1", __VA_ARGS__);             \
+  else if constexpr (A_ELEMENT == Element::E4M3)                                            \
+    SPARGE_WGMMA_OF("k32.f32.e4m3.e5m2", "+f", N, NAMES ", 1, 1", __VA_ARGS__);             \
+  else                                                                                      \
+    SPARGE_WGMMA_OF("k32.f32.e5m2.e5m2", "+f", N, NAMES ", 1, 1", __VA_ARGS__)
 #define SPARGE_A "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3])
 
-// d = a b, or d += a b. The descriptor b is stored N x 16 like K, or 16 x N like V.
-template <Element ELEMENT, int N, bool ACCUMULATE, bool B_ROWS_ARE_DEPTH>
+// d = a b, or d += a b. The descriptor b is stored N x 16 like K, or 16 x N like a 16-bit V.
+// a's element matters only where b's is E5M2.
+template <Element ELEMENT, int N, bool ACCUMULATE, bool B_ROWS_ARE_DEPTH,
+          Element A_ELEMENT = ELEMENT>
 struct Mma {
   static_assert(N == 64 || N == 128);
 
-  DEVICE static void run(float* d, const RegisterOperand& a, u64 b) {
+  template <class T>
+  DEVICE static void run(T* d, const RegisterOperand& a, u64 b) {
     if constexpr (N == 64) {
-      SPARGE_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", SPARGE_A);
+      SPARGE_WGMMA(64, "{%32, %33, %34, %35}, %36, %37", "%38", SPARGE_A);
     } else {
-      SPARGE_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", SPARGE_A);
+      SPARGE_WGMMA(128, "{%64, %65, %66, %67}, %68, %69", "%70", SPARGE_A);
     }
   }
 
-  DEVICE static void run(float* d, u64 a, u64 b) {
+  template <class T>
+  DEVICE static void run(T* d, u64 a, u64 b) {
     if constexpr (N == 64) {
-      SPARGE_WGMMA(64, "%32, %33, %34, 1, 1, 0, %35", "l"(a));
+      SPARGE_WGMMA(64, "%32, %33, %34", "0, %35", "l"(a));
     } else {
-      SPARGE_WGMMA(128, "%64, %65, %66, 1, 1, 0, %67", "l"(a));
+      SPARGE_WGMMA(128, "%64, %65, %66", "0, %67", "l"(a));
     }
   }
 };

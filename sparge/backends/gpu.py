@@ -1,24 +1,24 @@
 """The GPU back ends: find the plan, give it memory, launch it."""
 
-import math
 from collections.abc import Sequence
 
 from sparge.arrays import Array, Place, native_backend
+from sparge.backends.sending import send, send_options
 from sparge.backends.session import Buffer, Session, open_session
-from sparge.options import Series
 from sparge.order import TokenOrder
 from sparge.plans import support
-from sparge.plans.attention import plan_attention
+from sparge.plans.attention import plan_attention, with_heads_as_queries
 from sparge.plans.blockmap import BlockMapPlan, plan_blockmap
 from sparge.plans.budget import plan_budget
-from sparge.plans.fields import DeviceSeries
 from sparge.plans.order import plan_order
+from sparge.plans.quantise import NO_POOLING, plan_widening
 from sparge.problem import Blocks, MapArrays, Problem
+from sparge.request import Options
 from sparge.selectors import BudgetRequest, BudgetResults, MeanSim
 
 
 def blockmap(
-    problem: Problem, operands: Sequence[Array], rule: MeanSim, q_offset: Series
+    problem: Problem, operands: Sequence[Array], rule: MeanSim, options: Options
 ) -> MapArrays:
     with open_session(problem.backend, problem.place) as session:
         plan = _plan_rule(session, problem, rule)
@@ -26,7 +26,7 @@ def blockmap(
         plan.launch(
             session.stream,
             session.operands(problem, operands),
-            _send(session, q_offset, problem.batch),
+            send_options(session, problem, options),
             _send_thresholds(session, rule, problem.q_heads),
             [buffer.data_ptr() for buffer in buffers],
             session.scratch(plan.workspace_bytes),
@@ -47,16 +47,16 @@ def attention(
     problem: Problem,
     operands: Sequence[Array],
     blocks: Blocks | MeanSim | None,
-    q_offset: Series,
+    options: Options,
     want_lse: bool,
     want_blocks: bool,
 ) -> tuple[Array, Array | None, Blocks | None]:
     with open_session(problem.backend, problem.place) as session:
-        plan = plan_attention(session.device, problem, *_map_layout(problem, blocks))
-        out = session.empty(plan.out_shape, problem.dtype)
-        lse = session.empty(plan.lse_shape, "float32") if want_lse else None
-        addresses = session.operands(problem, operands)
-        offset = _send(session, q_offset, problem.batch)
+        planned = with_heads_as_queries(problem) if blocks is None else problem
+        plan = plan_attention(session.device, planned, *_map_layout(problem, blocks))
+        out, lse, results = _result_buffers(session, problem, want_lse)
+        stream, addresses = session.stream, session.operands(problem, operands)
+        sent = send_options(session, problem, options, results)
 
         if isinstance(blocks, MeanSim):
             # An allocation costs as much as a launch, so one serves both plans and the map.
@@ -67,17 +67,20 @@ def attention(
             buffers = _map_buffers(session, selection) if want_blocks else ()
             outputs = [x.data_ptr() for x in buffers] or [behind + x for x in selection.map_offsets]
             thresholds = _send_thresholds(session, blocks, problem.q_heads)
-            selection.launch(session.stream, addresses, offset, thresholds, outputs, behind)
+            fused = plan.quantises and not blocks.smooth_k
+            pooled = selection.pooled(behind) if fused else NO_POOLING
+            ready = plan.quantise(stream, addresses, sent, workspace, pooled)
+            selection.launch(stream, addresses, sent, thresholds, outputs, behind, fused)
             _, lut, counts = outputs
             sizes = blocks.blkq, blocks.blkk
             blocks = Blocks(*_deliver_map(session, buffers), *sizes) if want_blocks else None
         else:
             workspace = session.scratch(plan.workspace_bytes) if plan.workspace_bytes else 0
+            ready = plan.quantise(stream, addresses, sent, workspace)
             lut = session.packed(blocks.lut) if blocks else 0
             counts = session.packed(blocks.valid_block_num) if blocks else 0
 
-        results = out.data_ptr(), 0 if lse is None else lse.data_ptr()
-        plan.launch(session.stream, addresses, offset, (lut, counts), results, workspace)
+        plan.launch(stream, ready, sent, (lut, counts), results, workspace)
         return session.deliver(out), None if lse is None else session.deliver(lse), blocks
 
 
@@ -85,56 +88,63 @@ def budget_attention(
     problem: Problem,
     operands: Sequence[Array],
     request: BudgetRequest,
-    q_offset: Series,
+    options: Options,
     want_lse: bool,
     want_blocks: bool,
 ) -> BudgetResults:
     with open_session(problem.backend, problem.place) as session:
-        plan = plan_budget(session.device, problem, request.aim, request.dense_ranges)
-        out = session.empty(problem.out_shape, problem.dtype)
-        lse = session.empty(problem.order_shapes[0], "float32") if want_lse else None
+        widening = plan_widening(session.device, problem) if problem.is_fp8 else None
+        wide = widening.problem if widening else problem
+        plan = plan_budget(session.device, wide, request.aim, request.dense_ranges)
+        out, lse, results = _result_buffers(session, problem, want_lse)
         block_map = session.empty(plan.map_shape, "uint8")
-        addresses = session.operands(problem, operands)
+        stream, addresses = session.stream, session.operands(problem, operands)
+        sent = send_options(session, problem, options, results)
+        if widening:
+            copies = session.scratch(widening.workspace_bytes)
+            addresses = widening.launch(stream, addresses, sent, copies)
 
         order, found = request.order, []
-        if request.finds_order(problem.is_causal):
-            ordering = plan_order(session.device, problem, request.dense_ranges)
+        if request.finds_order(problem.keeps_order):
+            ordering = plan_order(session.device, wide, request.dense_ranges)
             found = [session.empty(shape, "int32") for shape in problem.order_shapes]
             orders = [x.data_ptr() for x in found]
             # Ordering is done before the other plan starts, so they share their memory.
             workspace = session.scratch(max(plan.workspace_bytes, ordering.workspace_bytes))
-            ordering.launch(session.stream, addresses, orders, workspace)
+            ordering.launch(stream, addresses, sent, orders, workspace)
         else:
             orders = [session.packed(order.q), session.packed(order.k)] if order else [0, 0]
             workspace = session.scratch(plan.workspace_bytes)
 
         given_map = 0 if request.block_map is None else session.packed(request.block_map)
-        plan.launch(
-            session.stream,
-            addresses,
-            _send(session, q_offset, problem.batch),
-            orders,
-            request.goal,
-            (given_map, block_map.data_ptr()),
-            (out.data_ptr(), 0 if lse is None else lse.data_ptr()),
-            workspace,
-        )
-        results = session.deliver(out), None if lse is None else session.deliver(lse)
+        maps = given_map, block_map.data_ptr()
+        plan.launch(stream, addresses, sent, orders, request.goal, maps, results, workspace)
+        delivered = session.deliver(out), None if lse is None else session.deliver(lse)
         if not want_blocks:
-            return *results, None, None
+            return *delivered, None, None
         order = TokenOrder(*map(session.deliver, found)) if found else order
-        return *results, session.deliver(block_map), order
+        return *delivered, session.deliver(block_map), order
+
+
+def _result_buffers(
+    session: Session, problem: Problem, want_lse: bool
+) -> tuple[Buffer, Buffer | None, tuple[int, int]]:
+    """The output, the LSE and their addresses."""
+    out = session.empty(problem.out_shape, problem.out_dtype)
+    lse = session.empty(problem.lse_shape, "float32") if want_lse else None
+    return out, lse, (out.data_ptr(), 0 if lse is None else lse.data_ptr())
 
 
 def _map_layout(
     problem: Problem, blocks: Blocks | MeanSim | None
 ) -> tuple[int, int, int, int, bool]:
     """The map's batch, heads, blkq and blkk, and whether its rows are known to be even."""
+    alike = not (problem.keeps_order or problem.ragged or problem.skips)
     if blocks is None:
-        return 1, 1, 128, 128, not problem.is_causal
+        return 1, 1, 128, 128, alike
     if isinstance(blocks, MeanSim):
         plain_topk = type(blocks.topk) is float and blocks.topk > 0 and blocks.simthreshd1 is None
-        even = plain_topk and not problem.is_causal and not blocks.dense_ranges
+        even = plain_topk and alike and not blocks.dense_ranges
         return problem.batch, problem.q_heads, blocks.blkq, blocks.blkk, even
     batch, heads, _ = blocks.valid_block_num.shape
     return batch, heads, blocks.blkq, blocks.blkk, False
@@ -160,23 +170,7 @@ def _deliver_map(session: Session, buffers: Sequence[Buffer]) -> MapArrays:
 
 def _send_thresholds(session: Session, rule: MeanSim, heads: int) -> Sequence[float]:
     return (
-        _send(session, rule.simthreshd1, heads)
-        + _send(session, rule.cdfthreshd, heads)
-        + _send(session, rule.topk, heads)
+        send(session, rule.simthreshd1, heads)
+        + send(session, rule.cdfthreshd, heads)
+        + send(session, rule.topk, heads)
     )
-
-
-def _send(session: Session, series: Series, count: int) -> DeviceSeries:
-    """A series for `count` heads or sequences, as the kernels read it. NaN stands for None."""
-    if series is None:
-        return 0, math.nan
-    if isinstance(series, (float, int)):
-        return 0, series
-    if not isinstance(series, tuple):
-        return session.packed(series.detach().double().expand(count)), 0
-    if len(series) == 1:
-        return _send(session, series[0], count)
-    address = session.scratch(8 * count)
-    values = [math.nan if value is None else value for value in series]
-    support.store_values(session.device, session.stream, values, address)
-    return address, 0

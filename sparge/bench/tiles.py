@@ -18,6 +18,7 @@ from sparge.bench.measure import dense_flops
 from sparge.bench.timing import Call
 from sparge.plans.attention import AttentionPlan
 from sparge.plans.cdna import CdnaConfig, CdnaLoop, fitting_configs
+from sparge.plans.fields import NOTHING_SENT
 from sparge.problem import describe
 
 DTYPE = "bfloat16"
@@ -26,7 +27,7 @@ VARIED = ("waves_per_simd", "tile_keys", "reads_ahead", "raise_priority", "rows_
 
 def candidates(dim: int, blkq: int) -> list[CdnaConfig]:
     """The default first. What does not change the tiles varies on the default alone."""
-    default, *others = fitting_configs(dim, dim, blkq, scale=1)
+    default, *others = fitting_configs(dim, dim, blkq)
     runs = [replace(default, rows_in_run=rows) for rows in (1, 8, 128)]
     return [default, *others, replace(default, raise_priority=False), *runs]
 
@@ -50,9 +51,11 @@ def sweep(
             plan = AttentionPlan(
                 session.device, problem, *map_layout, partial(CdnaLoop, config=config)
             )
-            out = session.empty(plan.out_shape, DTYPE)
+            out = session.empty(problem.out_shape, DTYPE)
             results = out.data_ptr(), 0
-            calls[config] = partial(plan.launch, session.stream, operands, (0, 0), lut, results, 0)
+            workspace = session.scratch(plan.workspace_bytes) if plan.workspace_bytes else 0
+            arguments = session.stream, operands, NOTHING_SENT, lut, results, workspace
+            calls[config] = partial(plan.launch, *arguments)
             calls[config]()
             error = relative_l1(to_numpy(session.deliver(out)), expected)
             agrees[config] = error <= TOLERANCE[DTYPE]

@@ -1,21 +1,32 @@
-"""The plan for attention: the row queue, then an architecture's main loop."""
+"""The plan for attention: the row queue, an architecture's main loop, and joining split rows."""
 
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from host_ref.geometry import count_blocks
 from sparge.plans.cdna import UNITS_IN_CHIPLET, CdnaLoop
-from sparge.plans.fields import DeviceSeries, Workspace, series_fields, set_geometry, set_strides
+from sparge.plans.fields import (
+    MASK_FIELDS,
+    Sent,
+    Workspace,
+    series_fields,
+    set_geometry,
+    set_output,
+    stand_in_pitch,
+)
 from sparge.plans.hopper import HopperLoop
+from sparge.plans.quantise import NO_POOLING, QUANTISED, QuantisePlan
 from sparge.plans.support import SUPPORT
-from sparge.problem import Problem, packed_strides
+from sparge.problem import MAX_HIP_TOKEN_STRIDE, Problem, Strides
 from sparge.runtime.device import Device
 from sparge.runtime.params import field_writer
 
-MainLoop = Callable[[Device, Problem, int, int], HopperLoop | CdnaLoop]
+MainLoop = Callable[[Device, Problem, int], HopperLoop | CdnaLoop]
 MAIN_LOOPS: dict[str, MainLoop] = {"sm_90a": HopperLoop} | dict.fromkeys(UNITS_IN_CHIPLET, CdnaLoop)
-SCHEDULE_THREADS = 512  # As in schedule.h
+SCHEDULE_THREADS, COMBINE_THREADS = 512, 256  # As in schedule.h and combine.h
+FEWEST_KEYS_IN_PART, MOST_PARTS = 1024, 256
 # What a head's K and V can count on in Hopper, whose two halves of L2 hold copies. CDNA has less,
 # but below this a window of rows would mix several heads.
 L2_BYTES = 24 * 2**20
@@ -30,9 +41,29 @@ def require_main_loop(device: Device) -> MainLoop:
     return MAIN_LOOPS[device.target]
 
 
-def stand_in_pitch(nk: int) -> int:
-    """The weights of a row's stand-ins fill whole tiles of any main loop."""
-    return count_blocks(nk, 128) * 128
+@lru_cache(maxsize=256)
+def with_heads_as_queries(problem: Problem) -> Problem:
+    """For dense attention of one query: the heads that share K and V become the queries of one
+    row, where nothing tells them apart. The results lie in memory as they would have."""
+    group, (q, *others) = problem.q_heads // problem.kv_heads, problem.strides
+    apart = problem.keeps_order or problem.packed or problem.hook or problem.skips or problem.is_fp8
+    if problem.sq > 1 or group == 1 or apart or q.head > MAX_HIP_TOKEN_STRIDE:
+        return problem
+    strides = Strides(q.batch, q.head * group, q.head), *others
+    return replace(problem, q_heads=problem.kv_heads, sq=group, layout="BHSD", strides=strides)
+
+
+def count_parts(problem: Problem, rows: int, workers: int) -> int:
+    """Into how many parts to cut each row, so that few rows still keep all workers busy."""
+    if rows > workers // 2 and rows > problem.batch * problem.q_heads:
+        return 1  # With many queries, the partial results would cost more than they gain.
+
+    def time(parts: int) -> float:
+        rounds = count_blocks(rows * parts, workers) + problem.ragged  # Uneven rows end unevenly.
+        return rounds * (problem.sk / parts + FEWEST_KEYS_IN_PART / 2)
+
+    best = min(range(1, max(min(problem.sk // FEWEST_KEYS_IN_PART, MOST_PARTS), 1) + 1), key=time)
+    return best if time(best) < 0.9 * time(1) and rows < 8 * workers else 1
 
 
 class AttentionPlan:
@@ -55,52 +86,104 @@ class AttentionPlan:
     ) -> None:
         batch, heads, nq, nk = problem.map_shape(blkq, blkk)
         rows = batch * heads * nq
-        self.out_shape, self.lse_shape = problem.out_shape, (batch, heads, problem.sq)
+        self._loop = (loop or require_main_loop(device))(device, problem, blkq)
+        self.parts = parts = count_parts(problem, rows, self._loop.workers)
 
-        self._loop = (loop or require_main_loop(device))(device, problem, blkq, rows)
         p = self._loop.params
         set_geometry(p.geometry, problem, blkq, blkk)
-        set_strides(p.out, packed_strides(self.out_shape, problem.layout))
+        set_output(p, problem)
+        p.lse_head_stride = problem.lse_shape[2]
+        p.lse_batch_stride = 0 if problem.packed else heads * problem.sq
         p.map_head_stride = nq if map_heads > 1 else 0
         p.map_batch_stride = map_heads * nq if map_batch > 1 else 0
-        p.scale, p.v_dim = problem.scale, problem.v_dim
+        p.scale, p.softcap = problem.scale, problem.softcap
+        p.split.parts, p.split.queries = parts, min(blkq, problem.sq)
         p.stand_ins.pitch = stand_in_pitch(nk)
+        p.queue.workers = min(rows * parts, self._loop.workers)
         p.queue.sorts_windows = 2 * problem.sk * (problem.dim + problem.v_dim) > L2_BYTES
+        for table, shape in zip(p.tables, problem.table_shapes, strict=False):
+            table.sizes[: len(shape)] = shape
+
+        space = Workspace()
+        sizes: dict[str, int] = {}
+        self._quantiser = None
+        if problem.is_fp8 or problem.precision:
+            self._quantiser = QuantisePlan(device, problem, blkq, blkk)
+            p.quantised.spans = self._quantiser.spans
+            space.reserve(self._quantiser.workspace_bytes)
+        self._queued = not even and rows * parts > p.queue.workers
+        if self._queued:
+            sizes |= {"queue.next_ticket": 4, "queue.order": 4 * rows}
+        if parts > 1:
+            partials = rows * parts * p.split.queries
+            sizes |= {"split.out": 4 * partials * problem.v_dim, "split.lse": 4 * partials}
+        self._offsets = [space.reserve(size) for size in sizes.values()]
+        self.workspace_bytes = space.size
+
         self._lock = threading.Lock()  # Held from writing the parameters until they are launched.
         self._write = field_writer(
             p,
-            *series_fields("geometry.q_offset"),
-            *("lut", "valid_block_num", "out.data", "lse", "queue.next_ticket", "queue.order"),
+            *MASK_FIELDS,
+            *(series_fields("pvthreshd") if problem.skips else ()),
+            *(f"tables.{i}.data" for i in range(len(problem.table_shapes))),
+            *("lut", "valid_block_num", "out.data", "lse"),
             *("stand_ins.log_weights", "stand_ins.q_order"),
+            *(f"quantised.{name}" for name in QUANTISED if self._quantiser),
+            *sizes,
         )
-
         # Bound even where it is not launched, so that no later length causes a compile.
         groups = 1 + p.queue.sorts_windows * count_blocks(rows, SCHEDULE_THREADS)
         self._schedule = device.bind(SUPPORT, "schedule_rows", p, groups, SCHEDULE_THREADS)
-        self._queued = not even and rows > p.queue.workers
-        space = Workspace()
-        if self._queued:
-            space.reserve(4)
-            self._order_offset = space.reserve(4 * rows)
-        self.workspace_bytes = space.size
+        self._attend = self._loop.bind(rows * parts)
+        if parts > 1:
+            program, queries = self._loop.program, rows * p.split.queries
+            self._combine = device.bind(program, "combine_parts", p, queries, COMBINE_THREADS)
+
+    @property
+    def quantises(self) -> bool:
+        return self._quantiser is not None
+
+    def quantise(
+        self,
+        stream: int,
+        operands: Sequence[int],
+        sent: Sent,
+        workspace: int,
+        pooled: Sequence[int] = NO_POOLING,
+    ) -> Sequence[int]:
+        """The operands for `launch`. If it `quantises`, it can pool Q and K in the same pass."""
+        if self._quantiser is None:
+            return operands
+        return self._quantiser.launch(stream, operands, sent, workspace, pooled)
 
     def launch(
         self,
         stream: int,
         operands: Sequence[int],
-        q_offset: DeviceSeries,
+        sent: Sent,
         lut_and_counts: tuple[int, int],
         out_and_lse: tuple[int, int],
         workspace: int,
         log_weights_and_q_order: tuple[int, int] = (0, 0),
     ) -> None:
         """A null LUT keeps every block, and a null LSE is not written."""
-        queue = (workspace, workspace + self._order_offset) if self._queued else (0, 0)
         with self._lock:
-            self._write(*q_offset, *lut_and_counts, *out_and_lse, *queue, *log_weights_and_q_order)
+            self._write(
+                *sent.masks,
+                *sent.extras,
+                *lut_and_counts,
+                *out_and_lse,
+                *log_weights_and_q_order,
+                *(operands if self._quantiser else ()),
+                *map(workspace.__add__, self._offsets),
+            )
+            if self._quantiser is None:
+                self._loop.point_at(operands)
             if self._queued:
                 self._schedule(stream)
-            self._loop.launch(stream, operands)
+            self._attend(stream)
+            if self.parts > 1:
+                self._combine(stream)
 
 
 plan_attention = lru_cache(maxsize=256)(AttentionPlan)

@@ -7,13 +7,14 @@ from functools import lru_cache
 from host_ref.geometry import count_blocks
 from sparge.options import DenseRanges
 from sparge.plans.fields import (
-    DeviceSeries,
+    MASK_FIELDS,
+    Sent,
     Workspace,
     padded_dim,
     series_fields,
     set_geometry,
     set_ranges,
-    set_strides,
+    set_source,
 )
 from sparge.problem import Problem
 from sparge.runtime.device import Device
@@ -64,18 +65,20 @@ class BlockMapPlan:
 
         p = new_params("BlockMapParams")
         set_geometry(p.geometry, problem, blkq, blkk)
-        set_strides(p.q, problem.strides[0])
-        set_strides(p.k, problem.strides[1])
+        set_source(p.q, problem, 0)
+        set_source(p.k, problem, 1)
         set_ranges(p.dense[0], dense_ranges, problem.sq)
         set_ranges(p.dense[1], dense_ranges, problem.sk)
         p.scale, p.dim, p.attention_sink = problem.scale, problem.dim, attention_sink
+        p.softcap = problem.softcap
         stride = WAVES_IN_CACHE_STRIDE * device.wave
         p.cached_blocks = min(count_blocks(nk, stride) * stride, MAX_CACHED_BLOCKS)
         self._lock = threading.Lock()  # Held from writing the parameters until they are launched.
         self._write = field_writer(
             p,
             *("q.data", "k.data"),
-            *series_fields("geometry.q_offset", "simthreshd1", "cdfthreshd", "topk"),
+            *MASK_FIELDS,
+            *series_fields("scale_q", "scale_k", "simthreshd1", "cdfthreshd", "topk"),
             *("block_map", "lut", "valid_block_num"),
             *floats,
         )
@@ -94,20 +97,27 @@ class BlockMapPlan:
         program = blockmap_program(problem.dtype, problem.dim)
         self._launches = [device.bind(program, kernel, p, *grid) for kernel, *grid in steps]
 
+    def pooled(self, workspace: int) -> list[int]:
+        """Where the pooled rows and similarities of Q and of K go."""
+        return [workspace + offset for offset in self._offsets[:4]]
+
     def launch(
         self,
         stream: int,
         operands: Sequence[int],
-        q_offset: DeviceSeries,
+        sent: Sent,
         thresholds: Sequence[float],
         outputs: Sequence[int],
         workspace: int,
+        is_pooled: bool = False,
     ) -> None:
         """`thresholds` is three `DeviceSeries`, joined. `outputs` is the map, LUT and counts."""
         scratch = [workspace + offset for offset in self._offsets]
         with self._lock:
-            self._write(*operands[:2], *q_offset, *thresholds, *outputs, *scratch)
-            for launch in self._launches:
+            self._write(
+                *operands[:2], *sent.masks, *sent.scales[:4], *thresholds, *outputs, *scratch
+            )
+            for launch in self._launches[-2:] if is_pooled else self._launches:
                 launch(stream)
 
 

@@ -10,16 +10,18 @@ from host_ref.budget.blocks import BLKK, BLKQ
 from host_ref.budget.estimate import RUNGS, SAMPLES
 from host_ref.geometry import count_blocks
 from sparge.options import DenseRanges
-from sparge.plans.attention import AttentionPlan, stand_in_pitch
+from sparge.plans.attention import AttentionPlan
 from sparge.plans.blockmap import POOL_THREADS
 from sparge.plans.fields import (
-    DeviceSeries,
+    MASK_FIELDS,
+    Sent,
     Workspace,
+    keys_are_ordered,
     padded_dim,
-    series_fields,
     set_geometry,
     set_ranges,
     set_strides,
+    stand_in_pitch,
 )
 from sparge.plans.order import PRODUCT_WAVES
 from sparge.problem import Problem, Strides, packed_strides
@@ -39,7 +41,7 @@ def budget_program(dtype: str, dim: int, v_dim: int) -> Program:
 
 
 class BudgetPlan:
-    """Tokens are copied into a given order. Under a causal mask, K and V are copied as they are."""
+    """Tokens are copied into a given order. If they keep theirs, K and V are copied as they are."""
 
     def __init__(
         self, device: Device, problem: Problem, aim: Aim, dense_ranges: DenseRanges
@@ -52,14 +54,14 @@ class BudgetPlan:
                 f"head, but the limit is {MAX_BLOCKS_IN_HEAD:,}. Split the queries."
             )
         p = new_params("BudgetParams")
-        set_geometry(p.geometry, problem, BLKQ, BLKK)
         set_ranges(p.dense[0], dense_ranges, problem.sq)
         set_ranges(p.dense[1], dense_ranges, problem.sk)
-        p.scale, p.pitch = problem.scale, pitch
+        p.scale, p.softcap, p.pitch = problem.scale, problem.softcap, pitch
 
         space = Workspace()
         offsets, strides = _lay_out_tokens(p, problem, space)
         arranged = replace(problem, strides=strides, stand_ins=True)
+        set_geometry(p.geometry, arranged, BLKQ, BLKK)
         self._attention = AttentionPlan(device, arranged, batch, heads, BLKQ, BLKK, False)
         sizes = {
             "sides.0.log_spread": 4 * rows,
@@ -70,6 +72,8 @@ class BudgetPlan:
             "lut": 4 * rows * nk,
             "valid_block_num": 4 * rows,
         }
+        if keys_are_ordered(arranged):
+            sizes["ordered_key_bits"] = 8 * batch * problem.kv_heads * nk
         if aim == "rel_l1":
             samples = batch * heads * SAMPLES
             sizes |= {
@@ -80,7 +84,7 @@ class BudgetPlan:
                 "head_errors": 4 * batch * heads * RUNGS,
             }
         self._offsets = offsets | {name: space.reserve(size) for name, size in sizes.items()}
-        self._queue_offset = space.reserve(self._attention.workspace_bytes)
+        self._attention_offset = space.reserve(self._attention.workspace_bytes)
         self.workspace_bytes = space.size
 
         steps = _steps(p, device, problem, aim)
@@ -88,8 +92,8 @@ class BudgetPlan:
         self._write = field_writer(
             p,
             *(f"sides.{i}.{name}" for name in ("source.data", "order") for i in range(3)),
-            *series_fields("geometry.q_offset"),
-            *("queries.data", "goal", "given_map", "block_map"),
+            *MASK_FIELDS,
+            *("source_key_bits", "queries.data", "goal", "given_map", "block_map"),
             *self._offsets,
         )
         program = budget_program(problem.dtype, problem.dim, problem.v_dim)
@@ -99,7 +103,7 @@ class BudgetPlan:
         self,
         stream: int,
         operands: Sequence[int],
-        q_offset: DeviceSeries,
+        sent: Sent,
         order: Sequence[int],
         goal: float,
         given_map_and_map: tuple[int, int],
@@ -113,19 +117,21 @@ class BudgetPlan:
             at["sides.1.copy.data"],
             at["sides.2.copy.data"],
         )
+        *others, key_bits = sent.masks
+        sent = sent._replace(masks=(*others, at.get("ordered_key_bits", key_bits)))
+        inputs = *operands, *order, order[1], *sent.masks, key_bits
         with self._lock:
-            self._write(
-                *operands, *order, order[1], *q_offset, q, goal, *given_map_and_map, *at.values()
-            )
+            self._write(*inputs, q, goal, *given_map_and_map, *at.values())
             for launch in self._launches:
                 launch(stream)
+        workspace += self._attention_offset
         self._attention.launch(
             stream,
-            (q, k, v),
-            q_offset,
+            self._attention.quantise(stream, (q, k, v), sent, workspace),
+            sent,
             (at["lut"], at["valid_block_num"]),
             out_and_lse,
-            workspace + self._queue_offset,
+            workspace,
             (at["log_weights"], order[0]),
         )
 
@@ -136,7 +142,7 @@ def _lay_out_tokens(
     """Where the copies and their means lie, and the strides with which attention reads q, k, v."""
     batch, q_heads, nq, nk = problem.map_shape(BLKQ, BLKK)
     shapes = (
-        (q_heads, nq, 0 if problem.is_causal else nq * BLKQ, problem.dim),
+        (q_heads, nq, 0 if problem.keeps_order else nq * BLKQ, problem.dim),
         (problem.kv_heads, nk, nk * BLKK, problem.dim),
         (problem.kv_heads, nk, nk * BLKK, problem.v_dim),
     )

@@ -1,12 +1,13 @@
 """The CDNA main loop: its tile sizes, and its launch."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 
-from sparge.plans.fields import SMALLEST_SCALE, padded_dim, set_strides
+from sparge.plans.features import PLAIN, Features
+from sparge.plans.fields import padded_dim, set_strides
 from sparge.problem import MAX_HIP_TOKEN_STRIDE, Problem
-from sparge.runtime.device import Device
+from sparge.runtime.device import Device, Launch
 from sparge.runtime.params import field_writer, new_params
 from sparge.runtime.source import Program
 
@@ -15,7 +16,7 @@ UNITS_IN_CHIPLET = {"gfx90a": 128, "gfx942": 38, "gfx950": 32}
 WAVE, SIMDS = 64, 4
 LDS_BYTES = 64 * 1024  # Of a compute unit. gfx950 has more, which goes unused.
 REGISTERS = 512  # For a lane of all the waves on a SIMD, handed out in eights
-SPARE_REGISTERS = 40  # Addresses, weights and the like
+SPARE_REGISTERS, SPARE_FOR_VARIANT = 40, 12  # Addresses, weights and the like
 
 
 @dataclass(frozen=True)
@@ -24,14 +25,13 @@ class CdnaConfig:
 
     qk_dim: int
     v_dim: int
-    scale_is_positive: bool
     waves: int  # In a workgroup, with 32 queries each
     waves_per_simd: int
     tile_keys: int
     reads_ahead: int  # Operands on their way from LDS
     raise_priority: bool = True  # Whether a wave with MFMAs to issue goes first on its SIMD
     rows_in_run: int = 32  # Neighbouring rows that go to one chiplet
-    stand_ins: bool = False
+    features: Features = PLAIN
 
     @property
     def groups_per_unit(self) -> int:
@@ -39,61 +39,62 @@ class CdnaConfig:
 
     @property
     def lds_bytes(self) -> int:
-        return 2 * self.tile_keys * (self.qk_dim + self.v_dim)
+        return self.features.element_bytes * self.tile_keys * (self.qk_dim + self.v_dim)
 
     def fits(self) -> bool:
-        threads = self.waves * WAVE
+        features, threads = self.features, self.waves * WAVE
+        size = features.element_bytes
         staged = self.lds_bytes // 4 // threads  # With an address for every four
-        held = self.qk_dim // 4 + self.v_dim // 2 + self.tile_keys // 2 + 4 * self.reads_ahead
-        steps = [self.tile_keys * dim // (32 * 16) for dim in (self.qk_dim, self.v_dim)]
+        held = (
+            size * self.qk_dim // 8 + self.v_dim // 2 + self.tile_keys // 2 + 4 * self.reads_ahead
+        )
+        held += SPARE_FOR_VARIANT * sum((size == 1, features.hook is not None, features.skips))
+        steps = [size * self.tile_keys * dim // (32 * 32) for dim in (self.qk_dim, self.v_dim)]
         return (
             held + staged + staged // 4 + SPARE_REGISTERS
             <= REGISTERS // self.waves_per_simd // 8 * 8
             and self.groups_per_unit * self.lds_bytes <= LDS_BYTES
             and self.tile_keys * self.v_dim % (16 * threads) == 0  # A thread loads V in 2 x 8.
+            and (size == 2 or self.tile_keys == 64)
             and all(n > self.reads_ahead and n % self.reads_ahead == 0 for n in steps)
         )
 
     def program(self, dtype: str) -> Program:
-        return Program("cdna/attention.hip", dtype, tuple(asdict(self).items()))
+        return self.features.program("cdna/attention.hip", dtype, self)
 
 
-def fitting_configs(dim: int, v_dim: int, blkq: int, scale: float) -> list[CdnaConfig]:
+def fitting_configs(
+    dim: int, v_dim: int, blkq: int, features: Features = PLAIN
+) -> list[CdnaConfig]:
     """Every tile shape that fits, the most promising first.
 
     A second wave on a SIMD matters most, since it hides the softmax. Next come long tiles, which
     have fewer barriers for their work.
     """
-    fixed = padded_dim(dim), padded_dim(v_dim), scale > SMALLEST_SCALE, blkq // 32
-    configs = [CdnaConfig(*fixed, *free) for free in product((3, 2, 1), (64, 32), (4, 2))]
+    fixed = padded_dim(dim), padded_dim(v_dim), blkq // 32
+    free = product((3, 2, 1), (64, 32), (4, 2))
+    configs = [CdnaConfig(*fixed, *each, features=features) for each in free]
     fitting = filter(CdnaConfig.fits, configs)
     return sorted(fitting, key=lambda c: (c.waves_per_simd == 1, -c.tile_keys))
 
 
-def choose_config(
-    dim: int, v_dim: int, blkq: int, scale: float, stand_ins: bool = False
-) -> CdnaConfig:
-    return replace(fitting_configs(dim, v_dim, blkq, scale)[0], stand_ins=stand_ins)
+def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -> CdnaConfig:
+    return fitting_configs(dim, v_dim, blkq, features)[0]
 
 
 class CdnaLoop:
     """`params` is the `AttentionParams` that the caller fills in."""
 
     def __init__(
-        self,
-        device: Device,
-        problem: Problem,
-        blkq: int,
-        rows: int,
-        config: CdnaConfig | None = None,
+        self, device: Device, problem: Problem, blkq: int, config: CdnaConfig | None = None
     ) -> None:
-        config = config or choose_config(
-            problem.dim, problem.v_dim, blkq, problem.scale, problem.stand_ins
-        )
-        whole = new_params("CdnaAttentionParams")
-        self.params = whole.common
-        self.params.queue.workers = min(rows, device.compute_units * config.groups_per_unit)
-        operands = whole.operands
+        config = config or choose_config(problem.dim, problem.v_dim, blkq, Features.of(problem))
+        self._device, self._threads = device, config.waves * WAVE
+        self._whole = new_params("CdnaAttentionParams")
+        self.params = self._whole.common
+        self.program = config.program(problem.out_dtype)
+        self.workers = device.compute_units * config.groups_per_unit
+        operands = self._whole.operands
         operands.dim = problem.dim
         operands.chiplets = -(-device.compute_units // UNITS_IN_CHIPLET[device.target])
         for name, strides in zip("qkv", problem.strides, strict=True):
@@ -104,9 +105,9 @@ class CdnaLoop:
                 )
             set_strides(getattr(operands, name), strides)
         self._write = field_writer(operands, "q.data", "k.data", "v.data")
-        program = config.program(problem.dtype)
-        self._launch = device.bind(program, "attention", whole, rows, config.waves * WAVE)
 
-    def launch(self, stream: int, operands: Sequence[int]) -> None:
+    def bind(self, tickets: int) -> Launch:
+        return self._device.bind(self.program, "attention", self._whole, tickets, self._threads)
+
+    def point_at(self, operands: Sequence[int]) -> None:
         self._write(*operands)
-        self._launch(stream)

@@ -7,6 +7,16 @@ from pathlib import Path
 import hip_kernels
 
 ROOT = Path(hip_kernels.__file__).parent
+ELEMENTS = {
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "int8": "INT8",
+    "float8_e4m3": "E4M3",
+    "float8_e4m3fn": "E4M3",
+    "float8_e5m2": "E5M2",
+    "float8_e4m3fnuz": "E4M3_FNUZ",
+    "float8_e5m2fnuz": "E5M2_FNUZ",
+}
 
 
 @cache
@@ -21,20 +31,23 @@ class Program:
     """One unit of compilation: an entry file, and the constants of its `Config` type."""
 
     file: str
-    element: str | None = None  # "float16" or "bfloat16"
-    constants: tuple[tuple[str, int], ...] = ()
+    element: str | None = None  # A dtype
+    constants: tuple[tuple[str, int | str], ...] = ()  # Numbers, or more dtypes
     exact: bool = False  # Forbid FMA contraction.
     preamble: str = ""  # Generated source that comes before the entry file
 
     def text(self) -> str:
-        fields = [f"int {name.upper()} = {value:d}" for name, value in self.constants]
-        if self.element:
-            name = {"float16": "F16", "bfloat16": "BF16"}[self.element]
-            fields.append(f"auto ELEMENT = sparge::Element::{name}")
+        fields = [
+            f"auto {name.upper()} = sparge::Element::{ELEMENTS[value]}"
+            if isinstance(value, str)
+            else f"int {name.upper()} = {value:d}"
+            for name, value in (*self.constants, ("element", self.element))
+            if value is not None
+        ]
         body = "".join(f"  static constexpr {field};\n" for field in fields)
         config = f"struct Config {{\n{body}}};\n"
         return f'#include "common/platform.h"\n{config}{self.preamble}#include "{self.file}"\n'
 
     def __str__(self) -> str:
-        constants = [f"{name}={value:d}" for name, value in self.constants]
+        constants = [f"{name}={value}" for name, value in self.constants if value is not False]
         return " ".join(filter(None, [self.file, self.element, *constants]))

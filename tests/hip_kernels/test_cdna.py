@@ -36,7 +36,7 @@ def test_each_compiler_and_block_size(gfx942, compiler, dim, blkq, blkk):
 @pytest.mark.parametrize(
     "config",
     [x for dim in (64, 128) for blkq in (64, 128) for x in tiles.candidates(dim, blkq)[1:-3]],
-    ids=lambda c: "-".join(str(int(x)) for x in vars(c).values()),
+    ids=lambda c: "-".join(str(int(x)) for x in vars(c).values() if isinstance(x, int)),
 )
 def test_the_other_tile_configurations(gfx942, monkeypatch, config):
     monkeypatch.setattr(cdna, "choose_config", lambda *_: config)
@@ -48,7 +48,7 @@ def test_the_other_tile_configurations(gfx942, monkeypatch, config):
 
 @pytest.mark.parametrize(("units", "rows"), [(304, 5), (304, 59), (228, 42), (76, 19)])
 def test_chiplets_share_out_every_row_once(gfx942, hip_runtime, monkeypatch, units, rows):
-    config = replace(cdna.choose_config(64, 64, 64, 1), rows_in_run=3)
+    config = replace(cdna.choose_config(64, 64, 64), rows_in_run=3)
     monkeypatch.setattr(cdna, "choose_config", lambda *_: config)
     hip_runtime.compute_units = units
     q, k, v = make_qkv(gfx942, 1, heads=rows)
@@ -58,7 +58,7 @@ def test_chiplets_share_out_every_row_once(gfx942, hip_runtime, monkeypatch, uni
 
 def test_a_chiplet_takes_runs_of_neighbouring_rows(gfx942, hip_runtime, monkeypatch):
     """Row h keeps h + 1 blocks, so the length of a workgroup's trace tells which row it took."""
-    config = replace(cdna.choose_config(64, 64, 64, 1), rows_in_run=3)
+    config = replace(cdna.choose_config(64, 64, 64), rows_in_run=3)
     monkeypatch.setattr(cdna, "choose_config", lambda *_: config)
     hip_runtime.compute_units, hip_runtime.tracing = 76, True
     mask = torch.ones(12, 12, dtype=torch.bool).tril()[:, None]
@@ -108,7 +108,7 @@ def test_a_long_queue_holds_every_row_once(hip_runtime, compiler, sorts_windows)
 
 
 def test_the_sweep_of_tiles_takes_gpu_tensors_and_notices_a_wrong_result(gfx942, monkeypatch):
-    right = cdna.choose_config(64, 64, 64, 1)
+    right = cdna.choose_config(64, 64, 64)
     wrong = replace(right, waves=1, waves_per_simd=1)  # Leaves half of the queries out.
     monkeypatch.setattr(tiles, "candidates", lambda *_: [right, wrong])
     machine = Machine("hip", "gfx942 interpreter", torch.device("cpu"))

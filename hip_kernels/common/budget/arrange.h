@@ -1,8 +1,8 @@
 // Copies Q, K and V into their new order, and takes each block's mean on the way.
 #pragma once
 #include "common/budget/products.h"
-#include "common/pool.h"
 #include "common/ranges.h"
+#include "common/rows.h"
 
 namespace sparge {
 
@@ -26,35 +26,45 @@ DEVICE void arrange_block(const BudgetParams& p) {
   constexpr int ROWS_AT_ONCE = ROWS_IN_FLIGHT * PARTIAL_SUMS;
   constexpr float LEAST_SPREAD = 0x1p-16f;  // Of the mean square. Less is lost in rounding.
   using Share = RowShare<DIM>;
+  using Packed = PackedShare<Config::ELEMENT, DIM>;
   SHARED Vector<float, DIM> row_sums[PARTIAL_SUMS];
   SHARED float square_sums[PARTIAL_SUMS];
   SHARED int dense_rows[PARTIAL_SUMS];
+  SHARED u64 kept_rows[PARTIAL_SUMS];
 
   const Geometry& g = p.geometry;
-  const int q_blocks = count_rows(g), k_blocks = g.batch * g.kv_heads * g.nk;
-  const int which = (group_index() >= q_blocks) + (group_index() >= q_blocks + k_blocks);
+  const BlockOfSide at = BlockOfSide::of_group(g);
+  const int which = at.side;
+  const u32 index = at.index;
   const Arrangement& x = p.sides[which];
-  const u32 index = group_index() - (which ? q_blocks + (which - 1) * k_blocks : 0);
   const u32 blocks = which ? g.nk : g.nq, batch_head = index / blocks, block = index % blocks;
   const u32 heads = which ? g.kv_heads : g.q_heads;
   const u32 batch = batch_head / heads, head = batch_head % heads;
-  const int block_rows = which ? g.blkk : g.blkq, tokens = which ? g.sk : g.sq;
+  const Sequence sequence = sequence_of(g, batch);
+  const int block_rows = which ? g.blkk : g.blkq, tokens = which ? g.sk : sequence.sq;
   const int first = block * block_rows, end = lesser(first + block_rows, tokens);
-  const int slot = thread_index() / ROW_LANES;
-  const int* const order = x.order ? x.order + i64(batch_head) * tokens : nullptr;
+  const int slot = row_slot(), start_token = which ? sequence.k_start : sequence.q_start;
+  const int* const order = x.order ? x.order + i64(batch_head) * (which ? g.sk : g.sq) : nullptr;
+  const u64* const bits = p.source_key_bits ? p.source_key_bits + i64(batch) * g.nk : nullptr;
+  const KeptTokens kept =
+      which ? KeptTokens{bits, sequence.first_key, sequence.end_key} : KeptTokens{nullptr, 0, tokens};
+  const u16* const source = token_address(x.source, batch, head, 0, start_token);
 
   Share sum = {};
   float squares = 0;
   int dense = 0;
+  u64 own_kept = 0;
   UNROLL_BY(1) for (int start = first; start < first + block_rows; start += ROWS_AT_ONCE) {
     const auto position = [&](int i) { return start + i * PARTIAL_SUMS + slot; };
     int token[ROWS_IN_FLIGHT];
-    PackedShare<Config> packed[ROWS_IN_FLIGHT];
+    bool is_kept[ROWS_IN_FLIGHT];
+    Packed packed[ROWS_IN_FLIGHT];
     UNROLL for (int i = 0; i < ROWS_IN_FLIGHT; ++i)
-      token[i] = token_at(order, lesser(position(i), end - 1), tokens);
+      token[i] = token_at(order, greater(lesser(position(i), end - 1), 0), tokens);
     UNROLL for (int i = 0; i < ROWS_IN_FLIGHT; ++i)
-      packed[i] = PackedShare<Config>::load(token_address(x.source, batch, head, token[i]),
-                                            position(i) < end ? x.dim : 0);
+      is_kept[i] = position(i) < end && kept.has(token[i]);
+    UNROLL for (int i = 0; i < ROWS_IN_FLIGHT; ++i)
+      packed[i] = Packed::load(source + token[i] * x.source.token_stride, is_kept[i] ? x.dim : 0);
     UNROLL for (int i = 0; i < ROWS_IN_FLIGHT; ++i) {
       if (x.copy.data) packed[i].store(token_address(x.copy, batch, head, position(i)), x.dim);
       const Share row = packed[i].to_float();
@@ -62,7 +72,8 @@ DEVICE void arrange_block(const BudgetParams& p) {
       UNROLL for (int c = 0; c < Share::CHUNKS; ++c)
         UNROLL for (float value : row.chunks[c].items)
           squares = fused_multiply_add(value, value, squares);
-      dense |= is_dense(p.dense[which > 0], token[i]);
+      dense |= is_kept[i] && is_dense(p.dense[which > 0], token[i]);
+      own_kept |= u64(is_kept[i]) << u32(position(i)) % SPAN;
     }
   }
   sum.store(row_sums[slot].items);
@@ -70,15 +81,19 @@ DEVICE void arrange_block(const BudgetParams& p) {
   if (thread_index() % ROW_LANES == 0) {
     square_sums[slot] = squares;
     dense_rows[slot] = dense;
+    kept_rows[slot] = own_kept;
   }
   group_barrier();
   if (thread_index() >= WAVE) return;
 
-  const float share = 1.f / (end - first);
+  // The slots' bits do not overlap.
+  const u64 kept_bits = reduce<Sum, PARTIAL_SUMS>(kept_rows[lane_index() % PARTIAL_SUMS]);
+  if (which == 1 && p.ordered_key_bits && thread_index() == 0) p.ordered_key_bits[index] = kept_bits;
+  const float share = 1.f / greater(which ? count_bits(kept_bits) : end - first, 1);
   Share total = {}, mean = {};
   UNROLL for (int s = 0; s < PARTIAL_SUMS; ++s) total.add(Share::load(row_sums[s].items));
   mean.add(total, share);
-  PackedShare<Config> packed;
+  Packed packed;
   UNROLL for (int c = 0; c < Share::CHUNKS; ++c)
     packed.chunks[c] = pack_means<Config::ELEMENT>(mean.chunks[c]);
   if (slot == 0) packed.store(token_address(x.means, batch, head, block), x.dim);

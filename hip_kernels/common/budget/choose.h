@@ -59,15 +59,15 @@ DEVICE void write_row(const BudgetParams& p, int index) {
   constexpr u16 HALF_MINUS_INFINITY = 0xfc00;
   const Geometry& g = p.geometry;
   const Row row = Row::at(g, index);
-  const int visible = row.visible_blocks(g), diagonal = row.first_diagonal_block(g);
+  const Sight sight = Sight::of(g, row);
   const i64 start = i64(index) * g.nk, padded_start = i64(index) * p.pitch;
   const int count = write_lut_row(p.lut + start, g.nk, [&](int first) {
     const int block = first + lane_index(), real = lesser(block, g.nk - 1);
     const u16 log_weight = p.scores[start + real].log_weight_bits();
     const bool chosen = p.given_map ? p.given_map[start + real] : p.levels[padded_start + real];
-    const bool kept = block < visible && (chosen || block >= diagonal);
+    const bool visible = sight.sees(g, block), kept = visible && (chosen || sight.cuts(g, block));
     if (block < g.nk) p.block_map[start + block] = kept;
-    const bool stands_in = block < visible && !kept;
+    const bool stands_in = visible && !kept;
     if (block < p.pitch)
       p.log_weights[padded_start + block] = stands_in ? log_weight : HALF_MINUS_INFINITY;
     return kept;

@@ -35,9 +35,9 @@ DEVICE void measure_sample(const BudgetParams& p, int index) {
   const Geometry& g = p.geometry;
   const int batch_head = u32(index) / SAMPLES, sample = u32(index) % SAMPLES;
   const Row head = Row::at(g, batch_head * g.nq);
-  const int query = sampled_query(g, head.head, sample);
+  const int query = sampled_query(g, head, sample);
   const Row row = {head.batch, head.head, int(u32(query) / g.blkq)};
-  const int visible = head.diagonal(g) + query < 0 ? 0 : row.visible_blocks(g);
+  const Sight sight = Sight::of(g, row);
   const i64 row_index = batch_head * g.nq + row.q_block;
   const BlockScore* const pooled = p.scores + row_index * g.nk;
   const u16* const levels = p.levels + row_index * p.pitch;
@@ -50,19 +50,20 @@ DEVICE void measure_sample(const BudgetParams& p, int index) {
   float lowest_level[OWN_RUNGS];
   UNROLL for (int r = 0; r < OWN_RUNGS; ++r)
     lowest_level[r] = p.rungs[i64(batch_head) * RUNGS + first_rung + r].lowest_level;
-  const float total = log_total(scores, visible);
+  const float total = log_total(g, scores, sight);
+  const int end = total == minus_infinity() ? 0 : sight.end_block;  // A query with no key
 
   float exact[CHUNK] = {};
   Gain gained[OWN_RUNGS] = {};
-  for (int first = 0; first < visible; first += WAVE) {
-    const bool exists = first + lane_index() < visible;
-    const int block = exists ? first + lane_index() : first;
+  for (int first = sight.first_block; first < end; first += WAVE) {
+    const int block = lesser(first + lane_index(), end - 1);
+    const bool exists = sight.sees(g, first + lane_index());
     const SampleScore score = scores[block];
-    const Chunk own_values = values[block];
+    const Chunk own_values = exists ? values[block] : Chunk{};
     const Chunk own_means = load_chunk(means + i64(block) * p.sides[2].dim, 0, CHUNK);
     const float log_weight = score.mean_logit + pooled[block].log_weight() - total;
     const float mass = exists ? fast_exp2(score.log_mass - total) : 0;
-    const float weight = fast_exp2(lesser(log_weight, MOST_LOG_WEIGHT));
+    const float weight = exists ? fast_exp2(lesser(log_weight, MOST_LOG_WEIGHT)) : 0;
     const int level = levels[block];
     Gain gain = {{}, weight - mass, float(exists ? level : FORCED)};
     UNROLL for (int i = 0; i < CHUNK; ++i) {

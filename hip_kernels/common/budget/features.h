@@ -2,8 +2,6 @@
 // Mirrors host_ref/budget/order.py.
 #pragma once
 #include "common/budget/products.h"
-#include "common/geometry.h"
-#include "common/ranges.h"
 
 namespace sparge {
 
@@ -50,18 +48,12 @@ struct FeatureScale {
   }
 };
 
-// The order starts with the dense tokens, and then has the others.
-DEVICE int first_position(const OrderSide& side, int token) {
-  const int dense_before = count_dense(side.dense, 0, token);
-  if (is_dense(side.dense, token)) return dense_before;
-  return count_dense(side.dense, 0, side.length) + token - dense_before;
-}
-
 // The workgroups for Q come first, and then those for K.
 template <class Config>
 DEVICE void describe_tokens(const OrderParams& p) {
   constexpr float QUERY_CENTRING = 1, KEY_CENTRING = 0.375f;
-  const int q_groups = p.batch * p.sides[0].heads * ceil_div(p.sides[0].length, DESCRIBED_TOKENS);
+  const Geometry& g = p.geometry;
+  const int q_groups = g.batch * p.sides[0].heads * ceil_div(p.sides[0].length, DESCRIBED_TOKENS);
   const bool is_k = group_index() >= q_groups;
   const OrderSide &side = p.sides[is_k], &other = p.sides[!is_k];
   const u32 index = group_index() - is_k * q_groups;
@@ -70,17 +62,33 @@ DEVICE void describe_tokens(const OrderParams& p) {
   const u32 batch = batch_head / side.heads, head = batch_head % side.heads;
   const u32 group = u32(p.sides[0].heads) / p.sides[1].heads;
   const float centring = is_k ? KEY_CENTRING : QUERY_CENTRING;
-  const auto address_of = [&](int token) { return token_address(side.tokens, batch, head, token); };
+  const int start = index % parts * DESCRIBED_TOKENS;
+  const i64 head_start = i64(batch_head) * side.length;
+  const int* const list = side.list + i64(batch) * side.length;
+  for (int i = start + thread_index(); i < lesser(start + DESCRIBED_TOKENS, side.length);
+       i += PRODUCT_THREADS)
+    side.order[head_start + i] = list[i];
+
+  const Sequence sequence = sequence_of(g, batch);
+  const int end = lesser(start + DESCRIBED_TOKENS, is_k ? sequence.end_key : sequence.sq);
+  if (start >= end || sequence.sq == 0 || sequence.kept_keys == 0) return;
+  const int own_start = is_k ? sequence.k_start : sequence.q_start;
+  const int other_start = is_k ? sequence.q_start : sequence.k_start;
+  const int own_count = is_k ? sequence.kept_keys : sequence.sq;
+  const int other_count = is_k ? sequence.sq : sequence.kept_keys;
+  const auto address_of = [&](int token) {
+    return token_address(side.tokens, batch, head, token, own_start);
+  };
 
   StagedRows<Config::DIM> probes;
   probes.load([&](u32 probe) {
     const int probe_head = is_k ? head * group + probe % group : head / group;
-    const int token = spread_sample<PROBES>(probe, other.length);
-    return token_address(other.tokens, batch, probe_head, token);
+    const int token = other.list[i64(batch) * other.length + spread_sample<PROBES>(probe, other_count)];
+    return token_address(other.tokens, batch, probe_head, token, other_start);
   }, p.dim);
   using Typical = HeldRows<Config, FeatureScale::TOKENS>;
   const Typical typical([&](int own) {
-    return address_of(spread_sample<FeatureScale::TOKENS>(Typical::in_wave(own), side.length));
+    return address_of(list[spread_sample<FeatureScale::TOKENS>(Typical::in_wave(own), own_count)]);
   }, p.dim);
   probes.publish();
   typename Typical::Products typical_logits;
@@ -88,11 +96,6 @@ DEVICE void describe_tokens(const OrderParams& p) {
   const FeatureScale scale(typical_logits);
 
   using Rows = HeldRows<Config>;
-  const int start = index % parts * DESCRIBED_TOKENS;
-  const int end = lesser(start + DESCRIBED_TOKENS, side.length);
-  const i64 head_start = i64(batch_head) * side.length;
-  for (int token = start + thread_index(); token < end; token += PRODUCT_THREADS)
-    side.order[head_start + first_position(side, token)] = token;
   UNROLL_BY(1) for (int first = start; first < end; first += Rows::IN_GROUP) {
     const Rows rows([&](int own) {
       return address_of(lesser(first + Rows::in_group(own), end - 1));

@@ -7,6 +7,7 @@
 //   multiply_strip(sums, x, y)    sums += x y^T over 32 columns, with the strip y in registers
 //   StagedTile<DIM>               64 rows in shared memory, and their products with rows x
 #pragma once
+#include "common/geometry.h"
 #ifdef __AMDGCN__
 #include "cdna/products.h"
 #else

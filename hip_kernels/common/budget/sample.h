@@ -10,9 +10,9 @@ struct alignas(8) SampleScore {
   float log_mass, mean_logit;
 };
 
-DEVICE int sampled_query(const Geometry& g, int head, u32 sample) {
+DEVICE int sampled_query(const Geometry& g, const Row& row, u32 sample) {
   const u32 stretch = sample % GROUP_QUERIES * GROUPS + sample / GROUP_QUERIES;
-  return spread_sample<SAMPLES>(stretch, g.sq, head);
+  return spread_sample<SAMPLES>(stretch, sequence_of(g, row.batch).sq, row.head);
 }
 
 // The one chunk of V's columns in which a sample is measured, from the head's first token.
@@ -55,13 +55,14 @@ DEVICE void compute_samples(const BudgetParams& p) {
   const Geometry& g = p.geometry;
   const Sweep<Config> sweep(p, SAMPLES, p.sampled_blocks);
   const Row& head = sweep.head;
-  const int diagonal = head.diagonal(g);
+  const Sight sight = Sight::of(g, head, g.nq);
+  const int start = sequence_of(g, head.batch).q_start;
   const Arrangement& v = p.sides[2];
   const StagedValues values = {sampled_values(p, v.copy, head, sweep.row(0)), v.dim};
   const i64 head_start = i64(sweep.batch_head) * SAMPLES * g.nk;
   int queries[OWN];
   UNROLL for (int own = 0; own < OWN; ++own)
-    queries[own] = sampled_query(g, head.head, sweep.row(own));
+    queries[own] = sampled_query(g, head, sweep.row(own));
 
   const auto store_means = [&](int block, const typename Sweep<Config>::Results& results) {
     float sums[OWN][IN_STRIP] = {};
@@ -87,9 +88,13 @@ DEVICE void compute_samples(const BudgetParams& p) {
                                     sums[own][i + 1] * result.inverse_mass);
     }
   };
-  sweep.run([&](int own) { return token_address(p.queries, head.batch, head.head, queries[own]); },
-            [&](int own) { return lesser(diagonal + queries[own], g.sk - 1); },
-            g.nk, store_means, values);
+  const auto address_of = [&](int own) {
+    return token_address(p.queries, head.batch, head.head, queries[own], start);
+  };
+  const auto range_of = [&](int own) {
+    return KeyRange{sight.lowest + queries[own], sight.diagonal + queries[own]};
+  };
+  sweep.run(address_of, range_of, sight, store_means, values);
 }
 
 }  // namespace sparge

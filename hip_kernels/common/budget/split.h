@@ -7,7 +7,7 @@ namespace sparge {
 
 // The runs of one side at this depth. There are none once each block stands alone.
 DEVICE u32 count_runs(const OrderParams& p, const OrderSide& side) {
-  return side.free_blocks > 1 << p.depth ? p.batch * side.heads << p.depth : 0;
+  return side.blocks > 1 << p.depth ? p.geometry.batch * side.heads << p.depth : 0;
 }
 
 // One workgroup splits one run. Those for Q come first, and then those for K.
@@ -17,14 +17,17 @@ DEVICE void split_run(const OrderParams& p) {
   const bool is_k = group_index() >= q_runs;
   const OrderSide& side = p.sides[is_k];
   const u32 index = group_index() - is_k * q_runs, run = index & ((1 << p.depth) - 1);
+  const u32 batch_head = index >> p.depth;
+  const int* const counts = side.counts + batch_head / side.heads * 2;
+  const int fixed = ceil_div(counts[0], side.block_rows);  // The blocks that hold dense tokens
+  const int free = ceil_div(counts[1], side.block_rows) - fixed;
   const auto edge = [&](u32 half) {
-    const int block = side.fixed_blocks + (u64(2 * run + half) * side.free_blocks >> (p.depth + 1));
-    return lesser(block * side.block_rows, side.length);
+    const int block = fixed + (u64(2 * run + half) * free >> (p.depth + 1));
+    return lesser(block * side.block_rows, counts[1]);
   };
   const int first = edge(0), wanted = edge(1) - first, count = edge(2) - first;
   if (wanted == 0 || wanted == count) return;
 
-  const u32 batch_head = index >> p.depth;
   const i64 head_start = i64(batch_head) * side.length;
   const Chunk* const features = side.features + head_start * FEATURE_CHUNKS;
   int* const order = side.order + head_start + first;

@@ -7,13 +7,17 @@ namespace sparge {
 
 constexpr int BLKK = STAGED_ROWS;
 
-DEVICE int keys_in_block(const Geometry& g, int block) { return lesser(BLKK, g.sk - block * BLKK); }
-
 // One row against one K block. Logits and logarithms are in base 2.
 struct BlockWeights {
   float weights[OWN_COLUMNS];  // This lane's share. The block's greatest is 1.
   float inverse_mass;          // Of the weights
   float log_mass, mean_logit;
+  float keys;  // Those that are kept, and at least 1
+};
+
+// A row sees the kept keys from `first` to `last`.
+struct KeyRange {
+  int first, last;
 };
 
 // A workgroup's share of a sweep: some of one head's rows, and some of its K blocks.
@@ -34,50 +38,72 @@ class Sweep {
   }
 
   DEVICE int row(int own) const { return first_row_ + Rows::in_group(own); }
-  DEVICE int last_row_of_group() const { return first_row_ + Rows::IN_GROUP - 1; }
+  DEVICE int first_row_of_group() const { return first_row_; }
 
-  // Calls `finish(block, results)` for each of the `visible` blocks. Any `others` load and store
-  // their part of a block together with its keys.
-  template <class AddressOf, class LastKey, class Finish, class... Others>
-  DEVICE void run(AddressOf address_of_own, LastKey last_key_of_own, int visible, Finish finish,
+  // Calls `finish(block, results)` for the blocks in `sight`, and for any holes between them. Any
+  // `others` load and store their part of a block in time for that.
+  template <class AddressOf, class RangeOf, class Finish, class... Others>
+  DEVICE void run(AddressOf address_of_own, RangeOf range_of_own, const Sight& sight, Finish finish,
                   Others... others) const {
-    const int end = lesser(end_block_, visible), dim = p_.sides[1].dim;
-    if (first_block_ >= end) return;
-    const u16* const keys =
-        token_address(p_.sides[1].copy, head.batch, head.kv_head(p_.geometry), 0);
+    const Geometry& g = p_.geometry;
+    const int own_block = first_block_ + lane_index(), dim = p_.sides[1].dim;
+    const LaneMask visible = ballot(own_block < end_block_ && sight.sees(g, own_block));
+    if (!visible) return;
+    const int first = first_block_ + highest_lane(visible & -visible);
+    const int end = first_block_ + highest_lane(visible) + 1;
+    const u16* const keys = token_address(p_.sides[1].copy, head.batch, head.kv_head(g), 0);
     StagedRows<Config::DIM> staged;
-    const auto load = [&](int block) {
-      const u16* const first = keys + i64(block) * BLKK * dim;
-      staged.load([&](int key) { return first + key * dim; }, dim);
-      (others.load(block), ...);
+    const auto load_keys = [&](int block) {
+      const u16* const start = keys + i64(lesser(block, end - 1)) * BLKK * dim;
+      staged.load([&](int key) { return start + key * dim; }, dim);
     };
-    load(first_block_);
+    load_keys(first);
     // A positive factor keeps the order of the products, and a mask's minus infinity.
     const Rows rows(address_of_own, dim, p_.scale < 0);
-    const float to_logit = max_number(magnitude(p_.scale) * LOG2_E, 0x1p-126f);
-    int last_keys[Rows::OWN], seen_by_all = p_.geometry.sk;
+    const float scale = p_.softcap > 0 ? p_.softcap : magnitude(p_.scale);
+    const float to_logit = max_number(scale * LOG2_E, 0x1p-126f);
+    KeyRange of_all = {0, g.sk};
     UNROLL for (int own = 0; own < Rows::OWN; ++own) {
-      last_keys[own] = last_key_of_own(own);
-      seen_by_all = lesser(seen_by_all, last_keys[own] + 1);
+      const KeyRange range = range_of_own(own);
+      of_all = {greater(of_all.first, range.first), lesser(of_all.last, range.last)};
     }
-    seen_by_all = uniform(reduce<Min>(seen_by_all));
+    const KeptTokens seen_by_all = sight.kept.between(uniform(reduce<Max>(of_all.first)),
+                                                      uniform(reduce<Min>(of_all.last)) + 1);
+    staged.publish();
+    load_keys(first + 1);
+    (others.load(first), ...);
 
-    for (int block = first_block_; block < end; ++block) {
-      staged.publish(others...);
-      if (block + 1 < end) load(block + 1);
+    // Publishing waits for all earlier stores, so it comes as long after them as it can.
+    for (int block = first; block < end; ++block) {
       typename Rows::Products products;
       rows.multiply_with_staged(products);
+      staged.publish(others...);
+      load_keys(block + 2);
+      (others.load(lesser(block + 1, end - 1)), ...);
 
-      // Keys past the end are zeros, so they add nothing to the mean.
-      const float to_mean = to_logit * fast_reciprocal(keys_in_block(p_.geometry, block));
-      Results results;
+      // Hidden keys are zeros, so they add nothing to the mean.
+      const u64 kept = sight.kept.from(block * BLKK);
+      const float count = greater(count_bits(kept), 1);
+      float means[Rows::OWN];
       UNROLL for (int own = 0; own < Rows::OWN; ++own)
-        results[own].mean_logit = combine<Sum>(products[own]) * to_mean;
-      if ((block + 1) * BLKK > seen_by_all) {
-        UNROLL for (int own = 0; own < Rows::OWN; ++own)
-          mask(products[own], last_keys[own] - block * BLKK);
+        means[own] = combine<Sum>(products[own]) * fast_reciprocal(count);
+      if (p_.softcap > 0) {
+        cap(means);
+        UNROLL for (auto& of_row : products) cap(of_row);
       }
-      UNROLL for (int own = 0; own < Rows::OWN; ++own) weigh(results[own], products[own], to_logit);
+      if (~seen_by_all.from(block * BLKK)) {
+        UNROLL for (int own = 0; own < Rows::OWN; ++own) {
+          const KeyRange range = range_of_own(own);
+          const int start = block * BLKK;
+          mask(products[own], kept & bits_between(range.first - start, range.last + 1 - start));
+        }
+      }
+      Results results;
+      UNROLL for (int own = 0; own < Rows::OWN; ++own) {
+        results[own].keys = count;
+        results[own].mean_logit = means[own] * to_logit;
+        weigh(results[own], products[own], to_logit);
+      }
       finish(block, results);
     }
   }
@@ -97,15 +123,22 @@ class Sweep {
     return across_quarters<Op>(all);
   }
 
-  // Only the constant part of a column stays on the left, so each test is one instruction.
-  DEVICE static void mask(float (&products)[OWN_COLUMNS], int last_column) {
-    UNROLL for (int i = 0; i < OWN_COLUMNS; ++i)
-      if (column_offset(i) > last_column - own_column(0)) products[i] = minus_infinity();
+  template <int N>
+  DEVICE void cap(float (&products)[N]) const {
+    const float to_cap = magnitude(p_.scale) * fast_reciprocal(p_.softcap);
+    UNROLL for (float& x : products) x = fast_tanh(x * to_cap);
+  }
+
+  DEVICE static void mask(float (&products)[OWN_COLUMNS], u64 seen) {
+    UNROLL for (int i = 0; i < OWN_COLUMNS; ++i) {
+      const u32 half = seen >> own_column(0) >> column_offset(i) / 32 * 32;
+      if (!(half & 1u << column_offset(i) % 32)) products[i] = minus_infinity();
+    }
   }
 
   DEVICE static void weigh(BlockWeights& result, const float (&products)[OWN_COLUMNS],
                            float to_logit) {
-    const float top = max_number(combine<Top>(products) * to_logit, -0x1.fffffep127f);
+    const float top = max_number(combine<Top>(products) * to_logit, LOWEST_FLOAT);
     UNROLL for (int i = 0; i < OWN_COLUMNS; ++i)
       result.weights[i] = fast_exp2(fused_multiply_add(products[i], to_logit, -top));
     const float mass = combine<Sum>(result.weights);
@@ -117,12 +150,15 @@ class Sweep {
   int first_row_, first_block_, end_block_;
 };
 
-// One wave finds the logarithm of the whole mass of `count` blocks.
+// One wave finds the logarithm of the whole mass of the blocks in `sight`.
 template <class Score>
-DEVICE float log_total(const Score* scores, int count) {
-  float top = -0x1.fffffep127f, mass = 0;
-  UNROLL_BY(4) for (int block = lane_index(); block < count; block += WAVE) {
-    const float log_mass = scores[block].log_mass, new_top = max_number(top, log_mass);
+DEVICE float log_total(const Geometry& g, const Score* scores, const Sight& sight) {
+  float top = LOWEST_FLOAT, mass = 0;
+  const int first = sight.first_block + lane_index();
+  UNROLL_BY(4) for (int block = first; block < sight.end_block; block += WAVE) {
+    const float stored = scores[block].log_mass;
+    const float log_mass = sight.sees(g, block) ? stored : minus_infinity();
+    const float new_top = max_number(top, log_mass);
     mass = mass * fast_exp2(top - new_top) + fast_exp2(log_mass - new_top);
     top = new_top;
   }

@@ -1,0 +1,39 @@
+// The kernels that prepare 8-bit attention, in launch order. Config is as for budget.hip, with
+// WIDE_ELEMENT, the output's. Compile without FMA contraction, since they pool as well.
+#include "common/quantise.h"
+
+using namespace sparge;
+
+// These two are for 16-bit inputs. The workgroups for K come first, and then those for V.
+KERNEL(POOL_THREADS) survey_heads(const QuantiseParams p) {
+  if constexpr (!is_byte(Config::ELEMENT)) {
+    const int v_index = group_index() - p.geometry.batch * p.geometry.kv_heads * p.parts;
+    if (v_index < 0) survey_part<Config::ELEMENT, Config::DIM, false>(p, group_index());
+    else survey_part<Config::ELEMENT, Config::V_DIM, true>(p, v_index);
+  }
+}
+
+KERNEL(POOL_THREADS) join_surveys(const QuantiseParams p) {
+  const int v_index = group_index() - p.geometry.batch * p.geometry.kv_heads;
+  if (v_index < 0) join_survey<Config::DIM, false>(p, group_index());
+  else join_survey<Config::V_DIM, true>(p, v_index);
+}
+
+// V comes first, since the survey has just brought its end into the cache. Then come K and Q.
+KERNEL(POOL_THREADS) quantise_blocks(const QuantiseParams p) {
+  const Geometry& g = p.geometry;
+  const int spans = g.batch * g.kv_heads * p.to.spans, k_blocks = spans / (g.blkk / SPAN);
+  const int index = group_index();
+  if (index < spans) quantise_values<Config>(p, spans - 1 - index);
+  else if (index < spans + k_blocks) quantise_block<Config, false>(p, index - spans);
+  else quantise_block<Config, true>(p, index - spans - k_blocks);
+}
+
+// In their place, for FP8 inputs to Budget and Within, whose means need more bits.
+KERNEL(POOL_THREADS) widen_blocks(const QuantiseParams p) {
+  if constexpr (is_byte(Config::ELEMENT)) {
+    constexpr int DIM = Config::DIM > Config::V_DIM ? Config::DIM : Config::V_DIM;
+    const BlockOfSide at = BlockOfSide::of_group(p.geometry);
+    widen_block<Config, DIM>(p, at.side, at.index);
+  }
+}
