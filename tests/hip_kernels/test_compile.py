@@ -1,13 +1,18 @@
 """Every kernel compiles for its targets, with no GPU."""
 
 import re
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
+from sparge.hooks import ScoreMod
 from sparge.plans import cdna, hopper
 from sparge.plans.blockmap import blockmap_program
 from sparge.plans.budget import budget_program
+from sparge.plans.features import Features
 from sparge.plans.order import order_program
+from sparge.plans.quantise import quantise_program
 from sparge.plans.support import SUPPORT
 from sparge.runtime import hiprtc, nvrtc
 from sparge.runtime.params import struct_types
@@ -26,6 +31,33 @@ def portable_programs(dim):
 
 
 PORTABLE = [SUPPORT, *(program for dim in DIMS for program in portable_programs(dim))]
+QUANTISERS = [
+    *(quantise_program(DTYPES[dim], DTYPES[dim], dim, dim) for dim in DIMS),
+    quantise_program("float8_e4m3fn", "bfloat16", 128, 256),
+    quantise_program("float8_e5m2", "float16", 192, 64),
+]
+
+SLOPES = np.ones(16, np.float32)
+ALIBI = ScoreMod(lambda score, b, h, q, k: score - SLOPES[h] * abs(q - k)).hook
+INT8 = "int8", "float8_e4m3"
+VARIANTS = {
+    "masked": Features(masked=True),
+    "capped": Features(capped=True),
+    "hooked": Features(hook=ALIBI),
+    "skipping": Features(skips=True),
+    "int8": Features(byte_elements=INT8),
+    "e4m3": Features(byte_elements=("float8_e4m3",) * 2),
+    "e5m2": Features(byte_elements=("float8_e5m2",) * 2),
+    "masked int8 with stand-ins": Features(masked=True, stand_ins=True, byte_elements=INT8),
+    "all in 16 bits": Features(masked=True, capped=True, skips=True, hook=ALIBI),
+}
+VARIANTS["all in 8 bits"] = replace(VARIANTS["all in 16 bits"], byte_elements=INT8)
+# Every variant at the usual size, and the two that are furthest from plain at the others
+VARIANT_CASES = [(name, 128, 128) for name in VARIANTS] + [
+    (name, dim, blkq)
+    for name in ("masked", "int8")
+    for dim, blkq in ((64, 128), (128, 64), (192, 64), (256, 128))
+]
 
 
 def assert_clean(report):
@@ -59,15 +91,37 @@ def test_attention_for_gfx942(compiler, dim, v_dim, blkq, stand_ins):
     small = dim == v_dim <= 128
     for dtype in ("float16", "bfloat16") if small else (DTYPES[dim],):
         for scale in (1, -1) if small else (1 if dim == v_dim else -1,):
-            config = cdna.choose_config(dim, v_dim, blkq, scale, stand_ins)
+            config = cdna.choose_config(dim, v_dim, blkq, Features(scale > 0, stand_ins))
             notes = assert_fits_cdna(compiler, config.program(dtype), "gfx942")["attention"]
             assert notes[".group_segment_fixed_size"] == config.lds_bytes
             assert waves_per_simd(notes) >= max(config.waves_per_simd, 2 * small)
 
 
+@pytest.mark.parametrize("program", QUANTISERS, ids=str)
+def test_quantisers_for_cdna(compiler, program):
+    assert_fits_cdna(compiler, program, "gfx942")
+    assert_fits_cdna(clang, program, "gfx950")
+
+
+@pytest.mark.parametrize(("name", "dim", "blkq"), VARIANT_CASES)
+def test_variants_for_gfx942(compiler, name, dim, blkq):
+    config = cdna.choose_config(dim, dim, blkq, VARIANTS[name])
+    notes = assert_fits_cdna(compiler, config.program(DTYPES[dim]), "gfx942")["attention"]
+    assert notes[".group_segment_fixed_size"] == config.lds_bytes
+    assert waves_per_simd(notes) >= config.waves_per_simd
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variants_for_other_cdna(amd_tools, name):
+    program = cdna.choose_config(128, 128, 128, VARIANTS[name]).program("float16")
+    assert_fits_cdna(clang, program, "gfx950")
+    if not VARIANTS[name].byte_elements:
+        assert_fits_cdna(hiprtc.binary, program, "gfx90a")
+
+
 def attention_programs(dim):
-    configs = {"float16": (dim, dim, 64, 1), "bfloat16": (dim, dim, 128, 1)}
-    configs = [*configs.items(), (DTYPES[dim], (dim, dim, 128, 1, True))]
+    configs = {"float16": (dim, dim, 64), "bfloat16": (dim, dim, 128)}
+    configs = [*configs.items(), (DTYPES[dim], (dim, dim, 128, Features(stand_ins=True)))]
     return [cdna.choose_config(*config).program(dtype) for dtype, config in configs]
 
 
@@ -96,7 +150,7 @@ def test_python_lays_out_the_parameters_as_a_compiler_does(amd_tools):
     run_clang(source, "--offload-arch=gfx942")
 
 
-@pytest.mark.parametrize("program", PORTABLE, ids=str)
+@pytest.mark.parametrize("program", PORTABLE + QUANTISERS, ids=str)
 def test_portable_kernels_for_hopper(program):
     assert_clean(nvrtc.build(program, "sm_90a")[1])
 
@@ -105,7 +159,13 @@ def test_portable_kernels_for_hopper(program):
 @pytest.mark.parametrize("v_dim", DIMS)
 @pytest.mark.parametrize("dim", DIMS)
 def test_attention_for_hopper(dim, v_dim, blkq, stand_ins):
-    config = hopper.choose_config(dim, v_dim, blkq, 1 if dim == v_dim else -1, stand_ins)
+    config = hopper.choose_config(dim, v_dim, blkq, Features(dim == v_dim, stand_ins))
+    assert_clean(nvrtc.build(config.program(DTYPES[dim]), "sm_90a")[1])
+
+
+@pytest.mark.parametrize(("name", "dim", "blkq"), VARIANT_CASES)
+def test_variants_for_hopper(name, dim, blkq):
+    config = hopper.choose_config(dim, dim, blkq, VARIANTS[name])
     assert_clean(nvrtc.build(config.program(DTYPES[dim]), "sm_90a")[1])
 
 

@@ -162,7 +162,7 @@ def measure(dim, blkq, dtype):
     blocks = sparge.BlockMap.from_mask(np.arange(16)[None] % 2, blkq=blkq, blkk=64)
     with mock.patch.object(RUNTIME, "tracing", True):
         sparge.attention(q, k, v, blocks, backend="hip")
-    config = choose_config(dim, dim, blkq, scale=1)
+    config = choose_config(dim, dim, blkq)
     notes = read_notes(hiprtc.binary(config.program(dtype), "gfx942"))["attention"]
     return analyse(RUNTIME.launches[-1].traces, notes, config.tile_keys)
 

@@ -223,3 +223,11 @@ def _read_lane(operands, modifiers):
     to, source, *named = operands
     lane = scalar_reader(named[0], "u32") if named else lambda w: w.lanes.argmax()
     return lambda w: w.set(to.first, 1, int(w.v[source.row, lane(w) % LANES]))
+
+
+@decodes("v_writelane_b32")
+def _write_lane(operands, modifiers):
+    """Whether the lane is active or not."""
+    to, *sources = operands
+    value, lane = (scalar_reader(x, "u32") for x in sources)
+    return lambda w: w.v[to.row].put(lane(w) % LANES, value(w))

@@ -150,6 +150,7 @@ DEVICE float crossing(float error, float allowed) {
 DEVICE int blocks_within(const BudgetParams& p, int batch_head, int visible) {
   constexpr float HEAD_LIMIT = 1.35f, DENSE_FROM = 0.92f;
   const u32 heads = p.geometry.q_heads;
+  if (sequence_of(p.geometry, batch_head / heads).sq <= SAMPLES) return visible;
   const float rel_l1 = p.goal, limit = HEAD_LIMIT * rel_l1;
   float error = 0, size = 0;
   UNROLL_BY(4) for (u32 head = 0; head < heads; ++head) {
