@@ -45,6 +45,12 @@ DEVICE u32 sum_lanes(u32 x) {
 DEVICE u32 read_lane(u32 x, int lane) { return __builtin_amdgcn_readlane(x, lane); }
 DEVICE u32 uniform(u32 x) { return __builtin_amdgcn_readfirstlane(x); }  // Where all lanes agree
 
+// Hides where a value comes from, so that nothing made from it waits in a register outside a loop.
+DEVICE int opaque(int x) {
+  asm volatile("" : "+v"(x));
+  return x;
+}
+
 // `sum` plus the products of four pairs of signed bytes.
 DEVICE int dot_bytes(u32 a, u32 b, int sum) { return __builtin_amdgcn_sdot4(a, b, sum, false); }
 

@@ -59,6 +59,8 @@ class Logits {
   DEVICE void transform(float (&scores)[N], const Dot (&dots)[N], const TileOf<Config>& tile,
                         const KeyScales<Config, Layout>& key_scales) const {
     const float to_cap = first_factor() * fast_reciprocal(p_.softcap);
+    const int first_query = HOOKED ? opaque(row_.first_query(p_.geometry)) : 0;
+    const int first_column = HOOKED ? opaque(Layout::first_column()) : 0;
     UNROLL for (int i = 0; i < N; ++i) {
       const int row = Layout::row_of(i), column = Layout::column_of(i);
       float score = dots[i];
@@ -68,8 +70,8 @@ class Logits {
       if constexpr (CAPPED) score = fast_tanh(score * to_cap);
       if constexpr (!LEAVES_FACTOR) score *= last_factor();
       if constexpr (HOOKED) {
-        const int query = row_.first_query(p_.geometry) + Layout::query(row);
-        const int key = tile.first_key[column / SPAN] + Layout::first_column() + column % SPAN;
+        const int query = first_query + Layout::query(row);
+        const int key = tile.first_key[column / SPAN] + first_column + column % SPAN;
         score = UserHook::apply(p_.tables, score, row_.batch, row_.head, query, key, kv_head_);
       }
       scores[i] = score;

@@ -31,6 +31,12 @@ DEVICE int highest_lane(LaneMask lanes) { return 31 - __clz(lanes); }
 DEVICE int count_bits(u64 bits) { return __popcll(bits); }
 DEVICE int atomic_add(int* x, int n) { return atomicAdd(x, n); }
 
+// Hides where a value comes from, so that nothing made from it waits in a register outside a loop.
+DEVICE int opaque(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
 // `sum` plus the products of four pairs of signed bytes.
 DEVICE int dot_bytes(u32 a, u32 b, int sum) {
   asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
