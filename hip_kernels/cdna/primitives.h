@@ -51,6 +51,9 @@ DEVICE int opaque(int x) {
   return x;
 }
 
+// Keeps later work from starting early, where its operands would use up the registers.
+DEVICE void end_batch() { __builtin_amdgcn_sched_barrier(0); }
+
 // `sum` plus the products of four pairs of signed bytes.
 DEVICE int dot_bytes(u32 a, u32 b, int sum) { return __builtin_amdgcn_sdot4(a, b, sum, false); }
 

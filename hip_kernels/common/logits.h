@@ -55,6 +55,10 @@ class Logits {
     }
   }
 
+  // An 8-bit dot times its key's scale and this factor, plus this shift, is the scaled product.
+  DEVICE float factor(int row) const { return q_factors_[row][0]; }
+  DEVICE float shift(int row) const { return q_factors_[row][1]; }
+
   template <int N>
   DEVICE void transform(float (&scores)[N], const Dot (&dots)[N], const TileOf<Config>& tile,
                         const KeyScales<Config, Layout>& key_scales) const {
@@ -65,14 +69,14 @@ class Logits {
       const int row = Layout::row_of(i), column = Layout::column_of(i);
       float score = dots[i];
       if constexpr (QUANTISED)
-        score = fused_multiply_add(score, q_factors_[row][0] * key_scales.of_column(column),
-                                   q_factors_[row][1]);
+        score = fused_multiply_add(score, factor(row) * key_scales.of_column(column), shift(row));
       if constexpr (CAPPED) score = fast_tanh(score * to_cap);
       if constexpr (!LEAVES_FACTOR) score *= last_factor();
       if constexpr (HOOKED) {
         const int query = first_query + Layout::query(row);
         const int key = tile.first_key[column / SPAN] + first_column + column % SPAN;
         score = UserHook::apply(p_.tables, score, row_.batch, row_.head, query, key, kv_head_);
+        if (i % 8 == 7) end_batch();
       }
       scores[i] = score;
     }

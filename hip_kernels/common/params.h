@@ -152,7 +152,7 @@ struct Arrangement {
 };
 
 struct BlockScore;
-struct SampleScore;
+struct SampledBlock;
 struct Rung;
 
 struct BudgetParams {
@@ -164,9 +164,8 @@ struct BudgetParams {
   Ranges dense[2];
   BlockScore* scores;          // [rows, nk]
   u16* levels;                 // [rows, pitch]
-  Rung* rungs;                 // [batch, q_heads, RUNGS]; null but for Within, like the next four
-  SampleScore* sample_scores;  // [batch, q_heads, SAMPLES, nk]
-  Chunk* sample_values;        // Likewise
+  Rung* rungs;                 // [batch, q_heads, RUNGS]; null but for Within, like the next three
+  SampledBlock* sampled;       // [batch, q_heads, SAMPLES, nk]
   float* sample_errors;        // [batch, q_heads, SAMPLES, RUNGS]
   float* head_errors;          // [batch, q_heads, RUNGS]
   const u8* given_map;         // [rows, nk], in place of a choice; or null

@@ -25,12 +25,20 @@ class TileJudge {
   DEVICE bool matters(const float (&scores)[N]) {
     float top[Layout::ROWS];
     find_own_maxima<Layout>(scores, top);
-    bool any = false;
-    UNROLL for (int r = 0; r < Layout::ROWS; ++r) {
-      any |= !(top[r] - peak_[r] + margin_ <= 0);
-      peak_[r] = Layout::template across_row<Max>(max_number(top[r], peak_[r]));
-    }
+    const bool any = could_matter(top);
+    follow(top);
     return any;
+  }
+
+  DEVICE bool could_matter(const float (&bound)[Layout::ROWS]) const {
+    bool any = false;
+    UNROLL for (int r = 0; r < Layout::ROWS; ++r) any |= !(bound[r] - peak_[r] + margin_ <= 0);
+    return any;
+  }
+
+  DEVICE void follow(const float (&top)[Layout::ROWS]) {
+    UNROLL for (int r = 0; r < Layout::ROWS; ++r)
+      peak_[r] = Layout::template across_row<Top>(max_number(top[r], peak_[r]));
   }
 
  private:

@@ -52,15 +52,7 @@ class OnlineSoftmax {
   DEVICE explicit OnlineSoftmax(float scale, float log_gain = FP8 ? LOG_FP8_MAX : 0)
       : to_exponent_(scale * LOG2_E), log_gain_(log_gain) { reset(); }
 
-  // Turns scores into weights. Call `rescale` before adding their product to the output.
-  template <int N>
-  DEVICE void update(float (&scores)[N]) {
-    float offset[ROWS];
-    follow_maxima(scores, offset);
-    UNROLL for (int i = 0; i < N; ++i) weigh(scores[i], Layout::row_of(i), offset);
-  }
-
-  // The two halves of `update`, for a loop that spreads the second among its products.
+  // Then `weigh` each score, and `rescale` before adding the weights' product to the output.
   template <int N>
   DEVICE void follow_maxima(float (&scores)[N], float (&offset)[ROWS]) {
     float top[ROWS];
@@ -68,22 +60,52 @@ class OnlineSoftmax {
     bool stale = false;
     UNROLL for (int row = 0; row < ROWS; ++row) {
       offset[row] = reference_[row] * to_exponent_;
-      stale |= is_stale(top[row], offset[row]);
+      stale |= is_stale(top[row], row);
     }
     moved_ = FP8 || any_lane(stale);
-    if (moved_) move_references(scores, top, offset);
+    if (moved_) {
+      move_references(top);
+      find_offsets(scores, offset);
+    }
     UNROLL for (int row = 0; row < ROWS; ++row) offset[row] -= log_gain_;
   }
 
   DEVICE void weigh(float& score, int row, const float (&offset)[ROWS]) {
-    score = fast_exp2(fused_multiply_add(score, to_exponent_, -offset[row]));
-    sum_[row] += score;
+    score = add_weight(exponent(score, offset[row]), row);
   }
 
+  // The steps of those two, for a caller that has a shorter way to maxima and exponents.
+  DEVICE void move_references(const float (&own_top)[ROWS]) {
+    UNROLL for (int row = 0; row < ROWS; ++row) {
+      const float least = FP8 ? floor_[row] : reference_[row];
+      const float top = Layout::template across_row<Top>(max_number(own_top[row], least));
+      const float reference = FP8 || is_stale(top, row) ? top : reference_[row];
+      if (FP8) floor_[row] = max_number(least, top - DEEPEST_FALL * fast_reciprocal(to_exponent_));
+      correction_[row] = fast_exp2((reference_[row] - reference) * to_exponent_);
+      sum_[row] *= correction_[row];
+      reference_[row] = reference;
+    }
+  }
+
+  DEVICE float exponent(float score, float offset) const {
+    return fused_multiply_add(score, to_exponent_, -offset);
+  }
+
+  DEVICE float exponent_in_row(float score, int row) const {
+    return fused_multiply_add(score - reference_[row], to_exponent_, log_gain_);
+  }
+
+  DEVICE float add_weight(float exponent, int row) {
+    const float weight = fast_exp2(exponent);
+    sum_[row] += weight;
+    return weight;
+  }
+
+  DEVICE const auto& sums() const { return sum_; }
   DEVICE bool must_rescale() const { return moved_; }
   DEVICE float correction(int row) const { return correction_[row]; }
 
-  // Brings the output of earlier tiles to the references of the last `update`.
+  // Brings the output of earlier tiles to the latest references.
   template <int N>
   DEVICE void rescale(float (&out)[N]) const {
     if (moved_) {
@@ -114,24 +136,17 @@ class OnlineSoftmax {
 
   DEVICE static bool is_huge(float offset) { return magnitude(offset) > HUGE_EXPONENT; }
 
-  DEVICE bool is_stale(float top, float offset) const {
+  DEVICE bool is_stale(float top, int row) const {
+    const float offset = reference_[row] * to_exponent_;
     return fused_multiply_add(top, to_exponent_, -offset) > HEADROOM || is_huge(offset);
   }
 
   template <int N>
-  DEVICE void move_references(float (&scores)[N], const float (&own_top)[ROWS],
-                              float (&offset)[ROWS]) {
+  DEVICE void find_offsets(float (&scores)[N], float (&offset)[ROWS]) const {
     float shift[ROWS];
     bool any_huge = false;
     UNROLL for (int row = 0; row < ROWS; ++row) {
-      const float least = FP8 ? floor_[row] : reference_[row];
-      const float top = Layout::template across_row<Max>(max_number(own_top[row], least));
-      const float reference = FP8 || is_stale(top, offset[row]) ? top : reference_[row];
-      if (FP8) floor_[row] = max_number(least, top - DEEPEST_FALL * fast_reciprocal(to_exponent_));
-      correction_[row] = fast_exp2((reference_[row] - reference) * to_exponent_);
-      sum_[row] *= correction_[row];
-      reference_[row] = reference;
-
+      const float reference = reference_[row];
       const bool huge = is_huge(reference * to_exponent_);
       offset[row] = huge ? 0 : reference * to_exponent_;
       shift[row] = huge ? reference : 0;

@@ -24,6 +24,9 @@ struct Sum {
 struct Max {
   template <class T> DEVICE T operator()(T a, T b) const { return greater(a, b); }
 };
+struct Top {  // Ignores a NaN.
+  DEVICE float operator()(float a, float b) const { return max_number(a, b); }
+};
 struct Min {
   template <class T> DEVICE T operator()(T a, T b) const { return lesser(a, b); }
 };

@@ -8,19 +8,27 @@
 #include "common/skipping.h"
 #include "hopper/output.h"
 #include "hopper/pipeline.h"
+#include "hopper/shortcut.h"
 #include "hopper/weighted_sum.h"
 
+#ifndef TAKE
+#define TAKE (QUANTISED ? 2 : 0)
+#define PASS (QUANTISED ? 4 : 1)
+#endif
 namespace sparge {
 
 template <class Config>
 class Consumer {
   static constexpr bool QUANTISED = Pipeline<Config>::QUANTISED;
-  static constexpr int KEYS = Config::TILE_KEYS;
+  static constexpr int KEYS = Config::TILE_KEYS, SCORES = KEYS / 2;  // Of a thread
+  static constexpr bool HAS_SHORTCUT = Shortcut<Config>::EXISTS;
   static constexpr int Q_STEPS = Config::QK_DIM * Pipeline<Config>::BYTES / 2 / MMA_DEPTH;
+  // With FP8 the steps of the sum go among the exponentials, after this many of a thread's.
+  static constexpr int EARLY = QUANTISED ? KEYS * 5 / 32 : 0, LATE = KEYS * (QUANTISED ? 3 : 4) / 8;
   using Layout = AccumulatorLayout;
   using Softmax = OnlineSoftmax<Layout, QUANTISED>;
-  using Dots = typename Logits<Config, Layout>::Dot[KEYS / 2];
-  using Scores = float[KEYS / 2];
+  using Dots = typename Logits<Config, Layout>::Dot[SCORES];
+  using Scores = float[SCORES];
   using KvTile = TileOf<Config>;
 
  public:
@@ -32,55 +40,30 @@ class Consumer {
 
   DEVICE void run() {
     if (warpgroup_ == 1) pass_turn();
-    Scores scores;
-    Dots integers;
-    Dots& dots = own_or_same(integers, scores);
     int k = next_slot();
-    KvTile tile = pipeline_.tiles[k];
     open_row();
-    start_dots(dots, k);
-    await_multiplies<0>(dots);
-    bool matters = weigh(scores, dots, k, tile);
-    if (matters) sum_.take(scores, softmax_, true);
+    bool matters = take_tile<false, true>(k, pipeline_.tiles[k]);
 
     for (;;) {
       k = next_slot();
-      tile = pipeline_.tiles[k];
-      if (has(tile, NO_MORE)) break;
-      const bool new_row = has(tile, FIRST_OF_ROW);
+      const KvTile tile = pipeline_.tiles[k];
+      const bool new_row = has(tile, FIRST_OF_ROW | NO_MORE);
       const Work old_work = work_;
       if (new_row) {
+        if (has(tile, NO_MORE)) break;
         totals_ = softmax_.finish();
         open_row();
       }
-
-      await_turn();
-      int v;
-      if (matters) {
-        start_dots(dots, k);
-        v = next_slot();
-        sum_.start(address_of(v));
-        pass_turn();
-        await_multiplies<1>(dots);
-        matters = weigh(scores, dots, k, tile);
-        keep_order();
-        sum_.finish(address_of(v));
-      } else {
-        start_dots(dots, k);
-        v = next_slot();
-        pass_turn();
-        await_multiplies<0>(dots);
-        matters = weigh(scores, dots, k, tile);
-      }
-      pipeline_.slots[v].release();
+      matters = matters ? take_tile<true>(k, tile) : take_tile<false>(k, tile);
       if (new_row) close_row(old_work);
-      if (matters) sum_.take(scores, softmax_, new_row);
+      else if (matters) sum_.rescale(softmax_);
     }
 
-    const int v = next_slot();
+    v_ = next_slot();
     if (matters) {
-      sum_.start(address_of(v));
-      sum_.finish(address_of(v));
+      sum_.start(values());
+      sum_.go_on(values());
+      sum_.finish(values());
     }
     totals_ = softmax_.finish();
     close_row(work_);
@@ -94,12 +77,22 @@ class Consumer {
   }
 
   // The vote tells the compiler that the whole warp branches alike.
-  DEVICE static bool has(const KvTile& tile, TileFlag flag) { return any_lane(tile.flags & flag); }
+  DEVICE static bool has(const KvTile& tile, int flags) { return any_lane(tile.flags & flags); }
 
-  // ptxas lifts a wait to the top of its basic block, above the exponentials that should hide it.
-  // A branch that it cannot remove ends the block.
-  DEVICE void keep_order() const {
-    if (p_.v_dim == 0) asm volatile("trap;");
+  // ptxas lifts a wait to the top of its basic block, above the work that should hide it. A branch
+  // that is never taken ends the block, and using that work's results keeps the work before it.
+  DEVICE void keep_order(Scores& scores) const {
+    const auto& results = softmax_.sums();
+    pin(scores);
+    if (p_.v_dim == 0)
+      asm volatile("st.shared.v2.f32 [%0], {%1, %2};\ntrap;" ::"r"(0), "f"(results[0]),
+                   "f"(results[1]));
+  }
+
+  template <int AT, bool IS_FIRST>
+  DEVICE void pace() {
+    if (!IS_FIRST && AT == TAKE) await_turn();
+    if (!IS_FIRST && AT == PASS) pass_turn();
   }
 
   DEVICE void await_turn() {
@@ -120,7 +113,7 @@ class Consumer {
     return at.slot;
   }
 
-  DEVICE u32 address_of(int slot) const { return pipeline_.matrix(slot).address; }
+  DEVICE u32 values() const { return pipeline_.matrix(v_).address; }
 
   DEVICE void open_row() {
     pipeline_.q.filled.wait(q_cursor_.take().parity);
@@ -139,11 +132,12 @@ class Consumer {
 
   DEVICE void close_row(Work work) {
     store_output<Config>(p_, work, sum_.out, totals_);
+    __syncwarp();  // Or ptxas would take the whole loop for divergent.
     clear_output();
   }
 
   DEVICE void clear_output() {
-    UNROLL for (float& x : sum_.out) x = 0;
+    UNROLL for (int i = 0; i < Config::V_DIM / 2; ++i) sum_.out[i] = 0;
   }
 
   DEVICE auto q_operand(int step) const {
@@ -163,25 +157,90 @@ class Consumer {
     commit_multiplies();
   }
 
-  // Frees what the finished dots were made from, and turns them into softmax weights, unless the
-  // tile is to be skipped.
-  DEVICE bool weigh(Scores& scores, const Dots& dots, int k, const KvTile& tile) {
+  // Leaves a tile's weights with `sum_`, and returns whether it matters. Meanwhile the tile before
+  // it is released, and with SUMS added to the output.
+  template <bool SUMS, bool IS_FIRST = false>
+  DEVICE bool take_tile(int k, const KvTile tile) {
+    Scores scores;
+    Dots integers;
+    Dots& dots = own_or_same(integers, scores);
     const KeyScales<Config, Layout> key_scales(pipeline_.key_scales[k]);
+    pace<0, IS_FIRST>();
+    start_dots(dots, k);
+    if (!IS_FIRST) v_ = next_slot();
+    if (SUMS) sum_.start(values());
+    pace<1, IS_FIRST>();
+    await_multiplies<SUMS>(dots);
+    pace<2, IS_FIRST>();
+
     const bool of_means = Config::STAND_INS && has(tile, OF_MEANS);
     if (!of_means) pipeline_.slots[k].release();
     if (has(tile, Config::Q_IN_REGISTERS ? FIRST_OF_ROW : LAST_OF_ROW)) pipeline_.q.release();
-    logits_.transform(scores, dots, tile, key_scales);
-    if constexpr (Config::STAND_INS) {
+    bool is_short = false;
+    if constexpr (HAS_SHORTCUT && !IS_FIRST) {
+      const Shortcut<Config> shortcut(logits_, key_scales);
+      float top[Layout::ROWS];
+      const bool usable = shortcut.find_own_maxima(dots, top) && !of_means;
+      // A mask can only lower these maxima.
+      if (Config::SKIPS && !any_in_warpgroup(!usable || judge_.could_matter(top)))
+        return drop_tile<SUMS, IS_FIRST>();
+      is_short = !any_lane(!usable | bool(tile.flags & NEEDS_MASK));
+      pace<3, IS_FIRST>();
+      if (is_short) {
+        if (Config::SKIPS) judge_.follow(top);
+        softmax_.move_references(top);
+        UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = shortcut.exponent(dots[i], i, softmax_);
+        weigh<0, EARLY>(scores);
+        pin(scores);
+      }
+    }
+    if (!is_short) {
+      logits_.transform(scores, dots, tile, key_scales);
       if (of_means) {
         add_log_weights<Layout>(scores, pipeline_.log_weights[k], logits_.scale_left());
         pipeline_.slots[k].release();
       }
+      if (has(tile, NEEDS_MASK)) mask<Layout>(scores, tile, p_.geometry.sk);
+      if constexpr (Config::SKIPS) {
+        const bool matters = judge_.matters(scores);
+        if (!HAS_SHORTCUT && !any_in_warpgroup(matters)) return drop_tile<SUMS, IS_FIRST>();
+      }
+      float offset[Layout::ROWS];
+      softmax_.follow_maxima(scores, offset);
+      UNROLL for (int i = 0; i < SCORES; ++i)
+        scores[i] = softmax_.exponent(scores[i], offset[Layout::row_of(i)]);
+      weigh<0, EARLY>(scores);
     }
-    if (has(tile, NEEDS_MASK)) mask<Layout>(scores, tile, p_.geometry.sk);
-    if (Config::SKIPS && !any_in_warpgroup(judge_.matters(scores))) return false;
-    softmax_.update(scores);
-    pin(scores);
+    pace<4, IS_FIRST>();
+
+    if (SUMS) sum_.go_on(values());
+    weigh<EARLY, LATE>(scores);
+    if (SUMS) {
+      keep_order(scores);
+      sum_.finish(values());
+    }
+    pace<5, IS_FIRST>();
+    if (!IS_FIRST) pipeline_.slots[v_].release();
+    weigh<LATE, SCORES>(scores);
+    sum_.take(scores, softmax_);
     return true;
+  }
+
+  template <bool SUMS, bool IS_FIRST>
+  DEVICE bool drop_tile() {
+    pace<4, IS_FIRST>();
+    if (SUMS) {
+      sum_.go_on(values());
+      sum_.finish(values());
+    }
+    if (!IS_FIRST) pipeline_.slots[v_].release();
+    return false;
+  }
+
+  template <int FIRST, int END>
+  DEVICE void weigh(Scores& scores) {
+    UNROLL for (int i = FIRST; i < END; ++i)
+      scores[i] = softmax_.add_weight(scores[i], Layout::row_of(i));
   }
 
   const AttentionParams& p_;
@@ -194,6 +253,7 @@ class Consumer {
   Cursor<Config::SLOTS> ring_;
   Cursor<1> q_cursor_;
   Work work_;
+  int v_;  // The slot of the values of the tile before
   RegisterOperand q_[Q_STEPS];
   WeightedSum<Config> sum_;
 };

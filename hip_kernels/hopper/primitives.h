@@ -37,6 +37,8 @@ DEVICE int opaque(int x) {
   return x;
 }
 
+DEVICE void end_batch() {}  // ptxas itself starts no more work than the registers hold.
+
 // `sum` plus the products of four pairs of signed bytes.
 DEVICE int dot_bytes(u32 a, u32 b, int sum) {
   asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));

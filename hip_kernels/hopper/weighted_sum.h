@@ -1,4 +1,6 @@
 // A consumer's output, to which it adds each tile's weights times its values.
+//
+// For each tile: `take`, `rescale` unless it is a row's first, `start`, `go_on` and `finish`.
 #pragma once
 #include "hopper/wgmma.h"
 
@@ -12,11 +14,13 @@ struct WeightedSum {
   float out[Config::V_DIM / 2];
 
   template <class Softmax>
-  DEVICE void take(const float (&scores)[KEYS / 2], const Softmax& softmax, bool first_of_row) {
-    if (!first_of_row) softmax.rescale(out);
+  DEVICE void take(const float (&scores)[KEYS / 2], const Softmax&) {
     UNROLL for (int i = 0; i < KEYS / 4; ++i)
       weights[i / 4].pairs[i % 4] = pack<Config::V_ELEMENT>(scores[2 * i], scores[2 * i + 1]);
   }
+
+  template <class Softmax>
+  DEVICE void rescale(const Softmax& softmax) { softmax.rescale(out); }
 
   DEVICE void start(u32 values) {
     const SharedMatrix<KEYS> v = {values};
@@ -29,6 +33,7 @@ struct WeightedSum {
     commit_multiplies();
   }
 
+  DEVICE void go_on(u32) {}
   DEVICE void finish(u32) { await_multiplies<0>(out); }
 };
 
@@ -42,13 +47,16 @@ struct WeightedSum<Config, true> {
   float out[Config::V_DIM / 2], of_tile[WIDTH / 2], correction[Layout::ROWS];
 
   template <class Softmax>
-  DEVICE void take(const float (&scores)[KEYS / 2], const Softmax& softmax, bool) {
+  DEVICE void take(const float (&scores)[KEYS / 2], const Softmax& softmax) {
     UNROLL for (int row = 0; row < Layout::ROWS; ++row) correction[row] = softmax.correction(row);
     UNROLL for (int i = 0; i < KEYS / 8; ++i) {
       const float* const x = scores + i / 2 * 8 + i % 2 * 2;
       weights[i / 4].pairs[i % 4] = pack_fp8(x[0], x[1], x[4], x[5]);
     }
   }
+
+  template <class Softmax>
+  DEVICE void rescale(const Softmax&) {}  // That comes with the addition.
 
   DEVICE void start(u32 values, int column = 0) {
     const auto v = [&](int key) {
@@ -64,14 +72,26 @@ struct WeightedSum<Config, true> {
     commit_multiplies();
   }
 
+  DEVICE void go_on(u32 values) {
+    if (WIDTH == Config::V_DIM) return;
+    add(0);
+    pin(out);
+    start(values, WIDTH);
+  }
+
   DEVICE void finish(u32 values) {
-    UNROLL for (int column = 0; column < Config::V_DIM; column += WIDTH) {
-      if (column > 0) start(values, column);
-      await_multiplies<0>(of_tile);
-      float* const part = out + column / 2;
-      UNROLL for (int i = 0; i < WIDTH / 2; ++i)
-        part[i] = fused_multiply_add(part[i], correction[Layout::row_of(i)], of_tile[i]);
+    UNROLL for (int column = WIDTH % Config::V_DIM; column < Config::V_DIM; column += WIDTH) {
+      if (column > WIDTH) start(values, column);
+      add(column);
     }
+  }
+
+ private:
+  DEVICE void add(int column) {
+    await_multiplies<0>(of_tile);
+    float* const part = out + column / 2;
+    UNROLL for (int i = 0; i < WIDTH / 2; ++i)
+      part[i] = fused_multiply_add(part[i], correction[Layout::row_of(i)], of_tile[i]);
   }
 };
 

@@ -78,8 +78,7 @@ class BudgetPlan:
             samples = batch * heads * SAMPLES
             sizes |= {
                 "rungs": 8 * batch * heads * RUNGS,
-                "sample_scores": 8 * samples * nk,
-                "sample_values": 16 * samples * nk,
+                "sampled": 32 * samples * nk,
                 "sample_errors": 4 * samples * RUNGS,
                 "head_errors": 4 * batch * heads * RUNGS,
             }

@@ -62,15 +62,16 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
     # Two 64-row workgroups share an SM where each still has room for three tiles.
     groups_per_sm = 2 if warpgroups == 1 and max(qk_dim, v_dim) <= 192 else 1
     sum_width = 128 if v_dim % 128 == 0 and size == 2 else 64
-    # The producer needs more registers for masks and for 8-bit spans.
-    busy_producer = features.masked or size == 1
-    producer = (24 if groups_per_sm == 2 else 40) + 16 * busy_producer
+    scrubs = features.masked and size == 2
+    producer = (24 if groups_per_sm == 2 else 40) + 16 * scrubs
     consumer = (512 // groups_per_sm - producer) // warpgroups // 8 * 8
 
     def config(tile_keys: int, slots: int) -> HopperConfig:
         # A thread holds its share of the output, the scores, the weights and perhaps Q.
         held = v_dim // 2 + tile_keys // 2 + size * (tile_keys + qk_dim) // 8
-        held += sum_width // 2 * (size == 1) + SPARE_FOR_HOOK * bool(features.hook)
+        held += SPARE_FOR_HOOK * bool(features.hook)
+        if size == 1:  # A tile's own sum, and the state of the variants
+            held += sum_width // 2 + 8 * (features.masked + features.skips)
         return HopperConfig(
             qk_dim=qk_dim,
             v_dim=v_dim,

@@ -96,6 +96,7 @@ def test_a_long_queue_holds_every_row_once(hip_runtime, compiler, sorts_windows)
     g = p.geometry
     g.batch = g.q_heads = g.kv_heads = 1
     g.blkq, g.blkk, g.nq, g.nk, g.sq, g.sk = 64, 64, rows, 40, 64 * rows, 64 * 40
+    g.window_left = np.inf
     p.lut = p.valid_block_num = counts.ctypes.data
     p.queue.order, p.queue.next_ticket = order.ctypes.data, ticket.ctypes.data
     p.queue.workers, p.queue.sorts_windows = 8, sorts_windows

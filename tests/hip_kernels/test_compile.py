@@ -39,13 +39,17 @@ QUANTISERS = [
 
 SLOPES = np.ones(16, np.float32)
 ALIBI = ScoreMod(lambda score, b, h, q, k: score - SLOPES[h] * abs(q - k)).hook
+BIASES = np.ones((16, 81), np.float32)
+RELATIVE = ScoreMod(lambda score, b, h, q, k: score + BIASES[h, (k - q).clamp(-40, 40) + 40]).hook
 INT8 = "int8", "float8_e4m3"
 VARIANTS = {
     "masked": Features(masked=True),
     "capped": Features(capped=True),
     "hooked": Features(hook=ALIBI),
+    "looking up": Features(hook=RELATIVE),
     "skipping": Features(skips=True),
     "int8": Features(byte_elements=INT8),
+    "skipping int8": Features(skips=True, byte_elements=INT8),
     "e4m3": Features(byte_elements=("float8_e4m3",) * 2),
     "e5m2": Features(byte_elements=("float8_e5m2",) * 2),
     "masked int8 with stand-ins": Features(masked=True, stand_ins=True, byte_elements=INT8),

@@ -17,7 +17,7 @@ from tests.isa.faults import find, rewritten
 
 @pytest.fixture
 def kernel(amd_tools):
-    program = choose_config(128, 128, 128, scale=1).program("float16")
+    program = choose_config(128, 128, 128).program("float16")
     return read_kernels(hiprtc.binary(program, "gfx942"))["attention"]
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import sparge
-from tests.inputs import BACKEND, make_qkv
+from tests.inputs import BACKEND, INTERPRETED, make_qkv
 from tests.truth import assert_attention, assert_same_map
 
 
@@ -47,6 +47,7 @@ def test_inputs_are_left_unchanged(device):
 def test_numpy_alone_is_enough(device):
     code = f"""
 import sys
+{"import tests.isa.narrow  # The interpreter needs ml_dtypes." * (device == INTERPRETED)}
 sys.modules.update(dict.fromkeys(["torch", "ml_dtypes", "click", "safetensors", "tqdm", "PIL"]))
 import numpy as np, sparge
 x = np.full((1, 1, 200, 64), 3, np.float16)

@@ -41,8 +41,7 @@ DEVICE void measure_sample(const BudgetParams& p, int index) {
   const i64 row_index = batch_head * g.nq + row.q_block;
   const BlockScore* const pooled = p.scores + row_index * g.nk;
   const u16* const levels = p.levels + row_index * p.pitch;
-  const SampleScore* const scores = p.sample_scores + i64(index) * g.nk;
-  const Chunk* const values = p.sample_values + i64(index) * g.nk;
+  const SampledBlock* const scores = p.sampled + i64(index) * g.nk;
   const u16* const means = sampled_values(p, p.sides[2].means, row, sample);
 
   const int first_rung = thread_index() % RUNG_LANES * OWN_RUNGS;
@@ -58,8 +57,8 @@ DEVICE void measure_sample(const BudgetParams& p, int index) {
   for (int first = sight.first_block; first < end; first += WAVE) {
     const int block = lesser(first + lane_index(), end - 1);
     const bool exists = sight.sees(g, first + lane_index());
-    const SampleScore score = scores[block];
-    const Chunk own_values = exists ? values[block] : Chunk{};
+    const SampledBlock score = scores[block];
+    const Chunk own_values = exists ? score.values() : Chunk{};
     const Chunk own_means = load_chunk(means + i64(block) * p.sides[2].dim, 0, CHUNK);
     const float log_weight = score.mean_logit + pooled[block].log_weight() - total;
     const float mass = exists ? fast_exp2(score.log_mass - total) : 0;

@@ -58,14 +58,18 @@ class StagedRows {
   }
 
   // Waits until no wave reads the rows before these, and then until all can read these.
-  // Meanwhile any `others` store what they hold.
+  DEVICE void publish() const {
+    store();
+    group_barrier();
+  }
+
+  // The same, up to the second barrier. Any `others` store what they hold as well.
   template <class... Others>
-  DEVICE void publish(const Others&... others) const {
+  DEVICE void store(const Others&... others) const {
     group_barrier();
     (others.store(), ...);
     UNROLL for (int i = 0; i < SHARE; ++i) tile().at(row(i), chunk(i)) = own_[i];
     tile().end_writing();
-    group_barrier();
   }
 
   DEVICE static StagedTile<DIM>& tile() {

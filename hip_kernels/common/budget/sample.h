@@ -6,8 +6,18 @@ namespace sparge {
 
 constexpr int GROUPS = 16, GROUP_QUERIES = 32, SAMPLES = GROUPS * GROUP_QUERIES;
 
-struct alignas(8) SampleScore {
-  float log_mass, mean_logit;
+// One sample against one K block. It is written whole, by one store of the lanes that hold the
+// values: memory would have to read a sector before it could write a part of it.
+struct alignas(32) SampledBlock {
+  u32 first_values;
+  float log_mass;
+  u32 second_values;
+  float mean_logit;
+  u32 last_values[2][2];  // Each with a spare word
+
+  DEVICE Chunk values() const {
+    return {first_values, second_values, last_values[0][0], last_values[1][0]};
+  }
 };
 
 DEVICE int sampled_query(const Geometry& g, const Row& row, u32 sample) {
@@ -80,12 +90,13 @@ DEVICE void compute_samples(const BudgetParams& p) {
     UNROLL for (int own = 0; own < OWN; ++own) {
       const BlockWeights& result = results[own];
       const i64 at = head_start + i64(sweep.row(own)) * g.nk + block;
-      if (own_quarter() == 0) p.sample_scores[at] = {result.log_mass, result.mean_logit};
-      UNROLL for (int i = 0; i < IN_STRIP; i += 2)
+      UNROLL for (int i = 0; i < IN_STRIP; i += 2) {
+        const u32 means = pack<Config::ELEMENT>(sums[own][i] * result.inverse_mass,
+                                                sums[own][i + 1] * result.inverse_mass);
+        const u32 note = float_to_bits(own_column(i) == 0 ? result.log_mass : result.mean_logit);
         if (own_column(i) < CHUNK)
-          p.sample_values[at][own_column(i) / 2] =
-              pack<Config::ELEMENT>(sums[own][i] * result.inverse_mass,
-                                    sums[own][i + 1] * result.inverse_mass);
+          reinterpret_cast<Vector<u32, 2>*>(p.sampled + at)[own_column(i) / 2] = {means, note};
+      }
     }
   };
   const auto address_of = [&](int own) {

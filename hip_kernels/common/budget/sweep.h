@@ -73,13 +73,14 @@ class Sweep {
     load_keys(first + 1);
     (others.load(first), ...);
 
-    // Publishing waits for all earlier stores, so it comes as long after them as it can.
+    // Storing waits for all earlier results to land, so it comes as long after them as it can.
     for (int block = first; block < end; ++block) {
       typename Rows::Products products;
       rows.multiply_with_staged(products);
-      staged.publish(others...);
+      staged.store(others...);
       load_keys(block + 2);
       (others.load(lesser(block + 1, end - 1)), ...);
+      group_barrier();  // After the loads, or the compiler would put them off.
 
       // Hidden keys are zeros, so they add nothing to the mean.
       const u64 kept = sight.kept.from(block * BLKK);
@@ -112,10 +113,6 @@ class Sweep {
   Row head;  // Its first row
 
  private:
-  struct Top {
-    DEVICE float operator()(float a, float b) const { return max_number(a, b); }
-  };
-
   template <class Op>
   DEVICE static float combine(const float (&row)[OWN_COLUMNS]) {
     float all = row[0];
