@@ -39,7 +39,8 @@ class Head {
     const u64 address = start_ + u64(u32(first)) * stride_;
     const int last = lesser(length, tokens_ - first) - 1;
     const u32 bytes = last < 0 ? 0 : last * stride_ + dim_ * u32(sizeof(u16));
-    return {{uniform(address), uniform(address >> 32 & 0xffff), uniform(bytes), UNTYPED_WORDS}, kept};
+    return {{uniform(address), uniform(address >> 32 & 0xffff), uniform(bytes), UNTYPED_WORDS},
+            kept};
   }
 
  private:

@@ -86,8 +86,9 @@ class MainLoop {
       return {quantised + own_span(0) * (SPAN * DIM / CELL_BYTES), DIM / 2,
               p_.quantised.spans * SPAN, DIM / 2};
     const bool whole = Config::STAND_INS || !Config::MASKED;
+    const int keys = whole ? count_keys<Config::STAND_INS>(g_) : sequence_.end_key;
     return {token_address(x, row_.batch, row_.kv_head(g_), 0, sequence_.k_start),
-            u32(x.token_stride), whole ? count_keys<Config::STAND_INS>(g_) : sequence_.end_key, dim};
+            u32(x.token_stride), keys, dim};
   }
 
   DEVICE static Head::Run part(const Head& head, const KvTile& tile) {

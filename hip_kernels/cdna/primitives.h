@@ -80,6 +80,8 @@ DEVICE T load_constant(const T* x) {
   return *Constant(x);
 }
 
+DEVICE void prefetch(const void*) {}  // CDNA has no such instruction.
+
 DEVICE void memcpy(void* to, const void* from, u64 bytes) { __builtin_memcpy(to, from, bytes); }
 DEVICE float bits_to_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 float_to_bits(float x) { return __builtin_bit_cast(u32, x); }

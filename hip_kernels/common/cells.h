@@ -18,7 +18,8 @@ DEVICE constexpr u32 cell_index(u32 row, u32 cell) {
 }
 
 // Of each run of 32 keys, every eighth shares a scale. So a lane's keys need few.
-constexpr int SCALED_RUN = 32, SCALES_IN_RUN = 8, SCALES_IN_SPAN = SPAN / SCALED_RUN * SCALES_IN_RUN;
+constexpr int SCALED_RUN = 32, SCALES_IN_RUN = 8;
+constexpr int SCALES_IN_SPAN = SPAN / SCALED_RUN * SCALES_IN_RUN;
 
 // The index in `Quantised` of a tile's span. An empty one, all masked, reads the head's last.
 DEVICE i64 span_index(const AttentionParams& p, int batch, int kv_head, u32 first_key) {

@@ -13,7 +13,8 @@ struct Combined {
 
   DEVICE void add(const Vector<float, CHUNK>& others, float lse, float weight = 1) {
     const float new_top = max_number(top, lse);
-    const float own = fast_exp2((top - new_top) * LOG2_E), other = fast_exp2((lse - new_top) * LOG2_E);
+    const float own = fast_exp2((top - new_top) * LOG2_E);
+    const float other = fast_exp2((lse - new_top) * LOG2_E);
     UNROLL for (int i = 0; i < CHUNK; ++i) values[i] = values[i] * own + others[i] * other;
     mass = mass * own + weight * other;
     top = new_top;
@@ -54,8 +55,8 @@ DEVICE void combine_row_parts(const AttentionParams& p) {
   const Split& split = p.split;
   const int row = u32(group_index()) / split.queries, query = u32(group_index()) % split.queries;
   const auto to = Destination::of<Config>(p, Row::at(p.geometry, row), query);
-  if (to.exists)
-    combine_query<Config::ELEMENT>(split, i64(row) * split.parts * split.queries + query, p.v_dim, to);
+  const i64 first = i64(row) * split.parts * split.queries + query;
+  if (to.exists) combine_query<Config::ELEMENT>(split, first, p.v_dim, to);
 }
 
 }  // namespace sparge

@@ -33,7 +33,8 @@ class Logits {
   static constexpr bool CAPPED = Config::CAPPED, HOOKED = Config::HOOKED;
   // A positive factor keeps their order, so it is left to the softmax, which folds it into its
   // exponent for free.
-  static constexpr bool LEAVES_FACTOR = !HOOKED && (CAPPED || QUANTISED || Config::SCALE_IS_POSITIVE);
+  static constexpr bool LEAVES_FACTOR =
+      !HOOKED && (CAPPED || QUANTISED || Config::SCALE_IS_POSITIVE);
 
  public:
   using Dot = Either<Config::QK_ELEMENT == Element::INT8, int, float>;

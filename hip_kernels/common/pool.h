@@ -92,7 +92,8 @@ DEVICE void average_keys(const BlockMapParams& p) {
 
   if (slot == 0) {
     for (int s = 1; s < PARTIAL_SUMS; ++s) sum += partial_sums[s][i];
-    p.mean_key[batch_head * DIM + column] = float(sum / greater(sequence_of(g, batch).kept_keys, 1));
+    const int count = greater(sequence_of(g, batch).kept_keys, 1);
+    p.mean_key[batch_head * DIM + column] = float(sum / count);
   }
 }
 

@@ -29,10 +29,9 @@ struct NativeFp8 {
 
 // Adding 1.5 * 2**23 leaves the nearest integer in the lowest bits.
 DEVICE Bytes to_int8(const Vector<float, CHUNK>& x, float factor) {
-  const auto pair = [&](int i) {
-    const auto bits = [&](float y) { return float_to_bits(fused_multiply_add(y, factor, 0x1.8p23f)); };
-    return pick_bytes<0, 4, 0, 0>(bits(x[i]), bits(x[i + 1]));
-  };
+  constexpr float SHIFT = 0x1.8p23f;
+  const auto bits = [&](int i) { return float_to_bits(fused_multiply_add(x[i], factor, SHIFT)); };
+  const auto pair = [&](int i) { return pick_bytes<0, 4, 0, 0>(bits(i), bits(i + 1)); };
   return {pick_bytes<0, 1, 4, 5>(pair(0), pair(2)), pick_bytes<0, 1, 4, 5>(pair(4), pair(6))};
 }
 
@@ -51,8 +50,19 @@ DEVICE Block kv_block(const QuantiseParams& p, int which, u32 index) {
   const Geometry& g = p.geometry;
   Block block = Block::at(g, p.sources[which], false, index, p.to.spans / (g.blkk / SPAN));
   const int first_mean = g.nk * g.blkk;
-  if (block.first_token >= first_mean) block.kept[0] = bits_below(first_mean + g.nk - block.first_token);
+  if (block.first_token >= first_mean)
+    block.kept[0] = bits_below(first_mean + g.nk - block.first_token);
   return block;
+}
+
+// The passes below hold so many registers that too few of their loads are on the way at once.
+template <Element ELEMENT>
+DEVICE void prefetch_span(const Block& block, u32 first_row, int dim) {
+  static_assert(POOL_THREADS == SPAN);
+  const u32 row = first_row + thread_index();
+  if (!(block.kept_from(row) & 1)) return;
+  for (int word = 0; word < (is_byte(ELEMENT) ? dim / 2 : dim); word += 64)
+    prefetch(block.data + row * block.token_stride + word);
 }
 
 // One workgroup takes one block of Q or K, and pools it too if there is room for the result.
@@ -65,6 +75,8 @@ DEVICE void quantise_block(const QuantiseParams& p, u32 index) {
   using Rows = SlotRows<ELEMENT, DIM, COUNT>;
   const Geometry& g = p.geometry;
   const Block block = IS_Q ? Block::at(g, p.sources[0], true, index, g.nq) : kv_block(p, 1, index);
+  for (int row = 0; row < block.rows; row += SPAN)
+    prefetch_span<ELEMENT>(block, row, p.dims[!IS_Q]);
   const i64 first_row = i64(index) * block.rows;
   Chunk* const cells = (IS_Q ? p.to.q : p.to.k) + first_row * (DIM / CELL_BYTES);
   const bool first_lane = thread_index() % ROW_LANES == 0;
@@ -131,6 +143,7 @@ DEVICE void quantise_values(const QuantiseParams& p, u32 span) {
   SHARED Chunk cells[ROW_LANES][LANE_CELLS + 1];  // The padding spreads the lanes over the banks.
   const u32 spans_in_block = p.geometry.blkk / SPAN, first_row = span % spans_in_block * SPAN;
   const Block block = kv_block(p, 2, span / spans_in_block);
+  prefetch_span<ELEMENT>(block, first_row, p.dims[2]);
   const u64 kept = block.kept_from(first_row);
   const u32 lane = thread_index() % ROW_LANES, slot = row_slot();
   float* const scales = p.to.v_scales + i64(block.batch_head) * Config::V_DIM;
@@ -143,7 +156,8 @@ DEVICE void quantise_values(const QuantiseParams& p, u32 span) {
     UNROLL for (int i = 0; i < CHUNK; ++i) {
       const u32 key = key_in_operand(slot * CHUNK + i);
       const u16* const row = block.data + (first_row + key) * block.token_stride;
-      rows[i] = Packed::load(row + column * 2 / Packed::IN_WORD, kept >> key & 1 ? p.dims[2] - column : 0);
+      const int columns = kept >> key & 1 ? p.dims[2] - column : 0;
+      rows[i] = Packed::load(row + column * 2 / Packed::IN_WORD, columns);
     }
     Bytes bytes[CHUNK];
     if constexpr (is_byte(ELEMENT)) {

@@ -113,8 +113,10 @@ struct PackedShare {
     UNROLL for (int c = 0; c < Share::CHUNKS; ++c)
       UNROLL for (int i = 0; i < CHUNK; ++i) {
         const u32 word = chunks[c][i / IN_WORD];
-        if constexpr (is_byte(ELEMENT)) x.chunks[c][i] = fp8_to_float<ELEMENT>(word >> i % 4 * 8 & 255);
-        else x.chunks[c][i] = unpack<ELEMENT>(word)[i % 2];
+        if constexpr (is_byte(ELEMENT))
+          x.chunks[c][i] = fp8_to_float<ELEMENT>(word >> i % 4 * 8 & 255);
+        else
+          x.chunks[c][i] = unpack<ELEMENT>(word)[i % 2];
       }
     return x;
   }

@@ -34,7 +34,9 @@ struct Work {
   DEVICE int part(const AttentionParams& p) const { return index - row(p) * p.split.parts; }
 };
 
-DEVICE int count_tickets(const AttentionParams& p) { return count_rows(p.geometry) * p.split.parts; }
+DEVICE int count_tickets(const AttentionParams& p) {
+  return count_rows(p.geometry) * p.split.parts;
+}
 
 DEVICE Work scheduled_work(const AttentionParams& p, u32 ticket) {
   const Work in_turn = {ticket};

@@ -24,7 +24,8 @@ struct Survey {
     group_barrier();
     for (int column = thread_index(); column < DIM; column += POOL_THREADS) {
       float all = 0;
-      UNROLL for (const auto& x : of_slot) all = OF_V ? max_number(all, x[column]) : all + x[column];
+      UNROLL for (const auto& x : of_slot)
+        all = OF_V ? max_number(all, x[column]) : all + x[column];
       store(column, all);
     }
   }

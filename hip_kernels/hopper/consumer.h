@@ -2,7 +2,8 @@
 //
 // The softmax of one tile runs under the weighted sum of the tile before it, also where that tile
 // ends another row. Two warpgroups take turns on the tensor cores, so that one's softmax runs
-// under the other's products as well.
+// under the other's products as well. In 8 bits the softmax is the longer part, so they take turns
+// at its first half, and do not both want the same unit at once.
 #pragma once
 #include "common/logits.h"
 #include "common/skipping.h"
@@ -11,10 +12,6 @@
 #include "hopper/shortcut.h"
 #include "hopper/weighted_sum.h"
 
-#ifndef TAKE
-#define TAKE (QUANTISED ? 2 : 0)
-#define PASS (QUANTISED ? 4 : 1)
-#endif
 namespace sparge {
 
 template <class Config>
@@ -89,12 +86,6 @@ class Consumer {
                    "f"(results[1]));
   }
 
-  template <int AT, bool IS_FIRST>
-  DEVICE void pace() {
-    if (!IS_FIRST && AT == TAKE) await_turn();
-    if (!IS_FIRST && AT == PASS) pass_turn();
-  }
-
   DEVICE void await_turn() {
     if (Config::TAKE_TURNS) wait_at_named_barrier(1 + warpgroup_, 2 * WARPGROUP);
   }
@@ -165,13 +156,12 @@ class Consumer {
     Dots integers;
     Dots& dots = own_or_same(integers, scores);
     const KeyScales<Config, Layout> key_scales(pipeline_.key_scales[k]);
-    pace<0, IS_FIRST>();
+    if (!IS_FIRST && !QUANTISED) await_turn();
     start_dots(dots, k);
     if (!IS_FIRST) v_ = next_slot();
     if (SUMS) sum_.start(values());
-    pace<1, IS_FIRST>();
+    if (!IS_FIRST) QUANTISED ? await_turn() : pass_turn();
     await_multiplies<SUMS>(dots);
-    pace<2, IS_FIRST>();
 
     const bool of_means = Config::STAND_INS && has(tile, OF_MEANS);
     if (!of_means) pipeline_.slots[k].release();
@@ -185,7 +175,6 @@ class Consumer {
       if (Config::SKIPS && !any_in_warpgroup(!usable || judge_.could_matter(top)))
         return drop_tile<SUMS, IS_FIRST>();
       is_short = !any_lane(!usable | bool(tile.flags & NEEDS_MASK));
-      pace<3, IS_FIRST>();
       if (is_short) {
         if (Config::SKIPS) judge_.follow(top);
         softmax_.move_references(top);
@@ -211,7 +200,7 @@ class Consumer {
         scores[i] = softmax_.exponent(scores[i], offset[Layout::row_of(i)]);
       weigh<0, EARLY>(scores);
     }
-    pace<4, IS_FIRST>();
+    if (!IS_FIRST && QUANTISED) pass_turn();
 
     if (SUMS) sum_.go_on(values());
     weigh<EARLY, LATE>(scores);
@@ -219,7 +208,6 @@ class Consumer {
       keep_order(scores);
       sum_.finish(values());
     }
-    pace<5, IS_FIRST>();
     if (!IS_FIRST) pipeline_.slots[v_].release();
     weigh<LATE, SCORES>(scores);
     sum_.take(scores, softmax_);
@@ -228,7 +216,7 @@ class Consumer {
 
   template <bool SUMS, bool IS_FIRST>
   DEVICE bool drop_tile() {
-    pace<4, IS_FIRST>();
+    if (!IS_FIRST && QUANTISED) pass_turn();
     if (SUMS) {
       sum_.go_on(values());
       sum_.finish(values());

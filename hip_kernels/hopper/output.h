@@ -39,7 +39,9 @@ DEVICE void store_output(const AttentionParams& p, Work work, float (&out)[N],
     if constexpr (is_byte(Config::V_ELEMENT))
       out[i] *= reinterpret_cast<const Vector<float, 2>*>(scales)[Layout::column_of(i) / 2][i % 2];
   }
-  const auto to = [&](int r) { return Destination::of_part<Config>(p, work, row, Layout::query(r)); };
+  const auto to = [&](int r) {
+    return Destination::of_part<Config>(p, work, row, Layout::query(r));
+  };
   store_query<Config::ELEMENT, 0>(to(0), p.v_dim, out, totals.lse[0]);
   store_query<Config::ELEMENT, 1>(to(1), p.v_dim, out, totals.lse[1]);
 }

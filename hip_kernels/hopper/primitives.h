@@ -65,6 +65,9 @@ DEVICE u32 pack_fp8(float a, float b, float c, float d) {
 template <class T>
 DEVICE T load_constant(const T* x) { return __ldg(x); }
 
+// Starts to bring a line into L2.
+DEVICE void prefetch(const void* x) { asm volatile("prefetch.global.L2 [%0];" ::"l"(x)); }
+
 DEVICE float bits_to_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 float_to_bits(float x) { return __float_as_uint(x); }
 

@@ -80,8 +80,8 @@ class Producer {
     pipeline_.q_work = work;
     if constexpr (QUANTISED) {
       constexpr int BYTES = sizeof(pipeline_.q_data);
-      load_bytes(pipeline_.q_matrix().address, p_.quantised.q + i64(work.row(p_)) * (BYTES / CELL_BYTES),
-                 BYTES, pipeline_.q.filled);
+      const Chunk* const cells = p_.quantised.q + i64(work.row(p_)) * (BYTES / CELL_BYTES);
+      load_bytes(pipeline_.q_matrix().address, cells, BYTES, pipeline_.q.filled);
       pipeline_.q.filled.arrive();
     } else {
       const Geometry& g = p_.geometry;
@@ -118,7 +118,8 @@ class Producer {
         load_bytes(shared_address(pipeline_.log_weights[slot]), log_weights_of(p_, row, tile),
                    Config::TILE_KEYS * sizeof(u16), filled);
       if constexpr (QUANTISED) {
-        load_spans<SPAN * Config::QK_DIM>(pipeline_.slot_data[slot], p_.quantised.k, source, filled);
+        load_spans<SPAN * Config::QK_DIM>(pipeline_.slot_data[slot], p_.quantised.k, source,
+                                          filled);
         load_spans<SCALES_IN_SPAN * sizeof(float)>(pipeline_.key_scales[slot],
                                                    p_.quantised.k_scales, source, filled);
         filled.arrive();
@@ -150,10 +151,10 @@ class Producer {
   // A weight of zero would not hide a NaN, so the values of hidden keys become zeros.
   DEVICE void scrub(int slot, const u64 (&kept)[SPANS]) {
     using Matrix = SharedMatrix<Config::TILE_KEYS>;
-    constexpr int CHUNKS = Matrix::PANEL_COLUMNS / CHUNK;
+    constexpr int CHUNKS = Matrix::PANEL_COLUMNS / CHUNK, STEP = WAVE / CHUNKS;
     __syncwarp();
     pipeline_.to_scrub.wait(scrubs_.take().parity);
-    UNROLL_BY(1) for (u32 key = lane_index() / CHUNKS; key < Config::TILE_KEYS; key += WAVE / CHUNKS) {
+    UNROLL_BY(1) for (u32 key = lane_index() / CHUNKS; key < Config::TILE_KEYS; key += STEP) {
       if (kept[key / SPAN] >> key % SPAN & 1) continue;
       UNROLL for (int column = 0; column < Config::V_DIM; column += Matrix::PANEL_COLUMNS) {
         u8* const row = pipeline_.slot_data[slot] + Matrix::offset(key, column);

@@ -33,7 +33,7 @@ from sparge.selectors import Aim
 HEAD_THREADS, SUM_THREADS = 1024, 512  # As in choose.h and estimate.h
 MAX_BLOCKS_IN_HEAD = 2**30  # One workgroup counts them, in 32 bits.
 # A sweep is cut into parts for this many workgroups on each compute unit, within these K blocks.
-SWEEPS_ON_UNIT, FEWEST_SWEPT, MOST_SWEPT = 8, 4, 32
+SWEEPS_ON_UNIT, FEWEST_SWEPT, MOST_SWEPT = 2, 4, 32
 
 
 def budget_program(dtype: str, dim: int, v_dim: int) -> Program:

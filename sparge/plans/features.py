@@ -43,7 +43,11 @@ class Features:
         given = (vars(config) | vars(self)).items()
         qk, v = self.byte_elements or (out_dtype, out_dtype)
         constants = {name: value for name, value in given if isinstance(value, int)} | more
-        named: dict[str, int | str] = {"hooked": self.hook is not None, "qk_element": qk, "v_element": v}
+        named: dict[str, int | str] = {
+            "hooked": self.hook is not None,
+            "qk_element": qk,
+            "v_element": v,
+        }
         preamble = self.hook.source() if self.hook else ""
         return Program(file, out_dtype, (*constants.items(), *named.items()), preamble=preamble)
 

@@ -33,7 +33,7 @@ class HopperConfig:
     slots: int  # K and V tiles in shared memory
     sum_width: int  # Columns of V in one product
     q_in_registers: bool  # Spares the shared memory a read of Q for each tile
-    take_turns: bool  # Whether two warpgroups alternate on the tensor cores
+    take_turns: bool  # Whether two warpgroups take turns, as consumer.h describes
     producer_registers: int
     consumer_registers: int
     features: Features
@@ -62,16 +62,17 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
     # Two 64-row workgroups share an SM where each still has room for three tiles.
     groups_per_sm = 2 if warpgroups == 1 and max(qk_dim, v_dim) <= 192 else 1
     sum_width = 128 if v_dim % 128 == 0 and size == 2 else 64
-    scrubs = features.masked and size == 2
-    producer = (24 if groups_per_sm == 2 else 40) + 16 * scrubs
-    consumer = (512 // groups_per_sm - producer) // warpgroups // 8 * 8
+    # An 8-bit softmax needs every spare register to overlap its steps. A producer needs more for
+    # masks.
+    producer = (24 if groups_per_sm == 2 or size == 1 else 40) + 16 * features.masked
+    consumer = min(
+        (512 // groups_per_sm - producer) // warpgroups // 8 * 8, 240 if size == 1 else 232
+    )
 
     def config(tile_keys: int, slots: int) -> HopperConfig:
         # A thread holds its share of the output, the scores, the weights and perhaps Q.
-        held = v_dim // 2 + tile_keys // 2 + size * (tile_keys + qk_dim) // 8
-        held += SPARE_FOR_HOOK * bool(features.hook)
-        if size == 1:  # A tile's own sum, and the state of the variants
-            held += sum_width // 2 + 8 * (features.masked + features.skips)
+        held = v_dim // 2 + tile_keys // 2 + (tile_keys + qk_dim) // 4
+        held += SPARE_REGISTERS + SPARE_FOR_HOOK * bool(features.hook)
         return HopperConfig(
             qk_dim=qk_dim,
             v_dim=v_dim,
@@ -80,10 +81,10 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
             tile_keys=tile_keys,
             slots=slots,
             sum_width=sum_width,
-            q_in_registers=held + SPARE_REGISTERS <= min(consumer, 232) and qk_dim <= 192,
+            q_in_registers=size == 2 and held <= consumer and qk_dim <= 192,
             take_turns=warpgroups == 2,
             producer_registers=producer,
-            consumer_registers=min(consumer, 232),
+            consumer_registers=consumer,
             features=features,
         )
 

@@ -226,7 +226,8 @@ def test_a_budget_with_offsets_past_32_bits(gpu, heads, tokens):
     qkv = [x.expand(1, heads, -1, -1) for x in clustered_qkv(gpu, tokens, heads=1, dim=128)]
     out, stats = sparge.attention(*qkv, sparge.Budget(0.02), return_stats=True)
     assert torch.equal(out[:, -1], out[:, 0])
-    assert stats.blocks.block_map[:, -1].float().mean() == pytest.approx(0.02, rel=1e-3)
+    density = stats.blocks.block_map[:, -1].float().mean().item()
+    assert density == pytest.approx(0.02, rel=1e-3)
     queries = [*range(tokens - 1, 0, -tokens // 500)]
     exact = sparge.attention(qkv[0][:, :1, queries], qkv[1][:, :1], qkv[2][:, :1])
     assert relative_l1(out[:, -1:, queries], exact) < 0.1

@@ -75,6 +75,14 @@ def test_values_near_the_top_of_the_range(device, dtype, top):
     checked_attention(q, k, top * v.clamp(-1, 1), **INT8)
 
 
+@pytest.mark.parametrize("gain", [30, 3e4, 1e12])
+def test_huge_logits_pick_out_single_values(device, gain):
+    q, k, v = make_qkv(device, 70, 400, heads=1)
+    out = sparge.attention(gain * q, 3e3 * k, v, **INT8)
+    nearest = torch.cdist(out.float(), v.float(), p=1).amin(3)
+    assert (nearest < 0.05 * v.float().abs().sum(3).max()).all()
+
+
 @pytest.mark.parametrize("target", range(3), ids=[*"qkv"])
 def test_nan_stays_in_its_head(device, target):
     qkv = make_qkv(device, 40, 100)

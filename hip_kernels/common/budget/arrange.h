@@ -47,7 +47,8 @@ DEVICE void arrange_block(const BudgetParams& p) {
   const int* const order = x.order ? x.order + i64(batch_head) * (which ? g.sk : g.sq) : nullptr;
   const u64* const bits = p.source_key_bits ? p.source_key_bits + i64(batch) * g.nk : nullptr;
   const KeptTokens kept =
-      which ? KeptTokens{bits, sequence.first_key, sequence.end_key} : KeptTokens{nullptr, 0, tokens};
+      which ? KeptTokens{bits, sequence.first_key, sequence.end_key}
+            : KeptTokens{nullptr, 0, tokens};
   const u16* const source = token_address(x.source, batch, head, 0, start_token);
 
   Share sum = {};
@@ -88,7 +89,8 @@ DEVICE void arrange_block(const BudgetParams& p) {
 
   // The slots' bits do not overlap.
   const u64 kept_bits = reduce<Sum, PARTIAL_SUMS>(kept_rows[lane_index() % PARTIAL_SUMS]);
-  if (which == 1 && p.ordered_key_bits && thread_index() == 0) p.ordered_key_bits[index] = kept_bits;
+  if (which == 1 && p.ordered_key_bits && thread_index() == 0)
+    p.ordered_key_bits[index] = kept_bits;
   const float share = 1.f / greater(which ? count_bits(kept_bits) : end - first, 1);
   Share total = {}, mean = {};
   UNROLL for (int s = 0; s < PARTIAL_SUMS; ++s) total.add(Share::load(row_sums[s].items));

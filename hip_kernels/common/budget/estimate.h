@@ -49,27 +49,37 @@ DEVICE void measure_sample(const BudgetParams& p, int index) {
   float lowest_level[OWN_RUNGS];
   UNROLL for (int r = 0; r < OWN_RUNGS; ++r)
     lowest_level[r] = p.rungs[i64(batch_head) * RUNGS + first_rung + r].lowest_level;
+  struct Loaded {
+    SampledBlock score;
+    Chunk means;
+    BlockScore pooled;
+    int level;
+  };
+  const auto load = [&](int first) {
+    const int block = clamp(first + lane_index(), 0, greater(sight.end_block - 1, 0));
+    return Loaded{scores[block], load_chunk(means + i64(block) * p.sides[2].dim, 0, CHUNK),
+                  pooled[block], levels[block]};
+  };
+  Loaded own = load(sight.first_block);
   const float total = log_total(g, scores, sight);
   const int end = total == minus_infinity() ? 0 : sight.end_block;  // A query with no key
 
   float exact[CHUNK] = {};
   Gain gained[OWN_RUNGS] = {};
   for (int first = sight.first_block; first < end; first += WAVE) {
-    const int block = lesser(first + lane_index(), end - 1);
     const bool exists = sight.sees(g, first + lane_index());
-    const SampledBlock score = scores[block];
+    const SampledBlock& score = own.score;
     const Chunk own_values = exists ? score.values() : Chunk{};
-    const Chunk own_means = load_chunk(means + i64(block) * p.sides[2].dim, 0, CHUNK);
-    const float log_weight = score.mean_logit + pooled[block].log_weight() - total;
+    const float log_weight = score.mean_logit + own.pooled.log_weight() - total;
     const float mass = exists ? fast_exp2(score.log_mass - total) : 0;
     const float weight = exists ? fast_exp2(lesser(log_weight, MOST_LOG_WEIGHT)) : 0;
-    const int level = levels[block];
-    Gain gain = {{}, weight - mass, float(exists ? level : FORCED)};
+    Gain gain = {{}, weight - mass, float(exists ? own.level : FORCED)};
     UNROLL for (int i = 0; i < CHUNK; ++i) {
       const float share = mass * unpack<ELEMENT>(own_values[i / 2])[i % 2];
       exact[i] += share;
-      gain.values[i] = weight * unpack<ELEMENT>(own_means[i / 2])[i % 2] - share;
+      gain.values[i] = weight * unpack<ELEMENT>(own.means[i / 2])[i % 2] - share;
     }
+    own = load(first + WAVE);
     group_barrier();
     gains[lane_index()] = gain;
     group_barrier();

@@ -83,7 +83,8 @@ DEVICE void describe_tokens(const OrderParams& p) {
   StagedRows<Config::DIM> probes;
   probes.load([&](u32 probe) {
     const int probe_head = is_k ? head * group + probe % group : head / group;
-    const int token = other.list[i64(batch) * other.length + spread_sample<PROBES>(probe, other_count)];
+    const int token =
+        other.list[i64(batch) * other.length + spread_sample<PROBES>(probe, other_count)];
     return token_address(other.tokens, batch, probe_head, token, other_start);
   }, p.dim);
   using Typical = HeldRows<Config, FeatureScale::TOKENS>;
