@@ -25,20 +25,16 @@ class TileJudge {
   DEVICE bool matters(const float (&scores)[N]) {
     float top[Layout::ROWS];
     find_own_maxima<Layout>(scores, top);
-    const bool any = could_matter(top);
-    follow(top);
-    return any;
+    return maxima_matter(top);
   }
 
-  DEVICE bool could_matter(const float (&bound)[Layout::ROWS]) const {
+  DEVICE bool maxima_matter(const float (&top)[Layout::ROWS]) {
     bool any = false;
-    UNROLL for (int r = 0; r < Layout::ROWS; ++r) any |= !(bound[r] - peak_[r] + margin_ <= 0);
-    return any;
-  }
-
-  DEVICE void follow(const float (&top)[Layout::ROWS]) {
-    UNROLL for (int r = 0; r < Layout::ROWS; ++r)
+    UNROLL for (int r = 0; r < Layout::ROWS; ++r) {
+      any |= !(top[r] - peak_[r] + margin_ <= 0);
       peak_[r] = Layout::template across_row<Top>(max_number(top[r], peak_[r]));
+    }
+    return any;
   }
 
  private:

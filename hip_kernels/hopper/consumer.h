@@ -7,9 +7,9 @@
 #pragma once
 #include "common/logits.h"
 #include "common/skipping.h"
+#include "hopper/integer_scores.h"
 #include "hopper/output.h"
 #include "hopper/pipeline.h"
-#include "hopper/shortcut.h"
 #include "hopper/weighted_sum.h"
 
 namespace sparge {
@@ -18,7 +18,6 @@ template <class Config>
 class Consumer {
   static constexpr bool QUANTISED = Pipeline<Config>::QUANTISED;
   static constexpr int KEYS = Config::TILE_KEYS, SCORES = KEYS / 2;  // Of a thread
-  static constexpr bool HAS_SHORTCUT = Shortcut<Config>::EXISTS;
   static constexpr int Q_STEPS = Config::QK_DIM * Pipeline<Config>::BYTES / 2 / MMA_DEPTH;
   // With FP8 the steps of the sum go among the exponentials, after this many of a thread's.
   static constexpr int EARLY = QUANTISED ? KEYS * 5 / 32 : 0, LATE = KEYS * (QUANTISED ? 3 : 4) / 8;
@@ -78,10 +77,11 @@ class Consumer {
 
   // ptxas lifts a wait to the top of its basic block, above the work that should hide it. A branch
   // that is never taken ends the block, and using that work's results keeps the work before it.
-  DEVICE void keep_order(Scores& scores) const {
+  // Branches in a row need different conditions.
+  DEVICE void keep_order(Scores& scores, int no_v_dim) const {
     const auto& results = softmax_.sums();
     pin(scores);
-    if (p_.v_dim == 0)
+    if (p_.v_dim == no_v_dim)
       asm volatile("st.shared.v2.f32 [%0], {%1, %2};\ntrap;" ::"r"(0), "f"(results[0]),
                    "f"(results[1]));
   }
@@ -153,8 +153,8 @@ class Consumer {
   template <bool SUMS, bool IS_FIRST = false>
   DEVICE bool take_tile(int k, const KvTile tile) {
     Scores scores;
-    Dots integers;
-    Dots& dots = own_or_same(integers, scores);
+    Dots own_dots;
+    Dots& dots = own_or_same(own_dots, scores);
     const KeyScales<Config, Layout> key_scales(pipeline_.key_scales[k]);
     if (!IS_FIRST && !QUANTISED) await_turn();
     start_dots(dots, k);
@@ -166,51 +166,51 @@ class Consumer {
     const bool of_means = Config::STAND_INS && has(tile, OF_MEANS);
     if (!of_means) pipeline_.slots[k].release();
     if (has(tile, Config::Q_IN_REGISTERS ? FIRST_OF_ROW : LAST_OF_ROW)) pipeline_.q.release();
-    bool is_short = false;
-    if constexpr (HAS_SHORTCUT && !IS_FIRST) {
-      const Shortcut<Config> shortcut(logits_, key_scales);
-      float top[Layout::ROWS];
-      const bool usable = shortcut.find_own_maxima(dots, top) && !of_means;
-      // A mask can only lower these maxima.
-      if (Config::SKIPS && !any_in_warpgroup(!usable || judge_.could_matter(top)))
-        return drop_tile<SUMS, IS_FIRST>();
-      is_short = !any_lane(!usable | bool(tile.flags & NEEDS_MASK));
-      if (is_short) {
-        if (Config::SKIPS) judge_.follow(top);
-        softmax_.move_references(top);
-        UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = shortcut.exponent(dots[i], i, softmax_);
-        weigh<0, EARLY>(scores);
-        pin(scores);
-      }
-    }
-    if (!is_short) {
+    const auto to_logits = [&] {
       logits_.transform(scores, dots, tile, key_scales);
       if (of_means) {
         add_log_weights<Layout>(scores, pipeline_.log_weights[k], logits_.scale_left());
         pipeline_.slots[k].release();
       }
       if (has(tile, NEEDS_MASK)) mask<Layout>(scores, tile, p_.geometry.sk);
-      if constexpr (Config::SKIPS) {
-        const bool matters = judge_.matters(scores);
-        if (!HAS_SHORTCUT && !any_in_warpgroup(matters)) return drop_tile<SUMS, IS_FIRST>();
+    };
+
+    if constexpr (IntegerScores<Config>::APPLY) {
+      IntegerScores<Config> integers(dots, logits_, key_scales);
+      if (any_lane(integers.are_huge() | bool(tile.flags & (NEEDS_MASK | OF_MEANS)))) {
+        to_logits();
+        integers.replace(scores);
       }
+      if (Config::SKIPS && !any_in_warpgroup(judge_.maxima_matter(integers.top)))
+        return drop_tile<SUMS, IS_FIRST>();
+      softmax_.move_references(integers.top);
+      UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = integers.exponent(i, softmax_);
+    } else {
+      to_logits();
+      if (Config::SKIPS && !any_in_warpgroup(judge_.matters(scores)))
+        return drop_tile<SUMS, IS_FIRST>();
       float offset[Layout::ROWS];
       softmax_.follow_maxima(scores, offset);
       UNROLL for (int i = 0; i < SCORES; ++i)
         scores[i] = softmax_.exponent(scores[i], offset[Layout::row_of(i)]);
-      weigh<0, EARLY>(scores);
     }
-    if (!IS_FIRST && QUANTISED) pass_turn();
+    return keep_tile<SUMS, IS_FIRST>(scores);
+  }
 
+  template <bool SUMS, bool IS_FIRST>
+  DEVICE bool keep_tile(Scores& exponents) {
+    weigh<0, EARLY>(exponents);
+    if (SUMS && QUANTISED) keep_order(exponents, 1);
+    if (!IS_FIRST && QUANTISED) pass_turn();
     if (SUMS) sum_.go_on(values());
-    weigh<EARLY, LATE>(scores);
+    weigh<EARLY, LATE>(exponents);
     if (SUMS) {
-      keep_order(scores);
+      keep_order(exponents, 0);
       sum_.finish(values());
     }
     if (!IS_FIRST) pipeline_.slots[v_].release();
-    weigh<LATE, SCORES>(scores);
-    sum_.take(scores, softmax_);
+    weigh<LATE, SCORES>(exponents);
+    sum_.take(exponents, softmax_);
     return true;
   }
 

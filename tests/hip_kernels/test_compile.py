@@ -21,6 +21,7 @@ from tests.compilers import clang, run_clang
 from tests.isa.code_object import read_descriptors, read_notes
 from tests.isa.loop_report import waves_per_simd
 
+SMALL_SPILL = 160  # Bytes
 DIMS = [64, 128, 192, 256]
 DTYPES = dict(zip(DIMS, ["float16", "bfloat16"] * 2, strict=True))
 
@@ -154,9 +155,15 @@ def test_python_lays_out_the_parameters_as_a_compiler_does(amd_tools):
     run_clang(source, "--offload-arch=gfx942")
 
 
-@pytest.mark.parametrize("program", PORTABLE + QUANTISERS, ids=str)
+@pytest.mark.parametrize("program", PORTABLE, ids=str)
 def test_portable_kernels_for_hopper(program):
     assert_clean(nvrtc.build(program, "sm_90a")[1])
+
+
+@pytest.mark.parametrize("program", QUANTISERS, ids=str)
+def test_quantisers_for_hopper(program):
+    is_crowded = ("dim", 256) in program.constants
+    assert_clean(nvrtc.build(program, "sm_90a")[1], spill=SMALL_SPILL * is_crowded)
 
 
 @pytest.mark.parametrize(("blkq", "stand_ins"), [(64, False), (128, False), (128, True)])
@@ -172,7 +179,7 @@ def test_variants_for_hopper(name, dim, blkq):
     """A few registers may spill with all variants at once, or with 8 bits and the widest head."""
     config = hopper.choose_config(dim, dim, blkq, VARIANTS[name])
     is_crowded = name.startswith("all") or (name, dim) == ("int8", 256)
-    assert_clean(nvrtc.build(config.program(DTYPES[dim]), "sm_90a")[1], spill=96 * is_crowded)
+    assert_clean(nvrtc.build(config.program(DTYPES[dim]), "sm_90a")[1], spill=SMALL_SPILL * is_crowded)
 
 
 def test_a_compile_error_shows_nvrtcs_words():

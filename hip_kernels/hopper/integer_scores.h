@@ -1,0 +1,68 @@
+// Logits that stay integers, with their scales beside them, until they become exponents.
+//
+// The exponentials leave most issue slots empty, but nothing hides the steps before them. So the
+// maxima of int8 dot products are found among the integers, and the scales join the exponent.
+#pragma once
+#include "common/logits.h"
+#include "common/softmax.h"
+#include "hopper/wgmma.h"
+
+namespace sparge {
+
+template <class Config>
+class IntegerScores {
+  using Layout = AccumulatorLayout;
+  using Softmax = OnlineSoftmax<Layout, true>;
+  static constexpr int N = Config::TILE_KEYS / 2, ROWS = Layout::ROWS;
+
+ public:
+  static constexpr bool APPLY = Config::QK_ELEMENT == Element::INT8 && Config::SCALE_IS_POSITIVE &&
+                                !Config::CAPPED && !Config::HOOKED;
+  float top[ROWS];  // Of this thread's logits
+
+  DEVICE IntegerScores(int (&dots)[N], const Logits<Config, Layout>& logits,
+                       const KeyScales<Config, Layout>& key_scales)
+      : dots_(dots), key_scales_(key_scales) {
+    // A run of keys fills 16 registers, of which every fourth has the same row and scale.
+    UNROLL for (int run = 0; run < N; run += 16)
+      UNROLL for (int i = run; i < run + 4; ++i) {
+        const int most = max(max(max(dots[i], dots[i + 4]), dots[i + 8]), dots[i + 12]);
+        const float scaled = float(most) * key_scales.of_column(Layout::column_of(i));
+        float& own = top[Layout::row_of(i)];
+        own = Layout::column_of(i) == 0 ? scaled : max_number(own, scaled);
+      }
+    UNROLL for (int row = 0; row < ROWS; ++row) {
+      factor_[row] = logits.factor(row), shift_[row] = logits.shift(row);
+      size_ += fused_multiply_add(fabsf(top[row]), factor_[row], fabsf(shift_[row]));
+      top[row] = fused_multiply_add(top[row], factor_[row], shift_[row]);
+    }
+  }
+
+  // An exponent is rounded otherwise than its maximum, which could then make a weight overflow.
+  DEVICE bool are_huge() const { return !(size_ <= Softmax::HUGE_EXPONENT); }
+
+  // Takes any logits in their place, as fixed-point distances from the maxima. A second way to the
+  // exponents would be quicker for these, but ptxas would then need registers for both.
+  DEVICE void replace(const float (&logits)[N]) {
+    constexpr float STEP = 0x1p-20f;
+    find_own_maxima<Layout>(logits, top);
+    UNROLL for (int i = 0; i < N; ++i)
+      dots_[i] = __float2int_rn((logits[i] - top[Layout::row_of(i)]) * (1 / STEP));  // Saturates
+    UNROLL for (int row = 0; row < ROWS; ++row)
+      factor_[row] = STEP, shift_[row] = top[row] + 0 * shift_[row];  // A NaN stays.
+    UNROLL for (auto& run : key_scales_.of_run) run = {1, 1};
+  }
+
+  DEVICE float exponent(int i, const Softmax& softmax) const {
+    const int row = Layout::row_of(i);
+    const float factor = factor_[row] * LOG2_E * key_scales_.of_column(Layout::column_of(i));
+    return fused_multiply_add(dots_[i], factor, softmax.exponent_in_row(shift_[row], row));
+  }
+
+ private:
+  int (&dots_)[N];
+  KeyScales<Config, Layout> key_scales_;
+  float factor_[ROWS], shift_[ROWS], size_ = 0;
+};
+
+}  // namespace sparge
