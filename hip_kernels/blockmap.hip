@@ -14,7 +14,7 @@ KERNEL(POOL_THREADS) pool_raw_keys(const BlockMapParams p) {
 KERNEL(POOL_THREADS) find_mean_key(const BlockMapParams p) { average_keys<Config>(p); }
 KERNEL(POOL_THREADS) pool_smoothed(const BlockMapParams p) { pool_q_or_k<Config, true>(p); }
 
-KERNEL(SCORE_THREADS) score_blocks(const BlockMapParams p) { score_tile<Config>(p); }
+SHARING_KERNEL(SCORE_THREADS, 4) score_blocks(const BlockMapParams p) { score_tile<Config>(p); }
 
 KERNEL(WAVE) select_blocks(const BlockMapParams p) {
   extern SHARED Candidate cache[];

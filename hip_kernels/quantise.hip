@@ -19,14 +19,14 @@ KERNEL(POOL_THREADS) join_surveys(const QuantiseParams p) {
   else join_survey<Config::V_DIM, true>(p, v_index);
 }
 
-// V comes first, since the survey has just brought its end into the cache. Then come K and Q.
+// K comes first, then Q, and then V, whose short workgroups let the launch end evenly.
 KERNEL(POOL_THREADS) quantise_blocks(const QuantiseParams p) {
   const Geometry& g = p.geometry;
-  const int spans = g.batch * g.kv_heads * p.to.spans, k_blocks = spans / (g.blkk / SPAN);
-  const int index = group_index();
-  if (index < spans) quantise_values<Config>(p, spans - 1 - index);
-  else if (index < spans + k_blocks) quantise_block<Config, false>(p, index - spans);
-  else quantise_block<Config, true>(p, index - spans - k_blocks);
+  const int spans = g.batch * g.kv_heads * p.to.spans;
+  const int q_index = group_index() - spans / (g.blkk / SPAN), v_index = q_index - count_rows(g);
+  if (q_index < 0) quantise_block<Config, false>(p, group_index());
+  else if (v_index < 0) quantise_block<Config, true>(p, q_index);
+  else quantise_values<Config>(p, spans - 1 - v_index);  // Attention starts with the first heads.
 }
 
 // In their place, for FP8 inputs to Budget and Within, whose means need more bits.

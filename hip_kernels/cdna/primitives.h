@@ -5,7 +5,7 @@
 #define SHARED __attribute__((shared))
 #define KERNEL(THREADS) \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(THREADS, THREADS))) void
-#define LONE_KERNEL KERNEL  // For a workgroup that may take all the registers of a compute unit
+#define SHARING_KERNEL(THREADS, GROUPS) KERNEL(THREADS)  // GROUPS is tuned for Hopper alone.
 
 namespace sparge {
 
@@ -79,8 +79,6 @@ DEVICE T load_constant(const T* x) {
   using Constant = const __attribute__((address_space(4))) T*;
   return *Constant(x);
 }
-
-DEVICE void prefetch(const void*) {}  // CDNA has no such instruction.
 
 DEVICE void memcpy(void* to, const void* from, u64 bytes) { __builtin_memcpy(to, from, bytes); }
 DEVICE float bits_to_float(u32 bits) { return __builtin_bit_cast(float, bits); }

@@ -55,16 +55,6 @@ DEVICE Block kv_block(const QuantiseParams& p, int which, u32 index) {
   return block;
 }
 
-// The passes below hold so many registers that too few of their loads are on the way at once.
-template <Element ELEMENT>
-DEVICE void prefetch_span(const Block& block, u32 first_row, int dim) {
-  static_assert(POOL_THREADS == SPAN);
-  const u32 row = first_row + thread_index();
-  if (!(block.kept_from(row) & 1)) return;
-  for (int word = 0; word < (is_byte(ELEMENT) ? dim / 2 : dim); word += 64)
-    prefetch(block.data + row * block.token_stride + word);
-}
-
 // One workgroup takes one block of Q or K, and pools it too if there is room for the result.
 template <class Config, bool IS_Q>
 DEVICE void quantise_block(const QuantiseParams& p, u32 index) {
@@ -75,8 +65,6 @@ DEVICE void quantise_block(const QuantiseParams& p, u32 index) {
   using Rows = SlotRows<ELEMENT, DIM, COUNT>;
   const Geometry& g = p.geometry;
   const Block block = IS_Q ? Block::at(g, p.sources[0], true, index, g.nq) : kv_block(p, 1, index);
-  for (int row = 0; row < block.rows; row += SPAN)
-    prefetch_span<ELEMENT>(block, row, p.dims[!IS_Q]);
   const i64 first_row = i64(index) * block.rows;
   Chunk* const cells = (IS_Q ? p.to.q : p.to.k) + first_row * (DIM / CELL_BYTES);
   const bool first_lane = thread_index() % ROW_LANES == 0;
@@ -143,7 +131,6 @@ DEVICE void quantise_values(const QuantiseParams& p, u32 span) {
   SHARED Chunk cells[ROW_LANES][LANE_CELLS + 1];  // The padding spreads the lanes over the banks.
   const u32 spans_in_block = p.geometry.blkk / SPAN, first_row = span % spans_in_block * SPAN;
   const Block block = kv_block(p, 2, span / spans_in_block);
-  prefetch_span<ELEMENT>(block, first_row, p.dims[2]);
   const u64 kept = block.kept_from(first_row);
   const u32 lane = thread_index() % ROW_LANES, slot = row_slot();
   float* const scales = p.to.v_scales + i64(block.batch_head) * Config::V_DIM;

@@ -170,7 +170,8 @@ template <Element ELEMENT, int DIM, int COUNT = (DIM <= 128 ? 4 : 2)>
 struct SlotRows {
   static constexpr int SIZE = COUNT;
   int first;
-  u32 kept;
+  using Bits = Either<(COUNT * PARTIAL_SUMS > 32), u64, u32>;
+  Bits kept;
   PackedShare<ELEMENT, DIM> rows[COUNT];
 
   DEVICE int row(int i) const { return first + i * PARTIAL_SUMS; }
@@ -189,7 +190,7 @@ struct SlotRows {
     UNROLL_BY(1) for (int start = 0; start < block.rows; start += COUNT * PARTIAL_SUMS) {
       SlotRows x;
       x.first = start + row_slot();
-      x.kept = u32(block.kept_from(start)) >> row_slot();
+      x.kept = Bits(block.kept_from(start)) >> row_slot();
       UNROLL for (int i = 0; i < COUNT; ++i) {
         x.rows[i] = PackedShare<ELEMENT, DIM>::load(next_row, x.is_kept(i) ? dim : 0);
         next_row += PARTIAL_SUMS * block.token_stride;

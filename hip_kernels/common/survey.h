@@ -34,7 +34,7 @@ struct Survey {
 // One workgroup surveys one of a head's `parts`.
 template <Element ELEMENT, int DIM, bool OF_V>
 DEVICE void survey_part(const QuantiseParams& p, u32 index) {
-  using Rows = SlotRows<ELEMENT, DIM>;
+  using Rows = SlotRows<ELEMENT, DIM, (DIM <= 128 ? 8 : 4)>;
   const Geometry& g = p.geometry;
   const u32 batch_head = index / p.parts;
   Survey<DIM, OF_V> survey;

@@ -20,7 +20,7 @@ class Consumer {
   static constexpr int KEYS = Config::TILE_KEYS, SCORES = KEYS / 2;  // Of a thread
   static constexpr int Q_STEPS = Config::QK_DIM * Pipeline<Config>::BYTES / 2 / MMA_DEPTH;
   // With FP8 the steps of the sum go among the exponentials, after this many of a thread's.
-  static constexpr int EARLY = QUANTISED ? KEYS * 5 / 32 : 0, LATE = KEYS * (QUANTISED ? 3 : 4) / 8;
+  static constexpr int EARLY = QUANTISED ? KEYS * 7 / 64 : 0, LATE = KEYS * (QUANTISED ? 3 : 4) / 8;
   using Layout = AccumulatorLayout;
   using Softmax = OnlineSoftmax<Layout, QUANTISED>;
   using Dots = typename Logits<Config, Layout>::Dot[SCORES];
@@ -161,11 +161,13 @@ class Consumer {
     if (!IS_FIRST) v_ = next_slot();
     if (SUMS) sum_.start(values());
     if (!IS_FIRST) QUANTISED ? await_turn() : pass_turn();
-    await_multiplies<SUMS>(dots);
 
     const bool of_means = Config::STAND_INS && has(tile, OF_MEANS);
-    if (!of_means) pipeline_.slots[k].release();
-    if (has(tile, Config::Q_IN_REGISTERS ? FIRST_OF_ROW : LAST_OF_ROW)) pipeline_.q.release();
+    const auto await_dots = [&] {
+      await_multiplies<SUMS>(dots);
+      if (!of_means) pipeline_.slots[k].release();
+      if (has(tile, Config::Q_IN_REGISTERS ? FIRST_OF_ROW : LAST_OF_ROW)) pipeline_.q.release();
+    };
     const auto to_logits = [&] {
       logits_.transform(scores, dots, tile, key_scales);
       if (of_means) {
@@ -177,15 +179,21 @@ class Consumer {
 
     if constexpr (IntegerScores<Config>::APPLY) {
       IntegerScores<Config> integers(dots, logits_, key_scales);
-      if (any_lane(integers.are_huge() | bool(tile.flags & (NEEDS_MASK | OF_MEANS)))) {
+      const bool is_special =
+          any_lane(integers.are_coarse() | bool(tile.flags & (NEEDS_MASK | OF_MEANS)));
+      await_dots();
+      if (is_special) {
         to_logits();
         integers.replace(scores);
       }
-      if (Config::SKIPS && !any_in_warpgroup(judge_.maxima_matter(integers.top)))
+      float top[Layout::ROWS];
+      integers.find_maxima(top);
+      if (Config::SKIPS && !any_in_warpgroup(judge_.maxima_matter(top)))
         return drop_tile<SUMS, IS_FIRST>();
-      softmax_.move_references(integers.top);
+      softmax_.move_references(top);
       UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = integers.exponent(i, softmax_);
     } else {
+      await_dots();
       to_logits();
       if (Config::SKIPS && !any_in_warpgroup(judge_.matters(scores)))
         return drop_tile<SUMS, IS_FIRST>();

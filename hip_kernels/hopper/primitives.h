@@ -4,8 +4,9 @@
 #define DEVICE __device__ __forceinline__
 #define SHARED __shared__
 #define KERNEL(THREADS) extern "C" __global__ __launch_bounds__(THREADS) void
-// For a workgroup that may take all the registers of a compute unit.
-#define LONE_KERNEL(THREADS) extern "C" __global__ __launch_bounds__(THREADS, 1) void
+// For a workgroup that takes up to its share of the registers, where GROUPS fill a compute unit.
+#define SHARING_KERNEL(THREADS, GROUPS) \
+  extern "C" __global__ __launch_bounds__(THREADS, GROUPS) void
 
 namespace sparge {
 
@@ -64,9 +65,6 @@ DEVICE u32 pack_fp8(float a, float b, float c, float d) {
 // For memory that nothing writes while the kernel runs, so that like loads may be merged.
 template <class T>
 DEVICE T load_constant(const T* x) { return __ldg(x); }
-
-// Starts to bring a line into L2.
-DEVICE void prefetch(const void* x) { asm volatile("prefetch.global.L2 [%0];" ::"l"(x)); }
 
 DEVICE float bits_to_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 float_to_bits(float x) { return __float_as_uint(x); }

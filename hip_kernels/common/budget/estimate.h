@@ -13,25 +13,63 @@ struct Rung {
   int lowest_level, kept;
 };
 
-// What a query's sums gain when a block's stand-in takes its place, as shares of its whole mass.
-struct alignas(16) Gain {
-  float values[CHUNK], mass;
-  float level;
+// For each rung, what a query's sums gain when stand-ins take the place of its skipped blocks.
+// That is a product of flags and gains, for which bfloat16 is enough. A slot holds a few rungs.
+class Ladder {
+ public:
+  static constexpr int OWN = RUNGS / SLOTS;
 
-  DEVICE void add(const Gain& other, float factor) {
-    mass = fused_multiply_add(factor, other.mass, mass);
-    UNROLL for (int i = 0; i < CHUNK; ++i)
-      values[i] = fused_multiply_add(factor, other.values[i], values[i]);
+  DEVICE explicit Ladder(const Rung* rungs) {
+    UNROLL for (int own = 0; own < OWN; ++own)
+      limits_[own] = rungs[rung(own)].lowest_level * BOTH + TWO - BOTH;
   }
+
+  DEVICE static int rung(int own) { return own * SLOTS + own_slot(); }
+
+  // Each lane brings one block. The gains are shares of the query's whole mass.
+  DEVICE void add(int level, const float (&values)[CHUNK], float mass) {
+    enum { MASS = CHUNK, LEVEL };
+    SHARED Vector<u16, WAVE + CHUNK> rows[LEVEL + 1];  // The padding spreads them over the banks.
+    group_barrier();
+    UNROLL for (int row = 0; row <= MASS; ++row)
+      rows[row][lane_index()] = pack<Element::BF16>((row < CHUNK ? values[row] : mass) / 2, 0);
+    rows[LEVEL][lane_index()] = level;
+    group_barrier();
+    UNROLL for (int first = 0; first < WAVE / CHUNK; first += 4) {
+      const auto chunk_of = [&](int row) {
+        return reinterpret_cast<const Chunk*>(rows + row)[first + own_quarter()];
+      };
+      const Chunk levels = chunk_of(LEVEL);
+      Chunk flags[OWN];
+      UNROLL for (int own = 0; own < OWN; ++own)
+        UNROLL for (int i = 0; i < CHUNK / 2; ++i) flags[own][i] = (limits_[own] - levels[i]) & TWO;
+      multiply_strip<Element::BF16>(values_, flags, chunk_of(own_slot() % CHUNK));
+      multiply_strip<Element::BF16>(mass_, flags, chunk_of(MASS));
+    }
+  }
+
+  DEVICE float error(int own, const float (&exact)[CHUNK]) const {
+    constexpr float LEAST_MASS = 0x1p-16f;
+    const float mass = mass_[own][0];
+    float sum = 0;
+    UNROLL for (int i = 0; i < CHUNK; ++i)
+      if (i / IN_STRIP == own_quarter())
+        sum += magnitude(values_[own][i % IN_STRIP] - exact[i] * mass);
+    return across_quarters<Sum>(sum) * fast_reciprocal(max_number(1 + mass, LEAST_MASS));
+  }
+
+ private:
+  // Two levels are compared in one subtraction. The bit that is left of each is 2 in bfloat16.
+  static constexpr u32 BOTH = 0x10001, TWO = 0x4000 * BOTH;
+  static_assert(LEVELS < 0x4000);
+  u32 limits_[OWN];
+  float values_[OWN][IN_STRIP] = {}, mass_[OWN][IN_STRIP] = {};
 };
 
-// One wave finds one sample's error at every rung. Each lane weighs a block, and then adds up a
-// part of the wave's blocks for a few rungs.
+// One wave finds one sample's error at every rung. Each lane weighs a block at a time.
 template <Element ELEMENT>
 DEVICE void measure_sample(const BudgetParams& p, int index) {
-  constexpr float MOST_LOG_WEIGHT = 20, LEAST_MASS = 0x1p-16f;
-  constexpr int OWN_RUNGS = 4, RUNG_LANES = RUNGS / OWN_RUNGS, PARTS = WAVE / RUNG_LANES;
-  SHARED Gain gains[WAVE];
+  constexpr float MOST_LOG_WEIGHT = 20;
   const Geometry& g = p.geometry;
   const int batch_head = u32(index) / SAMPLES, sample = u32(index) % SAMPLES;
   const Row head = Row::at(g, batch_head * g.nq);
@@ -44,11 +82,7 @@ DEVICE void measure_sample(const BudgetParams& p, int index) {
   const SampledBlock* const scores = p.sampled + i64(index) * g.nk;
   const u16* const means = sampled_values(p, p.sides[2].means, row, sample);
 
-  const int first_rung = thread_index() % RUNG_LANES * OWN_RUNGS;
-  const int part = thread_index() / RUNG_LANES;
-  float lowest_level[OWN_RUNGS];
-  UNROLL for (int r = 0; r < OWN_RUNGS; ++r)
-    lowest_level[r] = p.rungs[i64(batch_head) * RUNGS + first_rung + r].lowest_level;
+  Ladder ladder(p.rungs + i64(batch_head) * RUNGS);
   struct Loaded {
     SampledBlock score;
     Chunk means;
@@ -65,7 +99,6 @@ DEVICE void measure_sample(const BudgetParams& p, int index) {
   const int end = total == minus_infinity() ? 0 : sight.end_block;  // A query with no key
 
   float exact[CHUNK] = {};
-  Gain gained[OWN_RUNGS] = {};
   for (int first = sight.first_block; first < end; first += WAVE) {
     const bool exists = sight.sees(g, first + lane_index());
     const SampledBlock& score = own.score;
@@ -73,33 +106,23 @@ DEVICE void measure_sample(const BudgetParams& p, int index) {
     const float log_weight = score.mean_logit + own.pooled.log_weight() - total;
     const float mass = exists ? fast_exp2(score.log_mass - total) : 0;
     const float weight = exists ? fast_exp2(lesser(log_weight, MOST_LOG_WEIGHT)) : 0;
-    Gain gain = {{}, weight - mass, float(exists ? own.level : FORCED)};
+    const int level = exists ? own.level : FORCED;
+    float gains[CHUNK];
     UNROLL for (int i = 0; i < CHUNK; ++i) {
       const float share = mass * unpack<ELEMENT>(own_values[i / 2])[i % 2];
       exact[i] += share;
-      gain.values[i] = weight * unpack<ELEMENT>(own.means[i / 2])[i % 2] - share;
+      gains[i] = weight * unpack<ELEMENT>(own.means[i / 2])[i % 2] - share;
     }
     own = load(first + WAVE);
-    group_barrier();
-    gains[lane_index()] = gain;
-    group_barrier();
-    UNROLL_BY(4) for (int i = 0; i < WAVE; i += PARTS) {
-      const Gain other = gains[i + part];
-      UNROLL for (int r = 0; r < OWN_RUNGS; ++r)
-        gained[r].add(other, other.level < lowest_level[r]);
-    }
+    ladder.add(level, gains, weight - mass);
   }
 
   float size = 0;
   UNROLL for (float& x : exact) size += magnitude(x = reduce<Sum>(x));
-  UNROLL for (int r = 0; r < OWN_RUNGS; ++r) {
-    const float mass = reduce<Sum, PARTS, RUNG_LANES>(gained[r].mass);
-    float error = 0;
-    UNROLL for (int i = 0; i < CHUNK; ++i)
-      error += magnitude(reduce<Sum, PARTS, RUNG_LANES>(gained[r].values[i]) - exact[i] * mass);
-    error *= fast_reciprocal(max_number(1 + mass, LEAST_MASS));
-    const int rung = first_rung + r;
-    if (part == 0) p.sample_errors[i64(index) * RUNGS + rung] = rung == SIZE_SLOT ? size : error;
+  float* const errors = p.sample_errors + i64(index) * RUNGS;
+  UNROLL for (int i = 0; i < Ladder::OWN; ++i) {
+    const float error = ladder.error(i, exact);
+    if (own_quarter() == 0) errors[Ladder::rung(i)] = Ladder::rung(i) == SIZE_SLOT ? size : error;
   }
 }
 
