@@ -45,6 +45,8 @@ def parts(interpreted: bool) -> list[Part]:
         Part("A quarter of the blocks", f"{BENCH} --seqlen {long} --topk 0.25"),
         Part("Causal", f"{BENCH} --seqlen {long} --topk 0.25 --causal"),
         Part("Head size 64", f"{BENCH} --seqlen {long} --topk 0.25 --head-dim 64 --dtype fp16"),
+        Part("8 bits", f"{BENCH} --seqlen {long} --topk 0.25 --precision int8_fp8"),
+        Part("Budget", f"{BENCH} --seqlen {long} --density 0.25"),
         Part("Tile configurations", f"sparge.bench.tiles {sweep}"),
     ]
 

@@ -179,7 +179,9 @@ def test_variants_for_hopper(name, dim, blkq):
     """A few registers may spill with all variants at once, or with 8 bits and the widest head."""
     config = hopper.choose_config(dim, dim, blkq, VARIANTS[name])
     is_crowded = name.startswith("all") or (name, dim) == ("int8", 256)
-    assert_clean(nvrtc.build(config.program(DTYPES[dim]), "sm_90a")[1], spill=SMALL_SPILL * is_crowded)
+    assert_clean(
+        nvrtc.build(config.program(DTYPES[dim]), "sm_90a")[1], spill=SMALL_SPILL * is_crowded
+    )
 
 
 def test_a_compile_error_shows_nvrtcs_words():
