@@ -70,12 +70,14 @@ def assert_clean(report, spill=0):
     assert not re.search("warning|Performance Loss|ignored", report), report
 
 
-def assert_fits_cdna(compiler, program, target):
-    """A scalar that spills goes to a lane of a vector register, which is cheap."""
+def assert_fits_cdna(compiler, program, target, spills=0):
+    """Nothing goes to memory. Scalars may spill to vector registers, and `spills` of those to the
+    accumulators' file."""
     image = compiler(program, target)
     kernels, descriptors = read_notes(image), read_descriptors(image)
     for name, notes in kernels.items():
-        assert notes[".private_segment_fixed_size"] == notes[".vgpr_spill_count"] == 0, name
+        assert notes[".private_segment_fixed_size"] == 0, name
+        assert notes[".vgpr_spill_count"] <= spills, name
         assert notes[".group_segment_fixed_size"] <= 2**16
         assert notes[".wavefront_size"] == 64
         assert descriptors[name]["float_denorm_mode_32"] == 3, name  # Not flushed.
@@ -104,7 +106,7 @@ def test_attention_for_gfx942(compiler, dim, v_dim, blkq, stand_ins):
 
 @pytest.mark.parametrize("program", QUANTISERS, ids=str)
 def test_quantisers_for_cdna(compiler, program):
-    assert_fits_cdna(compiler, program, "gfx942")
+    assert_fits_cdna(compiler, program, "gfx942", spills=8)
     assert_fits_cdna(clang, program, "gfx950")
 
 

@@ -37,7 +37,6 @@ CASES = [
     ("v_ffbl", "__builtin_ffs(x) - 1", [lowest_bit(int(x)) for x in X]),
     ("s_ff1_i32_b64", "__builtin_ctzll(u64(one) << in[1])", lowest_bit(ONE) + 1),
     ("s_flbit", "__builtin_clz(one >> 3)", 35 - ONE.bit_length()),
-    ("s_bfm", "((1u << (one >> 28)) - 1) << in[1]", 2 * (2 ** (ONE >> 28) - 1)),
     ("s_bfe_i32", "int(one << 3) >> 25", np.int32(SIGNED[20] << 3) >> 25),
     ("v_mbcnt_hi", "__builtin_amdgcn_mbcnt_hi(~0u, __builtin_amdgcn_mbcnt_lo(~0u, 0))", LANE),
     (

@@ -111,4 +111,4 @@ def test_a_wave_that_hangs(kernel, fault_in, monkeypatch):
 
 def test_code_for_another_target(amd_tools):
     with pytest.raises(Fault, match="not a code object for gfx942"):
-        read_kernels(hiprtc.binary(choose_config(64, 64, 64, 1).program("float16"), "gfx90a"))
+        read_kernels(hiprtc.binary(choose_config(64, 64, 64).program("float16"), "gfx90a"))

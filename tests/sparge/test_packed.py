@@ -142,6 +142,14 @@ def test_within_keeps_its_bound_in_each_sequence(device, position):
         assert relative_l1(out[:, :, rows], exact[:, :, rows]) <= 0.06
 
 
+def test_within_keeps_every_block_of_a_short_sequence(device):
+    qkv, packing = pack(device, [513, 130], [200, 400], heads=1, kv_heads=1)
+    _, stats = sparge.attention(*qkv, sparge.Within(0.9), return_stats=True, **packing)
+    long, short = stats.blocks.block_map[:, 0]
+    assert not long[:5, :4].all()
+    assert short[:2].all()
+
+
 def test_the_layouts_and_the_forms_of_lengths_agree(device):
     qkv, packing = pack(device, [20, 0, 9], [70, 5, 33], heads=2, kv_heads=1, dim=40, v_dim=24)
     expected, _ = checked_packed(qkv, None, packing)
