@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,24 +78,24 @@ class Problem:
         if not self.out_dtype:
             object.__setattr__(self, "out_dtype", output_dtype(self.dtype))
 
-    @property
+    @cached_property
     def is_fp8(self) -> bool:
         return self.dtype in FP8_DTYPES
 
-    @property
+    @cached_property
     def keeps_order(self) -> bool:
         """Whether the position of a token decides what it sees."""
         return self.is_causal or self.window != NO_WINDOW
 
-    @property
+    @cached_property
     def order_shapes(self) -> tuple[tuple[int, int, int], ...]:
         return (self.batch, self.q_heads, self.sq), (self.batch, self.kv_heads, self.sk)
 
-    @property
+    @cached_property
     def lse_shape(self) -> tuple[int, int, int]:
         return (1, self.q_heads, self.packed[0]) if self.packed else self.order_shapes[0]
 
-    @property
+    @cached_property
     def out_shape(self) -> tuple[int, ...]:
         return to_bhsd((*self.lse_shape, self.v_dim), self.layout)
 

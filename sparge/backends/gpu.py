@@ -52,7 +52,8 @@ def attention(
     want_blocks: bool,
 ) -> tuple[Array, Array | None, Blocks | None]:
     with open_session(problem.backend, problem.place) as session:
-        planned = with_heads_as_queries(problem) if blocks is None else problem
+        decodes = blocks is None and problem.sq == 1
+        planned = with_heads_as_queries(problem) if decodes else problem
         plan = plan_attention(session.device, planned, *_map_layout(problem, blocks))
         out, lse, results = _result_buffers(session, problem, want_lse)
         stream, addresses = session.stream, session.operands(problem, operands)

@@ -47,7 +47,7 @@ def with_heads_as_queries(problem: Problem) -> Problem:
     row, where nothing tells them apart. The results lie in memory as they would have."""
     group, (q, *others) = problem.q_heads // problem.kv_heads, problem.strides
     apart = problem.keeps_order or problem.packed or problem.hook or problem.skips or problem.is_fp8
-    if problem.sq > 1 or group == 1 or apart or q.head > MAX_HIP_TOKEN_STRIDE:
+    if group == 1 or apart or q.head > MAX_HIP_TOKEN_STRIDE:
         return problem
     strides = Strides(q.batch, q.head * group, q.head), *others
     return replace(problem, q_heads=problem.kv_heads, sq=group, layout="BHSD", strides=strides)
