@@ -62,17 +62,17 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
     # Two 64-row workgroups share an SM where each still has room for three tiles.
     groups_per_sm = 2 if warpgroups == 1 and max(qk_dim, v_dim) <= 192 else 1
     sum_width = 128 if v_dim % 128 == 0 and size == 2 else 64
-    # An 8-bit softmax needs every spare register to overlap its steps. A producer needs more for
-    # masks.
+    # An 8-bit softmax needs spare registers to overlap its steps, and a producer more for masks.
     producer = (24 if groups_per_sm == 2 or size == 1 else 40) + 16 * features.masked
-    consumer = min(
-        (512 // groups_per_sm - producer) // warpgroups // 8 * 8, 240 if size == 1 else 232
-    )
+    most = 240 if size == 1 else 232
+    consumer = min((512 // groups_per_sm - producer) // warpgroups // 8 * 8, most)
+    spare = SPARE_REGISTERS + SPARE_FOR_HOOK * bool(features.hook)
+    if size == 1:
+        spare += sum_width // 2 + 8 * (1 + features.skips)  # A tile's own sum, and more state
 
     def config(tile_keys: int, slots: int) -> HopperConfig:
         # A thread holds its share of the output, the scores, the weights and perhaps Q.
-        held = v_dim // 2 + tile_keys // 2 + (tile_keys + qk_dim) // 4
-        held += SPARE_REGISTERS + SPARE_FOR_HOOK * bool(features.hook)
+        held = v_dim // 2 + tile_keys // 2 + size * (tile_keys + qk_dim) // 8
         return HopperConfig(
             qk_dim=qk_dim,
             v_dim=v_dim,
@@ -81,7 +81,7 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
             tile_keys=tile_keys,
             slots=slots,
             sum_width=sum_width,
-            q_in_registers=size == 2 and held <= consumer and qk_dim <= 192,
+            q_in_registers=held + spare <= consumer and qk_dim <= 192,
             take_turns=warpgroups == 2,
             producer_registers=producer,
             consumer_registers=consumer,
