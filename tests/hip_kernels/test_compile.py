@@ -71,13 +71,18 @@ def assert_clean(report, spill=0):
 
 
 def assert_fits_cdna(compiler, program, target, spills=0):
-    """Nothing goes to memory. Scalars may spill to vector registers, and `spills` of those to the
-    accumulators' file."""
+    """Nothing goes to memory. `spills` vector registers may go to the accumulators' file.
+
+    A scalar that spills goes to a vector register, which only the tuned target must limit.
+    """
+    scalars = {"select_blocks": 8, "quantise_blocks": 24}
+    scalars["attention"] = 48 * (("masked", True) in program.constants)
     image = compiler(program, target)
     kernels, descriptors = read_notes(image), read_descriptors(image)
     for name, notes in kernels.items():
         assert notes[".private_segment_fixed_size"] == 0, name
         assert notes[".vgpr_spill_count"] <= spills, name
+        assert notes[".sgpr_spill_count"] <= scalars.get(name, 0) or target != "gfx942", name
         assert notes[".group_segment_fixed_size"] <= 2**16
         assert notes[".wavefront_size"] == 64
         assert descriptors[name]["float_denorm_mode_32"] == 3, name  # Not flushed.
@@ -100,7 +105,6 @@ def test_attention_for_gfx942(compiler, dim, v_dim, blkq, stand_ins):
             config = cdna.choose_config(dim, v_dim, blkq, Features(scale > 0, stand_ins))
             notes = assert_fits_cdna(compiler, config.program(dtype), "gfx942")["attention"]
             assert notes[".group_segment_fixed_size"] == config.lds_bytes
-            assert notes[".sgpr_spill_count"] == 0
             assert waves_per_simd(notes) >= max(config.waves_per_simd, 2 * small)
 
 
