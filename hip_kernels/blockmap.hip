@@ -18,5 +18,9 @@ SHARING_KERNEL(SCORE_THREADS, 4) score_blocks(const BlockMapParams p) { score_ti
 
 KERNEL(WAVE) select_blocks(const BlockMapParams p) {
   extern SHARED Candidate cache[];
-  select_row(p, p.dense, group_index(), cache);
+  select_row<false>(p, p.dense, group_index(), cache);
+}
+KERNEL(WAVE) select_as_spargeattn(const BlockMapParams p) {
+  extern SHARED Candidate cache[];
+  select_row<true>(p, p.dense, group_index(), cache);
 }

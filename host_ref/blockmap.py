@@ -28,6 +28,7 @@ def blockmap(
     sights: Sights = None,
     attention_sink: bool = False,
     smooth_k: bool = False,
+    as_spargeattn: bool = False,
     dense_ranges: Sequence[Range] = (),
     scale: float | None = None,
     softcap: float = 0.0,
@@ -55,7 +56,7 @@ def blockmap(
     step = max(1, SCORES_AT_ONCE // nk)
     for b, sight in enumerate(each_sight(sights, q, k)):
         visible = sight.visible(blkq, blkk)
-        n_visible = np.count_nonzero(visible, axis=1)
+        ranked = np.full(nq, nk) if as_spargeattn else np.count_nonzero(visible, axis=1)
         dense_columns = any_in_block(dense_tokens(dense_ranges, sk) & sight.kept, blkk)
         always = dense_rows[:, None] | dense_columns | attention_sink & sight.sink(blkk)
         if sight.is_causal:
@@ -70,9 +71,11 @@ def blockmap(
                 pooled_q = pool(q[b, h].astype(np.float32), blkq)
                 similar_q = pooled_q.similarity > similarities[h]
                 similar_k = pooled_k.similarity > similarities[h]
+                if as_spargeattn:
+                    similar_q[sq // blkq :] = similar_k[sk // blkk :] = False
                 for rows in (slice(start, start + step) for start in range(0, nq, step)):
                     candidate = visible[rows] & similar_k & similar_q[rows, None]
                     score = scores(pooled_q.rows[rows], pooled_k.rows, scales[h], softcap)
-                    chosen = choose(score, candidate, n_visible[rows], cdfs[h], topks[h])
+                    chosen = choose(score, candidate, ranked[rows], cdfs[h], topks[h], as_spargeattn)
                     kept[b, h, rows] = visible[rows] & (chosen | ~candidate | always[rows])
     return kept

@@ -47,22 +47,34 @@ def masses(score: NDArray, best: NDArray) -> NDArray:
 
 
 def choose(
-    score: NDArray, candidate: NDArray, visible: NDArray, cdfthreshd: float, topk: float
+    score: NDArray,
+    candidate: NDArray,
+    ranked: NDArray,
+    cdfthreshd: float,
+    topk: float,
+    stops_short: bool = False,
 ) -> NDArray:
-    """In each row, the best candidates whose weights reach the row's target."""
+    """In each row, the best candidates whose weights reach the row's target.
+
+    `topk` is a share of `ranked`. With `stops_short`, the block that passes a CDF is left out.
+    """
     score = np.where(candidate, score, np.float32(-np.inf))
     if topk > 0:
         weight = candidate.astype(np.int64)
-        target = np.floor(np.float32(topk) * visible.astype(np.float32)).astype(np.float64)
+        target = np.floor(np.float32(topk) * ranked.astype(np.float32)).astype(np.float64)
     elif cdfthreshd < 1:
         weight = masses(score, score.max(axis=1, keepdims=True, initial=-LARGEST))
-        target = np.ceil(cdfthreshd * weight.sum(axis=1).astype(np.float64))
+        total = weight.sum(axis=1).astype(np.float64)
+        passed = np.minimum(np.floor(cdfthreshd * total) + 1, total)
+        target = passed if stops_short else np.ceil(cdfthreshd * total)
     else:
         return candidate
 
     order = np.argsort(-score, axis=1, kind="stable")
     in_order = np.take_along_axis(weight, order, axis=1)
-    weight_before = np.cumsum(in_order, axis=1) - in_order
+    taken = np.cumsum(in_order, axis=1) - in_order < np.maximum(target, 1)[:, None]
+    if stops_short and not topk > 0:
+        taken = np.arange(taken.shape[1]) < np.maximum(taken.sum(axis=1, keepdims=True) - 1, 1)
     chosen = np.empty_like(candidate)
-    np.put_along_axis(chosen, order, weight_before < np.maximum(target, 1)[:, None], axis=1)
+    np.put_along_axis(chosen, order, taken, axis=1)
     return chosen & candidate

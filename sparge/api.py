@@ -13,7 +13,7 @@ from sparge.masks import as_masks, is_flat, with_batch_axis
 from sparge.options import Series, as_flag
 from sparge.problem import FP8_DTYPES
 from sparge.request import Options, as_options
-from sparge.routing import operations_for
+from sparge.routing import autocast, operations_for
 from sparge.selectors import NO_RANGES, Budget, BudgetRequest, MeanSim, Within, mean_sim
 from sparge.variants import as_variant, check_selector
 
@@ -32,6 +32,7 @@ def blockmap(
     q_offset: Series = 0,
     attention_sink: bool = False,
     smooth_k: bool = False,
+    as_spargeattn: bool = False,
     dense_ranges: Sequence[Any] = NO_RANGES,
     scale: float | None = None,
     backend: str = "auto",
@@ -48,14 +49,13 @@ def blockmap(
 ) -> BlockMap:
     """Predict which blocks of the attention matrix matter. Every back end gives the same bits.
 
-    `MeanSim` describes the thresholds, the block sizes, `attention_sink`, `smooth_k` and
+    `MeanSim` describes the thresholds, the block sizes and the arguments from `attention_sink` to
     `dense_ranges`; `attention` describes the rest. The map's arrays are of q's kind and on its
     device. Hidden keys play no part. Packed sequences get the map of a padded batch,
     `[n, Hq, blocks of max_seqlen_q, blocks of max_seqlen_k]`, with zeros outside a sequence.
     """
-    rule = mean_sim(
-        simthreshd1, cdfthreshd, topk, blkq, blkk, attention_sink, smooth_k, dense_ranges
-    )
+    flags = attention_sink, smooth_k, as_spargeattn
+    rule = mean_sim(simthreshd1, cdfthreshd, topk, blkq, blkk, *flags, dense_ranges)
     masks = as_masks(
         kv_lens,
         key_padding_mask,
@@ -69,7 +69,8 @@ def blockmap(
     if masks is not None and is_flat(q, masks):
         (q, k), layout = with_batch_axis((q, k), layout), "BSHD"
     options = as_options(layout, is_causal, q_offset, scale, backend, masks, variant)
-    block_map, lut, counts = operations_for((q, k)).blockmap((q, k), rule, options)
+    operands = autocast((q, k))
+    block_map, lut, counts = operations_for(operands).blockmap(operands, rule, options)
     visibility = remember_visibility(q, k, options)
     return BlockMap(block_map, lut, counts, rule.blkq, rule.blkk, visibility)
 
@@ -162,7 +163,7 @@ def attention(
     options = as_options(layout, is_causal, q_offset, scale, backend, masks, variant)
     return_lse = as_flag("return_lse", return_lse)
     return_stats = as_flag("return_stats", return_stats)
-    operands = q, k, v
+    operands = autocast((q, k, v))
     if variant is None:
         operations = operations_for(operands)
     else:

@@ -171,6 +171,11 @@ def _check_tables(tables: Sequence[Array], problem: Problem) -> None:
 def _check_packed(problem: Problem, masks: Masks, blocks: Any) -> None:
     selects = isinstance(blocks, (MeanSim, BudgetRequest))
     ranges: DenseRanges = tuple(blocks.dense_ranges) if selects else ()
+    if getattr(blocks, "as_spargeattn", False):
+        raise ValueError(
+            "as_spargeattn is set, but SpargeAttn has no rule for packed sequences. Leave it out, "
+            "or pass a padded batch."
+        )
     if any(min(start, stop or 0) < 0 for start, stop in ranges):
         raise ValueError(
             "dense_ranges has a negative bound, but with cu_seqlens each range must count from the "

@@ -1,4 +1,4 @@
-"""Whether a call runs at once or goes through torch's dispatcher."""
+"""What torch has to say about a call: autocast, and whether it goes through the dispatcher."""
 
 import sys
 from collections.abc import Sequence
@@ -6,6 +6,22 @@ from typing import Any
 
 from sparge import calls
 from sparge.arrays import Array, is_tensor
+
+
+def autocast(arrays: Sequence[Array]) -> Sequence[Array]:
+    """Under `torch.autocast`, in its dtype, as torch's own attention takes them."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch._C._is_any_autocast_enabled():
+        return arrays
+    return tuple([_autocast(torch, x) for x in arrays])
+
+
+def _autocast(torch: Any, x: Array) -> Array:
+    if not is_tensor(x) or x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        return x
+    kind = x.device.type
+    is_on = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+    return x.to(torch.get_autocast_dtype(kind)) if is_on else x
 
 
 def operations_for(arrays: Sequence[Array], tables: Sequence[Array] = ()) -> Any:

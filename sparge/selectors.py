@@ -34,6 +34,8 @@ class MeanSim:
         blkq, blkk: The rows in a block of Q and of K, each 64 or 128.
         attention_sink: Always keep the K block of the first key that is not padding.
         smooth_k: Subtract each head's mean key before pooling K.
+        as_spargeattn: Read the thresholds as SpargeAttn does: leave out the block that crosses the
+            CDF, take `topk` of all K blocks, visible or not, and keep a short last block.
         dense_ranges: `(start, stop)` pairs, read as slices of the queries and of the keys. These
             queries see every key, and every query sees these keys. In packed sequences they count
             from the start of each.
@@ -46,6 +48,7 @@ class MeanSim:
     blkk: int = 64
     attention_sink: bool = False
     smooth_k: bool = False
+    as_spargeattn: bool = False
     dense_ranges: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
@@ -57,6 +60,7 @@ class MeanSim:
         store(self, "blkk", as_block_size("blkk", self.blkk))
         store(self, "attention_sink", as_flag("attention_sink", self.attention_sink))
         store(self, "smooth_k", as_flag("smooth_k", self.smooth_k))
+        store(self, "as_spargeattn", as_flag("as_spargeattn", self.as_spargeattn))
         store(self, "dense_ranges", as_dense_ranges(self.dense_ranges))
 
 

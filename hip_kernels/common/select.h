@@ -149,6 +149,20 @@ DEVICE Cut find_cut(const Candidates& candidates, u64 target) {
   return {low, candidates.count};
 }
 
+// The same cut less the last candidate that it chooses, unless that is the only one.
+DEVICE Cut without_last(const Candidates& candidates, Cut cut) {
+  u64 last = ~u64(0);  // The lowest key, and then the highest block
+  int chosen = 0;
+  UNROLL_BY(1) for (int first = 0; first < candidates.count; first += WAVE) {
+    const u32 key = candidates.own_key(first), block = first + lane_index();
+    if (!cut.chooses(key, block)) continue;
+    last = lesser(last, u64(key) << 32 | ~block);
+    ++chosen;
+  }
+  last = reduce<Min>(last);
+  return sum_lanes(chosen) > 1 ? Cut{u32(last >> 32), int(~u32(last))} : cut;
+}
+
 // Takes the keys from the hidden blocks before the row's end, and counts the others.
 DEVICE int strike_hidden(const Geometry& g, const Sight& sight, int* keys) {
   if (sight.first_block == 0 && !sight.seen.bits) return sight.end_block;
@@ -162,6 +176,7 @@ DEVICE int strike_hidden(const Geometry& g, const Sight& sight, int* keys) {
 
 // One wave turns one row's keys into its block map, LUT and count. The ranges come apart from the
 // other parameters, or LLVM 18 would copy them all to scratch memory in order to index them.
+template <bool AS_SPARGEATTN>
 DEVICE void select_row(const BlockMapParams p, const Ranges (&dense)[2], int index,
                        Candidate* cache) {
   const Geometry& g = p.geometry;
@@ -170,6 +185,10 @@ DEVICE void select_row(const BlockMapParams p, const Ranges (&dense)[2], int ind
   const int diagonal = g.is_causal ? sight.first_diagonal_block(g) : g.nk;
   int* lut = p.lut + i64(index) * g.nk;
   const int visible = strike_hidden(g, sight, lut);
+  const int ranked = AS_SPARGEATTN ? g.nk : visible;
+  // To SpargeAttn, a short block is never similar.
+  const bool is_short = AS_SPARGEATTN && row.first_query(g) + g.blkq > g.sq;
+  const int end = AS_SPARGEATTN ? lesser(sight.end_block, g.sk / g.blkk) : sight.end_block;
 
   const double topk = value_at(p.topk, row.head), cdf = value_at(p.cdfthreshd, row.head);
   float simthreshd1 = value_at(p.simthreshd1, row.head);
@@ -177,17 +196,20 @@ DEVICE void select_row(const BlockMapParams p, const Ranges (&dense)[2], int ind
 
   // A row without candidates keeps every visible block.
   const bool selects = p.pooled_q.similarity[index] > simthreshd1 && (topk > 0 || cdf < 1) &&
-                       !is_dense(dense[0], row.q_block, g.blkq);
-  const int count = selects ? sight.end_block : 0;
+                       !is_short && !is_dense(dense[0], row.q_block, g.blkq);
+  const int count = selects ? end : 0;
   const float* similarity =
       p.pooled_k.similarity + i64(row.batch * g.kv_heads + row.kv_head(g)) * g.nk;
   const int strides = ceil_div(count, Candidates::STRIDE);
   const int cached = lesser(strides * Candidates::STRIDE, p.cached_blocks);
   Candidates candidates{lut, similarity, simthreshd1, cache, cached, count, !(topk > 0)};
   candidates.load();
-  const double target = topk > 0 ? round_down(float(lesser(topk, 1.)) * float(visible))
-                                 : round_up(cdf * double(candidates.total_weight));
-  const Cut cut = find_cut(candidates, u64(greater(1., target)));
+  const double total = double(candidates.total_weight);
+  const double target = topk > 0        ? round_down(float(lesser(topk, 1.)) * float(ranked))
+                        : AS_SPARGEATTN ? lesser(double(u64(greater(0., cdf * total)) + 1), total)
+                                        : round_up(cdf * total);
+  Cut cut = find_cut(candidates, u64(greater(1., target)));
+  if (AS_SPARGEATTN && candidates.by_mass) cut = without_last(candidates, cut);
 
   u8* block_map = p.block_map + i64(index) * g.nk;
   const int sink = p.attention_sink ? sight.sink_block(g) : -1;

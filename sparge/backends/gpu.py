@@ -145,15 +145,15 @@ def _map_layout(
         return 1, 1, 128, 128, alike
     if isinstance(blocks, MeanSim):
         plain_topk = type(blocks.topk) is float and blocks.topk > 0 and blocks.simthreshd1 is None
-        even = plain_topk and alike and not blocks.dense_ranges
+        even = plain_topk and alike and not (blocks.dense_ranges or blocks.as_spargeattn)
         return problem.batch, problem.q_heads, blocks.blkq, blocks.blkk, even
     batch, heads, _ = blocks.valid_block_num.shape
     return batch, heads, blocks.blkq, blocks.blkk, False
 
 
 def _plan_rule(session: Session, problem: Problem, rule: MeanSim) -> BlockMapPlan:
-    fixed = rule.blkq, rule.blkk, rule.attention_sink, rule.smooth_k, rule.dense_ranges
-    return plan_blockmap(session.device, problem, *fixed)
+    flags = rule.attention_sink, rule.smooth_k, rule.as_spargeattn
+    return plan_blockmap(session.device, problem, rule.blkq, rule.blkk, *flags, rule.dense_ranges)
 
 
 def _map_buffers(session: Session, plan: BlockMapPlan) -> Sequence[Buffer]:

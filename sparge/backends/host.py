@@ -40,6 +40,7 @@ def blockmap(
             sights=part.sights,
             attention_sink=rule.attention_sink,
             smooth_k=rule.smooth_k,
+            as_spargeattn=rule.as_spargeattn,
             dense_ranges=rule.dense_ranges,
             scale=problem.scale,
             softcap=problem.softcap,

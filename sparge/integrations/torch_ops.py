@@ -30,7 +30,7 @@ from sparge.shapes import to_bhsd
 
 _RULE = (
     f"{series_schema('float', *THRESHOLDS)}, int blkq, int blkk, bool attention_sink, "
-    "bool smooth_k, int[] dense_ranges"
+    "bool smooth_k, bool as_spargeattn, int[] dense_ranges"
 )
 
 
@@ -44,6 +44,7 @@ def blockmap(operands: Sequence[Tensor], rule: MeanSim, options: Options) -> Map
         rule.blkk,
         rule.attention_sink,
         rule.smooth_k,
+        rule.as_spargeattn,
         _split_ranges(rule.dense_ranges),
         *flatten(options, q, k),
     )
@@ -112,13 +113,13 @@ def _unflatten_request(*flat: Any) -> BudgetRequest:
     schema=f"(Tensor q, Tensor k, {_RULE}, {OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
 )
 def _blockmap(q: Tensor, k: Tensor, *flat: Any) -> tuple[Tensor, Tensor, Tensor]:
-    rule = mean_sim(*join(iter(flat), 3), *flat[6:10], _join_ranges(flat[10]))
-    return calls.blockmap((q, k), rule, checked(flat[11:]))
+    rule = mean_sim(*join(iter(flat), 3), *flat[6:11], _join_ranges(flat[11]))
+    return calls.blockmap((q, k), rule, checked(flat[12:]))
 
 
 @_blockmap.register_fake
 def _blockmap_shapes(q: Tensor, k: Tensor, *flat: Any) -> tuple[Tensor, Tensor, Tensor]:
-    block_map = _empty_map(q, k, flat[6], flat[7], unflatten(flat[11:]))
+    block_map = _empty_map(q, k, flat[6], flat[7], unflatten(flat[12:]))
     return block_map, *_lut_shapes(block_map)
 
 

@@ -43,6 +43,7 @@ class BlockMapPlan:
         blkk: int,
         attention_sink: bool,
         smooth_k: bool,
+        as_spargeattn: bool,
         dense_ranges: DenseRanges,
     ) -> None:
         self.shape = batch, q_heads, nq, nk = problem.map_shape(blkq, blkk)
@@ -89,10 +90,11 @@ class BlockMapPlan:
             ("find_mean_key", kv_heads * dim // MEAN_KEY_COLUMNS, POOL_THREADS, 0),
             ("pool_smoothed", rows + k_blocks, POOL_THREADS, 0),
         ]
+        select = "select_as_spargeattn" if as_spargeattn else "select_blocks"
         steps = [
             *(smoothing if smooth_k else [("pool_blocks", rows + k_blocks, POOL_THREADS, 0)]),
             ("score_blocks", tiles, SCORE_THREADS, 0),
-            ("select_blocks", rows, device.wave, 8 * p.cached_blocks),
+            (select, rows, device.wave, 8 * p.cached_blocks),
         ]
         program = blockmap_program(problem.dtype, problem.dim)
         self._launches = [device.bind(program, kernel, p, *grid) for kernel, *grid in steps]

@@ -22,7 +22,8 @@ def with_scores(device, scores, queries=1):
 
 
 def kept(device, scores, **options):
-    blocks = checked_blockmap(*with_scores(device, scores), scale=1, **options)
+    queries = 128 if options.get("as_spargeattn") else 1  # There a short block keeps its row.
+    blocks = checked_blockmap(*with_scores(device, scores, queries), scale=1, **options)
     return blocks.block_map.flatten().nonzero().flatten().tolist()
 
 
@@ -37,6 +38,7 @@ def test_random_shapes_and_options(device, seed):
         "topk": rng.choice([None, None, None, 0.1, 0.5, 1]),
         "attention_sink": rng.random() < 0.3,
         "smooth_k": rng.random() < 0.3,
+        "as_spargeattn": rng.random() < 0.4,
     }
     blocks = checked_blockmap(q, k, **options)
     assert_follows_rule(blocks, q, k, **options)
@@ -60,6 +62,13 @@ def test_random_shapes_and_options(device, seed):
         ([3] * 10, {"cdfthreshd": 0.6}, [*range(6)]),
         ([3] * 200, {"cdfthreshd": 0.501}, [*range(101)]),
         ([3] * 100, {"topk": 0.57}, [*range(57)]),  # 56.99... in float64
+        ([0, 5, 1, 4], {"cdfthreshd": 0.8, "as_spargeattn": True}, [1]),
+        ([0, 5, 1, 4], {"cdfthreshd": 0.985, "as_spargeattn": True}, [1, 3]),
+        ([0, 5, 1, 4], {"cdfthreshd": 0, "as_spargeattn": True}, [1]),
+        ([0, 5, 1, 4], {"cdfthreshd": 1, "as_spargeattn": True}, [0, 1, 2, 3]),
+        ([0, 5, 1, 4], {"topk": 0.5, "as_spargeattn": True}, [1, 3]),
+        ([3] * 8, {"cdfthreshd": 0.5, "as_spargeattn": True}, [*range(4)]),  # Reached, not passed
+        ([3] * 200, {"cdfthreshd": 0.501, "as_spargeattn": True}, [*range(100)]),
     ],
 )
 def test_the_choice_in_one_row(device, scores, options, expected):

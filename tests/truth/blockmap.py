@@ -34,7 +34,8 @@ def _pool(x, size, kept):
 
 
 def rule(q, k, *, simthreshd1=None, cdfthreshd=0.98, topk=None, blkq=128, blkk=64,
-         attention_sink=False, smooth_k=False, scale=None, softcap=None, **options):  # fmt: skip
+         attention_sink=False, smooth_k=False, as_spargeattn=False, scale=None, softcap=None,
+         **options):  # fmt: skip
     """The block map, and for each row how near it came to a tie."""
     q, k = real_values(q, k, **options)
     seen, kept_tokens = visible_blocks(q, k, blkq, blkk, **options), kept_keys(k, **options)
@@ -51,6 +52,8 @@ def rule(q, k, *, simthreshd1=None, cdfthreshd=0.98, topk=None, blkq=128, blkk=6
         first_key, last_key = np.flatnonzero(flags)[[0, -1]]
         pooled_q, q_similarity = _pool(q[b, h], blkq, np.ones(sq, bool))
         pooled_k, k_similarity = _pool(keys - smooth_k * keys[flags].mean(0), blkk, flags)
+        if as_spargeattn:
+            q_similarity[sq // blkq :] = k_similarity[len(keys) // blkk :] = -2
         for i, row in enumerate(kept[b, h]):
             visible = np.flatnonzero(seen[b, h, i])
             score = pooled_k @ pooled_q[i] * (dim**-0.5 if scale is None else scale)
@@ -61,11 +64,13 @@ def rule(q, k, *, simthreshd1=None, cdfthreshd=0.98, topk=None, blkq=128, blkk=6
             near = [*abs(k_similarity - simthreshd1), abs(q_similarity[i] - simthreshd1)]
             count = len(ranked)
             if topk:
-                count = max(1, int(np.float32(topk) * np.float32(len(visible))))
+                of = len(row if as_spargeattn else visible)
+                count = max(1, int(np.float32(topk) * np.float32(of)))
             elif ranked and cdfthreshd < 1:
                 p = np.exp(score[ranked] - score[ranked[0]])
                 cdf = np.cumsum(p / p.sum())
                 count = 1 + int((cdf < cdfthreshd).sum())
+                count = max(count - as_spargeattn, 1)
                 near += list(abs(cdf - cdfthreshd))
             if count < len(ranked):
                 near.append(score[ranked[count - 1]] - score[ranked[count]])
