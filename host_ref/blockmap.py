@@ -76,6 +76,8 @@ def blockmap(
                 for rows in (slice(start, start + step) for start in range(0, nq, step)):
                     candidate = visible[rows] & similar_k & similar_q[rows, None]
                     score = scores(pooled_q.rows[rows], pooled_k.rows, scales[h], softcap)
-                    chosen = choose(score, candidate, ranked[rows], cdfs[h], topks[h], as_spargeattn)
+                    chosen = choose(
+                        score, candidate, ranked[rows], cdfs[h], topks[h], as_spargeattn
+                    )
                     kept[b, h, rows] = visible[rows] & (chosen | ~candidate | always[rows])
     return kept

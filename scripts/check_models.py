@@ -3,7 +3,6 @@
 Needs transformers, and downloads both models. Runs on a GPU if there is one.
 """
 
-import statistics
 from collections.abc import Callable
 from pydoc_data.topics import topics
 from typing import Any
@@ -15,7 +14,6 @@ from PIL import Image
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import sparge
-from sparge.integrations.sdpa import OnAttention, plain_arguments
 
 DEVICE, DTYPE = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
 TOKENS, PATCH, GRID = 8192, 14, (104, 78)
@@ -29,18 +27,10 @@ SELECTORS = {
 }
 
 
-def with_selector(run: Callable[[], Any], selector: Any) -> tuple[Any, float]:
+def with_selector(run: Callable[[], Any], selector: Any) -> tuple[Any, float | None]:
     """The result with this selector in every layer, and the mean density."""
-    densities = []
-
-    def attend(_: Any, *args: Any, **kwargs: Any) -> Any:
-        (q, k, v), options = plain_arguments(*args, **kwargs)
-        out, stats = sparge.attention(q, k, v, selector, return_stats=True, **options)
-        densities.append(stats.density)
-        return out
-
-    with OnAttention(attend):
-        return run(), statistics.mean(densities)
+    with sparge.patch(selector) as router:
+        return run(), router.report().density
 
 
 def check_language(text: str) -> None:

@@ -57,7 +57,7 @@ def capture(
     Yields:
         The list of the files, which grows as they are written.
     """
-    from sparge.integrations.sdpa import OnAttention, plain_arguments
+    from sparge.dropin.intercept import OnAttention
 
     try:
         wanted = None if calls is None else {index(number) for number in calls}
@@ -69,7 +69,7 @@ def capture(
     saved: list[Path] = []
     seen = 0
 
-    def save_and_run(attend: Any, *args: Any, **kwargs: Any) -> Any:
+    def save_and_run(call: Any) -> Any:
         nonlocal seen
         number, seen = seen, seen + 1
         if wanted is None or number in wanted:
@@ -77,14 +77,13 @@ def capture(
             if path.exists():
                 raise FileExistsError(f"{path} exists. Delete it, or name another folder.")
             try:
-                qkv, options = plain_arguments(*args, **kwargs)
-                save_capture(path, *qkv, **options)
+                _save_call(path, call)
             except (TypeError, ValueError) as error:
                 raise ValueError(
                     f"Cannot capture call {number}. {error} Or leave it out with calls=[...]."
                 ) from error
             saved.append(path)
-        return attend(*args, **kwargs)
+        return call.in_torch()
 
     with OnAttention(save_and_run):
         yield saved
@@ -96,3 +95,22 @@ def capture(
         )
     if missed := sorted(number for number in wanted or () if number >= seen):
         raise ValueError(f"Calls {missed} were not captured: there were only {seen}, from 0 on.")
+
+
+def _save_call(path: Path, call: Any) -> None:
+    from sparge.dropin.attn_mask import read_mask
+
+    if call.dropout_p:
+        raise ValueError("It has dropout, which sparge lacks. Call model.eval() first.")
+    reading = read_mask(call)
+    options = {} if isinstance(reading, str) else reading.options
+    keys = options.get("key_padding_mask")
+    is_plain = not isinstance(reading, str) and reading.queries is None
+    if not is_plain or options.get("q_offset") or not (keys is None or keys.all()):
+        raise ValueError(
+            "It has a mask or bias other than the causal one, which a capture cannot hold. "
+            "Run one sequence, with no padding and no cache."
+        )
+    qkv = [x[(None,) * (4 - x.ndim)].flatten(0, -4) for x in call.after_autocast()[:3]]
+    is_causal = call.is_causal or options.get("is_causal", False)
+    save_capture(path, *qkv, is_causal=is_causal, scale=call.scale)

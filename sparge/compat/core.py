@@ -1,0 +1,126 @@
+"""SpargeAttn's attention functions, with their arguments, defaults and results."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparge.compat.translate import USUAL_BLOCKS, as_call, as_map, as_rule, attend, sage2_blocks
+
+
+def spas_sage2_attn_meansim_cuda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    smooth_k: bool = True,
+    simthreshd1: Any = 0.6,
+    cdfthreshd: Any = 0.98,
+    pvthreshd: Any = 50,
+    attention_sink: bool = False,
+    tensor_layout: str = "HND",
+    output_dtype: torch.dtype = torch.float16,
+    return_sparsity: bool = False,
+) -> Any:
+    """The output, and with `return_sparsity` the share of the blocks that was skipped."""
+    rule = as_rule(q, sage2_blocks(q), simthreshd1, cdfthreshd, None, attention_sink, smooth_k)
+    call = as_call(q, k, v, tensor_layout, attn_mask, dropout_p, is_causal, scale)
+    return attend(call, rule, True, pvthreshd, tensor_layout, output_dtype, return_sparsity)
+
+
+def spas_sage2_attn_meansim_topk_cuda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    smooth_k: bool = True,
+    simthreshd1: Any = -0.1,
+    cdfthreshd: Any = None,
+    topk: Any = 0.5,
+    pvthreshd: Any = 50,
+    attention_sink: bool = False,
+    tensor_layout: str = "HND",
+    output_dtype: torch.dtype = torch.float16,
+    return_sparsity: bool = False,
+) -> Any:
+    """`spas_sage2_attn_meansim_cuda` for a share of the blocks."""
+    rule = as_rule(q, sage2_blocks(q), simthreshd1, cdfthreshd, topk, attention_sink, smooth_k)
+    call = as_call(q, k, v, tensor_layout, attn_mask, dropout_p, is_causal, scale)
+    return attend(call, rule, True, pvthreshd, tensor_layout, output_dtype, return_sparsity)
+
+
+def spas_sage_attn_meansim_cuda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    smooth_k: bool = True,
+    simthreshd1: Any = 0.6,
+    cdfthreshd: Any = 0.98,
+    pvthreshd: Any = 50,
+    attention_sink: bool = False,
+    tensor_layout: str = "HND",
+    output_dtype: torch.dtype = torch.float16,
+    return_sparsity: bool = False,
+) -> Any:
+    """`spas_sage2_attn_meansim_cuda`, always in 16 bits and blocks of 128 x 64."""
+    rule = as_rule(q, USUAL_BLOCKS, simthreshd1, cdfthreshd, None, attention_sink, smooth_k)
+    call = as_call(q, k, v, tensor_layout, attn_mask, dropout_p, is_causal, scale)
+    return attend(call, rule, False, pvthreshd, tensor_layout, output_dtype, return_sparsity)
+
+
+def spas_sage_attn_meansim_topk_cuda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    smooth_k: bool = True,
+    simthreshd1: Any = -0.1,
+    cdfthreshd: Any = None,
+    topk: Any = 0.5,
+    pvthreshd: Any = 50,
+    attention_sink: bool = False,
+    tensor_layout: str = "HND",
+    output_dtype: torch.dtype = torch.float16,
+    return_sparsity: bool = False,
+) -> Any:
+    """`spas_sage_attn_meansim_cuda` for a share of the blocks."""
+    rule = as_rule(q, USUAL_BLOCKS, simthreshd1, cdfthreshd, topk, attention_sink, smooth_k)
+    call = as_call(q, k, v, tensor_layout, attn_mask, dropout_p, is_causal, scale)
+    return attend(call, rule, False, pvthreshd, tensor_layout, output_dtype, return_sparsity)
+
+
+def block_sparse_sage2_attn_cuda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask_id: Tensor | None = None,
+    dropout_p: float = 0.0,
+    scale: float | None = None,
+    smooth_k: bool = True,
+    pvthreshd: Any = 50,
+    attention_sink: bool = False,
+    tensor_layout: str = "HND",
+    output_dtype: torch.dtype = torch.float16,
+    return_sparsity: bool = False,
+) -> Any:
+    """Over the blocks where `mask_id` is not zero. Its shape says if they are 128 x 64 or 64 x 128.
+
+    `smooth_k` has no effect: with a given map it changes only the rounding, which sparge does in
+    its own way.
+    """
+    call = as_call(q, k, v, tensor_layout, None, dropout_p, False, scale)
+    blocks = None if mask_id is None else as_map(call, mask_id, attention_sink)
+    return attend(call, blocks, True, pvthreshd, tensor_layout, output_dtype, return_sparsity)

@@ -1,0 +1,190 @@
+"""A ComfyUI node. To install it, put one line into a file such as `custom_nodes/sparge_node.py`:
+
+from sparge.integrations.comfyui import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from sparge.dropin.call import Call
+from sparge.dropin.router import MIN_TOKENS, NO_PROMPT, Router
+from sparge.options import check_choice
+from sparge.selectors import Budget, MeanSim, Within
+
+OVERRIDE, PROMPT, KEY = "optimized_attention_override", "sparge_prompt", "sparge"
+# By the package of a model: whether its attention has the prompt at the start and at the end.
+# Other models get both.
+PROMPT_ENDS = {
+    **dict.fromkeys(
+        ["cosmos", "lightricks", "modules.diffusionmodules.openaimodel", "wan"], (0, 0)
+    ),
+    **dict.fromkeys(["chroma", "flux", "modules.diffusionmodules.mmdit", "qwen_image"], (1, 0)),
+    "hunyuan_video": (0, 1),
+}
+METHODS: dict[str, Callable[[float], Any]] = {
+    "Budget": Budget,
+    "Within": Within,
+    "MeanSim top-k": lambda share: MeanSim(topk=share),
+    "dense": lambda _: None,
+}
+
+
+def enable(model: Any, blocks: Any, **settings: Any) -> tuple[Any, Router]:
+    """A clone of a ComfyUI model whose attention sparge computes, and the router.
+
+    Args:
+        blocks: As for `attention`, or a function of the layer and the step that returns such.
+        settings: `min_tokens`, `reuse_steps` and `precision`, as for `Router`.
+    """
+    router, model = Router(blocks, **settings), model.clone()
+    options = model.model_options.setdefault("transformer_options", {})
+    previous = options.get(OVERRIDE)
+    options[OVERRIDE] = _override(router, getattr(previous, "before_sparge", previous))
+
+    def generate(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return run(*args, **kwargs)
+        finally:
+            router.reset()
+            logging.info("%s", router.report())
+
+    def apply_model(run: Any, *args: Any, **kwargs: Any) -> Any:
+        x, sigma, concat, prompt, control, options = args
+        if router.needs_clock:
+            router.clock.begin(_step(sigma, options), tuple(options.get("cond_or_uncond", ())))
+        length = sum(y.shape[1] for y in (prompt, kwargs.get("txt_byt5")) if y is not None)
+        first, last = _prompt_ends(run.class_obj.diffusion_model)
+        options = {**options, PROMPT: (first * length, last * length)}
+        return run(x, sigma, concat, prompt, control, options, **kwargs)
+
+    for kind, wrapper in (("outer_sample", generate), ("apply_model", apply_model)):
+        model.remove_wrappers_with_key(kind, KEY)
+        model.add_wrapper_with_key(kind, KEY, wrapper)
+    return model, router
+
+
+def attention_override(
+    blocks: Any, previous: Callable[..., Tensor] | None = None, **settings: Any
+) -> tuple[Callable[..., Tensor], Router]:
+    """Only the override, for nodes of your own. It knows neither the step nor the prompt."""
+    router = Router(blocks, **settings)
+    if router.needs_clock:
+        raise ValueError("A function for blocks, and reuse_steps, need the steps. Call enable.")
+    return _override(router, previous), router
+
+
+def _override(router: Router, previous: Callable[..., Tensor] | None) -> Callable[..., Tensor]:
+    """A plain function, since ComfyUI makes a deep copy of anything else with each clone."""
+
+    @torch.compiler.disable
+    def override(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if (out := _attend(router, *args, **kwargs)) is not None:
+            return out
+        return previous(original, *args, **kwargs) if previous else original(*args, **kwargs)
+
+    override.before_sparge = previous
+    return override
+
+
+def _attend(
+    router: Router,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int,
+    mask: Tensor | None = None,
+    attn_precision: Any = None,  # Asks for float32 logits, which sparge always has.
+    skip_reshape: bool = False,
+    skip_output_reshape: bool = False,
+    scale: float | None = None,
+    transformer_options: dict[str, Any] | None = None,
+    **others: Any,
+) -> Tensor | None:
+    if not skip_reshape:
+        dim = q.shape[-1] // heads
+        q, k = (x.unflatten(-1, (-1, dim)).transpose(1, 2) for x in (q, k))
+        v = v.unflatten(-1, (k.shape[1], -1)).transpose(1, 2)
+    if mask is not None and mask.ndim in (2, 3):  # [Sq, Sk] or [B, Sq, Sk]
+        mask = mask[None, None] if mask.ndim == 2 else mask[:, None]
+    is_causal, is_joint = others.get("is_causal", False), q.shape[-2] == k.shape[-2]
+    prompt = (transformer_options or {}).get(PROMPT, NO_PROMPT) if is_joint else NO_PROMPT
+    served = router.attend(Call(q, k, v, mask, 0.0, is_causal, scale, True), prompt=prompt)
+    if served is None:
+        return None
+    return served.out if skip_output_reshape else served.out.transpose(1, 2).flatten(2)
+
+
+def _step(sigma: Tensor, options: dict[str, Any]) -> int:
+    """The last of the schedule's sigmas that is not below this one. Samplers go between them."""
+    schedule = options.get("sample_sigmas")
+    return (
+        0 if schedule is None else max(int((schedule >= 0.9999 * sigma.max().item()).sum()) - 1, 0)
+    )
+
+
+def _prompt_ends(network: Any) -> tuple[int, int]:
+    homes = [f"{kind.__module__}." for kind in type(getattr(network, "_orig_mod", network)).__mro__]
+    for package, ends in PROMPT_ENDS.items():
+        if any(home.startswith(f"comfy.ldm.{package}.") for home in homes):
+            return ends
+    return 1, 1
+
+
+def _count(default: int, least: int, tip: str) -> tuple[str, dict[str, Any]]:
+    return "INT", {"default": default, "min": least, "max": 2**20, "tooltip": tip}
+
+
+class SpargeAttention:
+    """The node."""
+
+    CATEGORY = "model_patches"
+    DESCRIPTION = "Computes only the blocks of the attention matrix that matter."
+    FUNCTION = "patch"
+    RETURN_TYPES: ClassVar = ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        amount = {"default": 0.25, "min": 0.01, "max": 1.0, "step": 0.01}
+        tip = "The share of the blocks to compute. For Within, the error to aim for."
+        return {
+            "required": {
+                "model": ("MODEL",),
+                "method": (list(METHODS),),
+                "amount": ("FLOAT", {**amount, "tooltip": tip}),
+                "dense_steps": _count(1, 0, "So many first steps are exact."),
+                "dense_layers": _count(1, 0, "So many first layers are exact."),
+                "reuse_steps": _count(1, 1, "For so many steps a token order is kept."),
+                "min_tokens": _count(MIN_TOKENS, 0, "Shorter attention is left as it was."),
+                "eight_bit": ("BOOLEAN", {"default": False, "tooltip": "Round to int8 and fp8."}),
+            }
+        }
+
+    def patch(
+        self,
+        model: Any,
+        method: str = "Budget",
+        amount: float = 0.25,
+        dense_steps: int = 1,
+        dense_layers: int = 1,
+        reuse_steps: int = 1,
+        min_tokens: int = MIN_TOKENS,
+        eight_bit: bool = False,
+    ) -> tuple[Any]:
+        check_choice("method", method, list(METHODS))
+        selector = METHODS[method](amount)
+        patched, _ = enable(
+            model,
+            lambda layer, step: None if layer < dense_layers or step < dense_steps else selector,
+            min_tokens=min_tokens,
+            reuse_steps=reuse_steps,
+            precision="int8_fp8" if eight_bit else None,
+        )
+        return (patched,)
+
+
+NODE_CLASS_MAPPINGS = {"SpargeAttention": SpargeAttention}
+NODE_DISPLAY_NAME_MAPPINGS = {"SpargeAttention": "Sparse attention (sparge)"}

@@ -1,0 +1,148 @@
+"""Switches a diffusers transformer or pipeline to sparge, and back.
+
+The model keeps its own attention processors, and with them its LoRAs and adapters. A hook on each
+block sees the calls that they make to torch's SDPA.
+"""
+
+import warnings
+from typing import Any
+
+import torch
+from diffusers.hooks import HookRegistry, ModelHook
+from torch import Tensor
+from torch.nn import Module, ModuleList
+
+from sparge.dropin.call import Call
+from sparge.dropin.clock import Argument, pass_watcher
+from sparge.dropin.intercept import OnAttention
+from sparge.dropin.router import NO_PROMPT, Router
+from sparge.dropin.site import Site
+from sparge.errors import SlowPathWarning
+
+HOOK = "sparge"
+# Whether joint attention has the prompt at the start and at the end. Other models get both.
+PROMPT_ENDS = {"CogVideoX": (1, 0), "Flux": (1, 0), "HunyuanVideo": (0, 1)}
+
+
+def enable(model: Any, blocks: Any, **settings: Any) -> Router:
+    """Routes the attention of a transformer, or of a pipeline's transformers, through sparge.
+
+    Prompt tokens that share the attention with the picture's stay dense. A second call replaces
+    the first.
+
+    Args:
+        blocks: As for `attention`, or a function of the layer and the step that returns such.
+            A layer is the number of a transformer block.
+        settings: `min_tokens`, `reuse_steps` and `precision`, as for `Router`.
+    """
+    router, transformers = Router(blocks, **settings), _transformers(model)
+    disable(model)
+    for name, transformer in transformers.items():
+        hook = _TransformerHook(router, transformer, name)
+        HookRegistry.check_if_exists_or_initialize(transformer).register_hook(hook, HOOK)
+        for layer, block in enumerate(_blocks(transformer)):
+            block_hook = _BlockHook(hook, Site(router, layer), block)
+            HookRegistry.check_if_exists_or_initialize(block).register_hook(block_hook, HOOK)
+    return router
+
+
+def disable(model: Any) -> None:
+    """Undoes `enable`, if it was called."""
+    for transformer in _transformers(model).values():
+        HookRegistry.check_if_exists_or_initialize(transformer).remove_hook(HOOK, recurse=True)
+
+
+def _transformers(model: Any) -> dict[str, Module]:
+    parts = {"": model} if isinstance(model, Module) else getattr(model, "components", {})
+    found = {
+        name: getattr(part, "_orig_mod", part)  # Inside torch.compile's wrapper
+        for name, part in parts.items()
+        if isinstance(part, Module) and (part is model or "transformer" in name)
+    }
+    if not found or not all(map(_blocks, found.values())):
+        raise TypeError(
+            f"{type(model).__name__} is neither a diffusers transformer nor a pipeline with one. "
+            "For a UNet or any other model, use sparge.patch."
+        )
+    return found
+
+
+def _blocks(transformer: Module) -> list[Module]:
+    lists = [child for child in transformer.children() if isinstance(child, ModuleList)]
+    return [
+        block
+        for blocks in lists
+        for block in blocks
+        if any(hasattr(child, "processor") for child in block.children())
+    ]
+
+
+def _length(tokens: Any) -> int:
+    return tokens.shape[-2] if isinstance(tokens, Tensor) and tokens.ndim >= 2 else 0
+
+
+class _TransformerHook(ModelHook):
+    _is_stateful = True  # So a pipeline calls `reset_state` at the end of a generation.
+
+    def __init__(self, router: Router, transformer: Module, name: str) -> None:
+        super().__init__()
+        names = [kind.__name__ for kind in type(transformer).__mro__]
+        known = (ends for x, ends in PROMPT_ENDS.items() if any(y.startswith(x) for y in names))
+        self.ends, self.prompt_length, self.is_on = next(known, (1, 1)), 0, True
+        self._router = router
+        self._prompt = Argument(transformer, ["encoder_hidden_states"])
+        self._watch = pass_watcher(router.clock, transformer, name) if router.needs_clock else None
+
+    def pre_forward(self, module: Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if self.is_on and getattr(module, "_parallel_config", None) is not None:
+            raise ValueError(
+                "This model has diffusers' own parallelism on, under which sparge cannot find the "
+                "prompt. Use sparge.integrations.xdit, or call disable."
+            )
+        if self.is_on and self._watch is not None:
+            self._watch(module, args, kwargs)
+        self.prompt_length = _length(self._prompt.among(args, kwargs))
+        return args, kwargs
+
+    def post_forward(self, module: Module, output: Any) -> Any:
+        if not torch.compiler.is_compiling() and self.is_on and not self._router.tally.calls:
+            warnings.warn(
+                f"sparge saw no attention call in {type(module).__name__}, which must use torch's "
+                'SDPA. Call its set_attention_backend("native").',
+                SlowPathWarning,
+                stacklevel=1,
+            )
+        return output
+
+    def reset_state(self, module: Module) -> Module:
+        self._router.reset()
+        return module
+
+    def deinitalize_hook(self, module: Module) -> Module:  # diffusers spells it so.
+        self.is_on = False  # A hook that was added later may go on calling ours.
+        return self.reset_state(module)
+
+
+class _BlockHook(ModelHook):
+    def __init__(self, owner: _TransformerHook, site: Site, block: Module) -> None:
+        super().__init__()
+        self._owner, self._site = owner, site
+        self._tokens = Argument(block, ["hidden_states"])
+        self._prompt = Argument(block, ["encoder_hidden_states"])
+
+    def new_forward(self, module: Module, *args: Any, **kwargs: Any) -> Any:
+        owner = self._owner
+        if not owner.is_on:
+            return self.fn_ref.original_forward(*args, **kwargs)
+        # A block that gets no prompt of its own has it among its tokens.
+        given = _length(self._prompt.among(args, kwargs))
+        without_prompt = _length(self._tokens.among(args, kwargs)) if given else 0
+        length = given or owner.prompt_length
+
+        def attend(call: Call) -> Tensor:
+            is_joint = without_prompt < call.query.shape[-2] == call.key.shape[-2]
+            prompt = length * owner.ends[0], length * owner.ends[1]
+            return self._site.attend(call, prompt if is_joint else NO_PROMPT)
+
+        with OnAttention(attend):
+            return self.fn_ref.original_forward(*args, **kwargs)
