@@ -1,11 +1,13 @@
 import ctypes
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors import safe_open
 
+import sparge
 from sparge.plans.attention import require_main_loop
 from sparge.runtime import hiprtc, rocm
 from sparge.runtime.device import open_device
@@ -117,3 +119,18 @@ def capture(request):
         notes = file.metadata()
         options = {"is_causal": notes["causal"] == "true", "scale": float(notes["scale"])}
         return [file.get_tensor(name) for name in "qkv"], options
+
+
+@pytest.fixture
+def sparse_calls(monkeypatch):
+    """Fills with the calls that a router makes with blocks."""
+    calls, attention = [], sparge.api.attention
+
+    def spy(q, k, v, blocks, **options):
+        results = attention(q, k, v, blocks, **options)
+        if options["return_stats"]:
+            calls.append(SimpleNamespace(blocks=blocks, options=options, stats=results[-1]))
+        return results
+
+    monkeypatch.setattr(sparge.api, "attention", spy)
+    return calls

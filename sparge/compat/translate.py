@@ -125,11 +125,11 @@ def _read_mask(call: Call) -> Reading:
     reading = read_mask(call)
     if isinstance(reading, str):
         raise ValueError(f"sparge cannot serve this call, and will not ignore a mask: {reading}.")
-    return (
-        Reading(reading.options | {"is_causal": True}, reading.queries)
-        if call.is_causal
-        else reading
-    )
+    if not call.is_causal:
+        return reading
+    if reading.options.get("q_offset"):
+        raise ValueError("is_causal and attn_mask give two diagonals. Pass only the mask.")
+    return Reading(reading.options | {"is_causal": True}, reading.queries)
 
 
 def _sparsity(blocks: BlockMap, is_causal: bool) -> Tensor:

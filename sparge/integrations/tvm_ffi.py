@@ -1,7 +1,9 @@
 """Global functions for TVM-FFI. torch carries their tensors and allocates their results."""
 
+import ctypes
 import math
 from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -56,7 +58,27 @@ def _forward(operands: tuple[Any, ...], rule: MeanSim | None, causal: bool, scal
 def _as_tensor(name: str, x: Any) -> Tensor:
     if not hasattr(x, "__dlpack__"):
         raise TypeError(f"{name} must be a DLPack tensor, not {type(x).__name__}.")
-    return torch.from_dlpack(x)
+    is_bare = isinstance(x, tvm_ffi.Tensor) and not x.__chandle__()
+    return _borrow(name, x) if is_bare else torch.from_dlpack(x)
+
+
+def _borrow(name: str, x: Any) -> Tensor:
+    """Compiled callers pass a bare `DLTensor*`. Asking that for its DLPack form would crash."""
+    dtype, kind = getattr(torch, str(x.dtype), None), x.device.type
+    if dtype is None or kind not in ("cpu", "cuda", "rocm") or 0 in x.shape or min(x.strides) < 0:
+        raise ValueError(
+            f"{name} is {x.dtype} {list(x.shape)} on {x.device}, but needs a floating-point type, "
+            "no empty or reversed axis, and a place on the CPU or a GPU."
+        )
+    last = sum((size - 1) * step for size, step in zip(x.shape, x.strides, strict=True))
+    size = (last + 1) * dtype.itemsize
+    if kind == "cpu":
+        memory = torch.frombuffer((ctypes.c_byte * size).from_address(x.data_ptr()), dtype=dtype)
+    else:
+        fields = {"shape": (size,), "typestr": "|u1", "data": (x.data_ptr(), False), "version": 2}
+        holder = SimpleNamespace(__cuda_array_interface__=fields)
+        memory = torch.as_tensor(holder, device=torch.device("cuda", x.device.index)).view(dtype)
+    return memory.as_strided(x.shape, x.strides)
 
 
 def _as_series(name: str, x: Any) -> Any:

@@ -1,8 +1,11 @@
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparge
+from sparge.dropin.router import Router
+from sparge.dropin.site import Site
 from tests.inputs import make_qkv, random_map
 
 BACKEND = "aot_eager"  # Traces as the default does, with no need for a C++ compiler.
@@ -83,3 +86,52 @@ def test_forward_mode_raises_too(device):
         assert sparge.attention(q, k, v).shape == q.shape
         with pytest.raises(RuntimeError, match="cannot be differentiated"):
             sparge.attention(q, forward_ad.make_dual(k, torch.ones_like(k)), v)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "sparge":
+            self.calls.append((op, tuple(x.detach() if torch.is_tensor(x) else x for x in args)))
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"], indirect=True)
+def test_every_op_passes_opcheck(device):
+    """With the arguments that the public functions give it."""
+    q, k, v = make_qkv(device, 200, 300, batch=2, heads=4, kv_heads=2, v_dim=32)
+    lengths, site = (
+        torch.tensor([300, 99], device=device),
+        Site(Router(sparge.Budget(), min_tokens=0)),
+    )
+    with Recorder() as recorder:
+        sparge.attention(q.requires_grad_(), k, v, is_causal=True, q_offset=100, softcap=20)
+        sparge.attention(q, k, v, sparge.MeanSim(topk=0.5, as_spargeattn=True), kv_lens=lengths)
+        _, stats = sparge.attention(q, k, v, sparge.Budget(), return_stats=True)
+        sparge.attention(q, k, v, stats.blocks)
+        torch.ops.sparge.encode_lut(stats.blocks.block_map)
+        for swaps in (False, True):
+            arguments = q.detach(), k, v, None, 0.0, False, None, True, site._number, 9, 0, swaps
+            torch.ops.sparge.routed_attention(*arguments)
+    names = {"attention", "blockmap", "budget_attention", "encode_lut", "routed_attention"}
+    assert {op.overloadpacket.__name__ for op, _ in recorder.calls} == names
+    for op, args in recorder.calls:
+        torch.library.opcheck(op, args)
+        if op.overloadpacket.__name__ in ("attention", "budget_attention"):
+            with_grad = args[0].clone().requires_grad_(), *args[1:]
+            torch.library.opcheck(op, with_grad, test_utils="test_autograd_registration")
+
+
+@pytest.mark.parametrize("blocks", [None, sparge.MeanSim(topk=0.5), sparge.Budget()], ids=str)
+def test_inductor_captures_a_graph(gpu, blocks):
+    def model(q, k, v):
+        return 2 * sparge.attention(2 * q, k, v, blocks, is_causal=True)
+
+    compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
+    for seed in range(4):  # It warms up, records and replays.
+        qkv = make_qkv(gpu, 700, seed=seed)
+        assert torch.equal(compiled(*qkv), model(*qkv))
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]

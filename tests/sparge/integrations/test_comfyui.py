@@ -1,0 +1,166 @@
+"""The override by ComfyUI's calling convention, and the node in the checkout at `COMFYUI_PATH`."""
+
+import asyncio
+import logging
+import os
+
+import pytest
+import torch
+
+import sparge
+from sparge.dropin.router import TOO_SHORT
+from sparge.integrations import comfyui
+from tests.inputs import make_qkv
+from tests.truth import assert_attention
+
+RULE = sparge.MeanSim(topk=0.5)
+
+
+def flat(x):
+    return x.transpose(1, 2).flatten(2)
+
+
+@pytest.mark.parametrize("skip_output_reshape", [False, True])
+@pytest.mark.parametrize("skip_reshape", [False, True])
+def test_each_layout(device, skip_reshape, skip_output_reshape):
+    qkv = make_qkv(device, 200, 150, batch=2, heads=4, kv_heads=2)
+    mask = torch.arange(150, device=device) < torch.tensor([[150], [70]], device=device)
+    override, _ = comfyui.attention_override(None, min_tokens=0)
+    given = qkv if skip_reshape else [*map(flat, qkv)]
+    flags = {"skip_reshape": skip_reshape, "skip_output_reshape": skip_output_reshape}
+    out = override(None, *given, 4, mask[:, None], scale=0.2, _inside_attn_wrapper=True, **flags)
+    out = out if skip_output_reshape else out.unflatten(2, (4, 64)).transpose(1, 2)
+    assert_attention(out, *qkv, key_padding_mask=mask, scale=0.2)
+
+
+def test_what_is_not_served_goes_to_the_one_before_unchanged():
+    qkv, bias = [*map(flat, make_qkv("cpu", 64))], torch.rand(64, 64)
+    override, router = comfyui.attention_override(RULE, lambda *x, **y: (x, y), min_tokens=64)
+    with pytest.warns(sparge.SlowPathWarning, match="more than padding"):
+        args, kwargs = override(print, *qkv, heads=2, mask=bias, novel=1)
+    assert [*map(id, args)] == [*map(id, (print, *qkv))]
+    assert kwargs == {"heads": 2, "mask": bias, "novel": 1}
+    alone, _ = comfyui.attention_override(RULE)
+    assert alone(lambda *_: "original", *qkv, 2) == "original"
+    assert sum(router.report().passed_on.values()) == 1
+
+
+@pytest.fixture(scope="module")
+def comfy():
+    if not (path := os.environ.get("COMFYUI_PATH")):
+        pytest.skip("needs a checkout of ComfyUI, which is no package: set COMFYUI_PATH")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(path)
+        import comfy.cli_args
+
+        comfy.cli_args.args.cpu = comfy.cli_args.args.use_pytorch_cross_attention = True
+        import comfy.sample
+        import comfy.supported_models
+
+        yield comfy
+
+
+WAN = {"image_model": "wan2.1", "model_type": "t2v", "dim": 64, "ffn_dim": 32, "num_heads": 2,
+       "num_layers": 2, "text_dim": 16}  # fmt: skip
+JOINT = {"vec_in_dim": 768, "context_in_dim": 16, "hidden_size": 64, "mlp_ratio": 1.0, "depth": 1,
+         "num_heads": 2, "depth_single_blocks": 1, "axes_dim": [8, 12, 12], "theta": 256,
+         "qkv_bias": True, "guidance_embed": False, "in_channels": 16, "out_channels": 16}  # fmt: skip
+MODELS = {
+    "WAN21_T2V": (WAN, (1, 16, 4, 16, 16), ()),
+    "FluxSchnell": (JOINT | {"image_model": "flux", "patch_size": 2}, (1, 16, 32, 32), ((0, 20),)),
+    "HunyuanVideo": (
+        JOINT
+        | {
+            "image_model": "hunyuan_video",
+            "patch_size": [1, 2, 2],
+            "byt5": False,
+            "meanflow": False,
+        },
+        (1, 16, 4, 16, 16),
+        ((-20, None),),
+    ),
+}
+
+
+def load(comfy, name):
+    config = getattr(comfy.supported_models, name)(MODELS[name][0])
+    config.set_inference_dtype(torch.float32, None)
+    model, cpu = config.get_model({}), torch.device("cpu")
+    torch.manual_seed(0)
+    for weight in model.diffusion_model.parameters():
+        weight.data.normal_(0, 0.2)
+    return comfy.model_patcher.ModelPatcher(model, cpu, cpu)
+
+
+def sample(comfy, model, name, sampler="euler", lengths=(20, 20)):
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randn(MODELS[name][1], generator=generator)
+    prompts = [
+        [[torch.randn(1, n, 16, generator=generator), {"pooled_output": torch.ones(1, 768)}]]
+        for n in lengths
+    ]
+    for prompt in prompts if name == "HunyuanVideo" else ():
+        prompt[0][1]["attention_mask"] = (torch.arange(20) < 12)[None].long()
+    with torch.inference_mode():
+        guidance = 1.0 if name == "HunyuanVideo" else 2.0  # Its mask serves no batch of two.
+        settings = 3, guidance, sampler, "simple", *prompts, torch.zeros_like(noise)
+        return comfy.sample.sample(model, noise, *settings, disable_pbar=True, seed=0)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_sampling_matches_and_the_prompt_stays_dense(comfy, name, sparse_calls):
+    model = load(comfy, name)
+    expected = sample(comfy, model, name)
+    patched, router = comfyui.enable(model, None, min_tokens=256)
+    torch.testing.assert_close(sample(comfy, patched.clone(), name), expected, atol=1e-3, rtol=1e-3)
+    assert router.report().dense["blocks is None"] >= 6
+    assert set(router.report().passed_on) <= {TOO_SHORT}
+
+    again, _ = comfyui.enable(patched, sparge.Budget(0.1), min_tokens=256)
+    report = router.report()
+    assert not torch.allclose(sample(comfy, again, name), expected, atol=1e-3, rtol=1e-3)
+    assert {call.blocks.dense_ranges for call in sparse_calls} == {MODELS[name][2]}
+    assert router.report() == report
+    assert torch.equal(sample(comfy, model, name), expected)
+
+
+def test_steps_branches_and_generations(comfy, sparse_calls):
+    name, log = "WAN21_T2V", []
+    model, _ = comfyui.enable(
+        load(comfy, name),
+        lambda *x: log.append(x) or sparge.Budget(),
+        min_tokens=256,
+        reuse_steps=9,
+    )
+    first = sample(comfy, model, name, lengths=(20, 7))  # Of two lengths, so in separate calls
+    assert log == [(layer, step) for step in range(3) for _ in "cu" for layer in (0, 1)]
+    found = [call.stats.order for call in sparse_calls[:4]]
+    assert [call.blocks.order for call in sparse_calls] == [None] * 4 + found * 2
+    assert torch.equal(sample(comfy, model, name, lengths=(20, 7)), first)
+    log.clear()
+    sample(comfy, model, name, "dpm_2")  # It calls the model between the steps too.
+    assert [step for layer, step in log if layer == 0] == [0, 0, 1, 1, 2]
+
+
+def test_the_node_loads_and_runs_after_another_override(comfy, tmp_path, caplog):
+    import nodes
+
+    (tmp_path / "sparge_node.py").write_text(comfyui.__doc__.strip().splitlines()[-1])
+    assert asyncio.run(nodes.load_custom_node(str(tmp_path / "sparge_node.py")))
+    node, keys = nodes.NODE_CLASS_MAPPINGS["SpargeAttention"], []
+
+    def earlier(original, q, k, *args, **kwargs):
+        keys.append(k.shape[1])
+        return original(q, k, *args, **kwargs)
+
+    model = load(comfy, "WAN21_T2V")
+    model.model_options["transformer_options"][comfyui.OVERRIDE] = earlier
+    inputs = node.INPUT_TYPES()["required"]
+    defaults = {name: x[1]["default"] for name, x in inputs.items() if len(x) > 1}
+    for method in inputs["method"][0]:
+        settings = defaults | {"method": method, "min_tokens": 256}
+        (patched,) = getattr(node(), node.FUNCTION)(model=model, **settings)
+        with caplog.at_level(logging.INFO):
+            sample(comfy, patched, "WAN21_T2V")
+    assert keys == [20] * 24
+    assert "2 sparse, at a mean density of 0.250" in caplog.text
