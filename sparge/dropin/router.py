@@ -136,8 +136,9 @@ class Router:
             served = self._serve_reusing(call, reading, blocks, layer, want_lse)
         else:
             served = serve(call, blocks, *reading, want_lse, want_stats=True)
-        lengths = call.query.shape[-2], call.key.shape[-2]
-        self.tally.add_sparse(density_on_device(served.stats.blocks, *lengths, reading.options))
+        masks = call.query.shape[-2], call.key.shape[-2], reading.options
+        is_chosen = isinstance(blocks, SELECTORS)
+        self.tally.add_sparse(density_on_device(served.stats.blocks, *masks, is_chosen))
         return served
 
     def _serve_reusing(

@@ -17,7 +17,7 @@ from sparge.dropin.router import NO_PROMPT, Prompt, Router
 _SITES: weakref.WeakValueDictionary[int, "Site"] = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
 # A replayed CUDA graph would repeat the first step's choices. Before torch 2.8 there is no tag.
-_TAGS = {"tags": torch.Tag.cudagraph_unsafe} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+_TAGS = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
 
 
 class Site:

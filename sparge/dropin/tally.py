@@ -2,11 +2,15 @@
 
 import threading
 from collections import Counter
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from host_ref.geometry import NO_WINDOW, Window
+from host_ref.sight import Sight
 from sparge.block_map import BlockMap, Selection
 from sparge.report import Report
 
@@ -52,22 +56,26 @@ class Tally:
 
 
 def density_on_device(
-    blocks: BlockMap | Selection | None, sq: int, sk: int, options: dict[str, Any]
+    blocks: BlockMap | Selection | None, sq: int, sk: int, options: dict[str, Any], is_chosen: bool
 ) -> Tensor:
-    """`blocks.density` as a float64 tensor, for the masks that models pass."""
+    """`blocks.density` as a float64 tensor, for the masks that models pass.
+
+    `is_chosen` says that a selector chose them under these masks, and so kept only visible ones.
+    """
     if blocks is None:
         return torch.ones((), dtype=torch.float64, device="cpu")
     kept = blocks.block_map
-    keys, (left, right) = options.get("key_padding_mask"), options.get("window_size", (None, None))
-    right = 0 if options.get("is_causal") else right
-    if keys is None and left is None and right is None:
-        return kept.sum(dtype=torch.int64).double() / kept.numel()
+    keys, (left, right) = options.get("key_padding_mask"), options.get("window_size", NO_WINDOW)
+    offset, right = options.get("q_offset", 0), 0 if options.get("is_causal") else right
+    if keys is None and isinstance(offset, int) and (is_chosen or (left, right) == NO_WINDOW):
+        count = _count_visible(sq, sk, offset, (left, right), blocks.blkq, blocks.blkk)
+        return kept.sum(dtype=torch.float64) / max(count * kept.shape[0] * kept.shape[1], 1)
 
     tokens = torch.arange(sk + 1, device=kept.device)
     keys_before = tokens[None] if keys is None else torch.nn.functional.pad(keys.cumsum(1), (1, 0))
     if getattr(blocks, "order", None) is not None:  # Hidden keys went last.
         keys_before = tokens.minimum(keys_before[:, -1:])
-    offset, start = options.get("q_offset", 0), tokens[: sk : blocks.blkk][None]
+    start = tokens[: sk : blocks.blkk][None]
     stop = (start + blocks.blkk).clamp(max=sk)
     queries = torch.arange(0, sq, blocks.blkq, device=kept.device)[:, None]
     if left is not None:
@@ -77,3 +85,8 @@ def density_on_device(
     visible = (keys_before[:, stop] > keys_before[:, start])[:, None]
     kept, visible = torch.broadcast_tensors(kept, visible)
     return (kept * visible).sum().double() / visible.sum().clamp(min=1)
+
+
+@lru_cache(64)
+def _count_visible(sq: int, sk: int, offset: int, window: Window, blkq: int, blkk: int) -> int:
+    return int(Sight(sq, np.ones(sk, bool), False, offset, window).visible(blkq, blkk).sum())

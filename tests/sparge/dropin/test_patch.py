@@ -72,12 +72,12 @@ def test_precision_spares_the_calls_that_a_function_keeps_dense():
 
 
 @on_host_and_gpu
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(64))
 def test_the_density_is_that_of_the_stats(device, seed):
     rng = random.Random(seed)
     sq, sk = rng.randint(1, 700), rng.randint(1, 700)
     qkv, options = make_qkv(device, sq, sk, batch=2), {}
-    if rng.random() < 0.6:
+    if rng.random() < 0.4:
         keys = torch.arange(sk, device=device)
         options["key_padding_mask"] = torch.stack([keys % 400 > 140, keys < rng.randint(0, sk)])
     if rng.random() < 0.6:
@@ -85,7 +85,8 @@ def test_the_density_is_that_of_the_stats(device, seed):
         options["q_offset"] = rng.choice([0, sk - sq, torch.tensor(90, device=device)])
     blocks = rng.choice([RULE, sparge.Budget(0.4), random_map(*qkv[:2], 64, 128)])
     _, stats = sparge.attention(*qkv, blocks, return_stats=True, **options)
-    assert density_on_device(stats.blocks, sq, sk, options).item() == pytest.approx(stats.density)
+    density = density_on_device(stats.blocks, sq, sk, options, blocks is not stats.blocks)
+    assert density.item() == pytest.approx(stats.density)
 
 
 @pytest.mark.parametrize(

@@ -30,21 +30,30 @@ def check_in_xdit():
         initialize_runtime_state,
     )
     from xfuser.core.distributed.attention_backend import ATTENTION_FUNCTION_REGISTRY
-    from xfuser.model_executor.layers.usp import USP
+    from xfuser.model_executor.layers import usp
+    from yunchang.globals import PROCESS_GROUP
 
     from tests.sparge.integrations.diffusion_models import wan22
+
+    # And it takes its process groups from yunchang only where it finds a GPU.
+    usp.PROCESS_GROUP = PROCESS_GROUP
+    for name, module in list(sys.modules.items()):
+        if name.startswith("xfuser.") and "HAS_LONG_CTX_ATTN" in vars(module):
+            module.HAS_LONG_CTX_ATTN = True
 
     ranks, rank = dist.get_world_size(), dist.get_rank()
     init_distributed_environment(ranks, rank, backend="gloo")
     initialize_model_parallel(sequence_parallel_degree=ranks, ulysses_degree=ranks, backend="gloo")
     config, _ = xfuser.xFuserArgs(model="", ulysses_degree=ranks).create_config()
-    initialize_runtime_state(wan22(), config)
+    pipeline = wan22()
+    pipeline.transformer.register_to_config(num_attention_heads=4)  # As in the calls below
+    initialize_runtime_state(pipeline, config)
     first = register(None, backend="SDPA")
     router = register(RULE, backend="SDPA", min_tokens=256)
     get_runtime_state().set_attention_backend("SDPA")
     for tokens, blocks in ((512, RULE), (128, None)):
         qkv = make_qkv("cpu", tokens, heads=4, dtype=torch.float32)
-        out = USP(*(x.chunk(ranks, 2)[rank] for x in qkv))
+        out = usp.USP(*(x.chunk(ranks, 2)[rank] for x in qkv))
         torch.testing.assert_close(out, sparge.attention(*qkv, blocks).chunk(ranks, 2)[rank])
     report = router.report()
     assert (report.sparse, report.density, sum(report.passed_on.values())) == (1, 0.5, 1)
