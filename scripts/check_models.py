@@ -29,7 +29,7 @@ SELECTORS = {
 
 def with_selector(run: Callable[[], Any], selector: Any) -> tuple[Any, float | None]:
     """The result with this selector in every layer, and the mean density."""
-    with sparge.patch(selector) as router:
+    with sparge.patch(selector, min_tokens=0) as router:
         return run(), router.report().density
 
 

@@ -15,7 +15,7 @@ from sparge.selectors import MeanSim
 
 USUAL_BLOCKS, HOPPER_BLOCKS = (128, 64), (64, 128)
 NO_SKIPPING = 50  # A pvthreshd from here on could drop only what float32 does not hold.
-FEWEST_8_BIT_TOKENS = 12288  # With fewer, 16 bits are faster.
+FEWEST_8_BIT_TOKENS = 24576  # With fewer, 16 bits are faster in Hopper's blocks.
 
 
 def in_16_bits(q: Tensor, *others: Tensor) -> list[Tensor]:

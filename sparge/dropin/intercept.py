@@ -19,11 +19,12 @@ class OnAttention(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch._C._nn.scaled_dot_product_attention:
-            func = self._attend
-        elif torch.compiler.is_compiling():
+            return self._attend(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling():
             # torch.compile knows methods such as `unflatten` by name, but cannot trace their code.
-            if isinstance(func, FunctionType) and func is getattr(Tensor, func.__name__, None):
-                func, args = getattr(args[0], func.__name__), args[1:]
+            name = func.__name__ if isinstance(func, FunctionType) else ""
+            if name and func is getattr(Tensor, name, None):
+                func, args = getattr(args[0], name), args[1:]
         elif func is torch.nn.functional.multi_head_attention_forward:
             func = self._with_our_attention(func)
         return func(*args, **(kwargs or {}))

@@ -11,14 +11,14 @@ from sparge.block_map import BlockMap, Selection
 from sparge.dropin.attn_mask import Reading, read_mask
 from sparge.dropin.call import Call, Served, is_recorded, obstacle, serve, warn_of_fallback
 from sparge.dropin.clock import Clock
-from sparge.dropin.tally import Tally, density_on_device
+from sparge.dropin.tally import Tally, share_of
 from sparge.options import as_integer, check_choice
 from sparge.order import TokenOrder
 from sparge.report import Report
 from sparge.selectors import Budget, MeanSim, Within
 from sparge.variants import PRECISIONS
 
-MIN_TOKENS = 4096
+MIN_TOKENS = 8192  # Where `Budget(0.25)` draws level with dense attention on Hopper
 TOO_SHORT = "it is too short to gain. See min_tokens"
 SELECTORS = MeanSim, Budget, Within
 Prompt = tuple[int, int]  # The tokens to keep dense at the start and at the end
@@ -30,7 +30,7 @@ class Router:
 
     Args:
         blocks: As for `attention`, or a function of the layer and the step that returns such.
-        min_tokens: A call with fewer keys, or under an eighth as many queries, is too short.
+        min_tokens: A call with fewer keys, or under a quarter as many queries, is too short.
         reuse_steps: For how many steps `Budget` and `Within` keep a token order that they found.
         precision: As for `attention`. Calls that are short, or kept dense by a function, lack it.
     """
@@ -76,7 +76,7 @@ class Router:
 
     def is_short(self, call: Call) -> bool:
         sq, sk = call.query.shape[-2], call.key.shape[-2]
-        return sk < self.min_tokens or 8 * sq < self.min_tokens
+        return sk < self.min_tokens or 4 * sq < self.min_tokens
 
     def attend(
         self,
@@ -138,7 +138,7 @@ class Router:
             served = serve(call, blocks, *reading, want_lse, want_stats=True)
         masks = call.query.shape[-2], call.key.shape[-2], reading.options
         is_chosen = isinstance(blocks, SELECTORS)
-        self.tally.add_sparse(density_on_device(served.stats.blocks, *masks, is_chosen))
+        self.tally.add_sparse(share_of(served.stats.blocks, *masks, is_chosen))
         return served
 
     def _serve_reusing(

@@ -36,14 +36,16 @@ METHODS: dict[str, Callable[[float], Any]] = {
 def enable(model: Any, blocks: Any, **settings: Any) -> tuple[Any, Router]:
     """A clone of a ComfyUI model whose attention sparge computes, and the router.
 
+    A second call replaces the first.
+
     Args:
         blocks: As for `attention`, or a function of the layer and the step that returns such.
         settings: `min_tokens`, `reuse_steps` and `precision`, as for `Router`.
     """
     router, model = Router(blocks, **settings), model.clone()
     options = model.model_options.setdefault("transformer_options", {})
-    previous = options.get(OVERRIDE)
-    options[OVERRIDE] = _override(router, getattr(previous, "before_sparge", previous))
+    options[KEY] = id(router)  # So that an earlier call's override steps aside
+    options[OVERRIDE] = _override(router, options.get(OVERRIDE), id(router))
 
     def generate(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
@@ -77,16 +79,18 @@ def attention_override(
     return _override(router, previous), router
 
 
-def _override(router: Router, previous: Callable[..., Tensor] | None) -> Callable[..., Tensor]:
+def _override(
+    router: Router, previous: Callable[..., Tensor] | None, key: int | None = None
+) -> Callable[..., Tensor]:
     """A plain function, since ComfyUI makes a deep copy of anything else with each clone."""
 
     @torch.compiler.disable
     def override(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        if (out := _attend(router, *args, **kwargs)) is not None:
+        is_on = key is None or (kwargs.get("transformer_options") or {}).get(KEY, key) == key
+        if is_on and (out := _attend(router, *args, **kwargs)) is not None:
             return out
         return previous(original, *args, **kwargs) if previous else original(*args, **kwargs)
 
-    override.before_sparge = previous
     return override
 
 

@@ -8,7 +8,7 @@ from sparge.arrays import is_gpu
 from sparge.bench.cli import plain_errors
 from sparge.bench.machine import Machine, find_machine
 from sparge.bench.targets.compare import Result
-from sparge.bench.targets.models import wan
+from sparge.bench.targets.models import patch, wan
 from sparge.bench.targets.plain import blockmap, budget, dense, host, python, rates, whole
 from sparge.bench.targets.variants import decoding, eight_bit, variants
 
@@ -24,6 +24,7 @@ GROUPS: dict[str, Callable[[Machine], Iterator[Result]]] = {
         eight_bit,
         variants,
         decoding,
+        patch,
         wan,
         host,
     )

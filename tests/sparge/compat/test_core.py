@@ -25,7 +25,8 @@ SIGNATURES = {
     "spas_sage2_attn_meansim_cuda": CDF,
     "spas_sage_attn_meansim_topk_cuda": TOPK,
     "spas_sage2_attn_meansim_topk_cuda": TOPK,
-    "block_sparse_sage2_attn_cuda": f"q k v mask_id=None dropout_p=0.0 scale=None smooth_k=True {END}",
+    "block_sparse_sage2_attn_cuda": "q k v mask_id=None dropout_p=0.0 scale=None smooth_k=True "
+    + END,
     "get_block_map_meansim": "q k is_causal=False BLKQ=128 BLKK=64 simthreshd1=0.1 cdfthreshd=0.9 "
     "topk=None is_sparse=True return_lut=False attention_sink=False",
     "precision_metric": "quant_o fa2_o verbose=True round_num=4",

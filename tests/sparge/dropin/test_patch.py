@@ -1,6 +1,7 @@
 """`sparge.patch`: where calls go, the report, layers, steps and reuse."""
 
 import random
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import sparge
 from sparge.dropin.router import TOO_SHORT
-from sparge.dropin.tally import density_on_device
+from sparge.dropin.tally import share_of
 from tests.inputs import make_qkv, random_map
 
 RULE = sparge.MeanSim(topk=0.25)
@@ -39,7 +40,7 @@ def test_each_call_goes_its_way_and_the_report_says_so(device):
     qkv, short = make_qkv(device, 256), make_qkv(device, 100)
     with sparge.patch(RULE, min_tokens=256) as router:
         out, left = sdpa(*qkv), sdpa(*short)
-        sdpa(qkv[0][:, :, :31], *qkv[1:])
+        sdpa(qkv[0][:, :, :63], *qkv[1:])
         with pytest.warns(sparge.SlowPathWarning, match="dropout"):
             sdpa(query=qkv[0], key=qkv[1], value=qkv[2], dropout_p=0.1)
     assert torch.equal(out, sparge.attention(*qkv, RULE))
@@ -85,8 +86,21 @@ def test_the_density_is_that_of_the_stats(device, seed):
         options["q_offset"] = rng.choice([0, sk - sq, torch.tensor(90, device=device)])
     blocks = rng.choice([RULE, sparge.Budget(0.4), random_map(*qkv[:2], 64, 128)])
     _, stats = sparge.attention(*qkv, blocks, return_stats=True, **options)
-    density = density_on_device(stats.blocks, sq, sk, options, blocks is not stats.blocks)
-    assert density.item() == pytest.approx(stats.density)
+    kept, whole = share_of(stats.blocks, sq, sk, options, not isinstance(blocks, sparge.BlockMap))
+    assert kept.sum().item() / whole == pytest.approx(stats.density)
+
+
+@on_host_and_gpu
+def test_the_mean_density_counts_each_of_many_calls_and_holds_few_maps(device, sparse_calls):
+    rules, densities, maps = [sparge.MeanSim(topk=x) for x in (0.25, 0.5, 0.75)], [], []
+    calls = [(256, False)] * 70 + [(256, True), (400, True), (400, False)] * 2
+    with sparge.patch(lambda layer, _: rules[layer % 3], min_tokens=0) as router:
+        for tokens, is_causal in calls:
+            sdpa(*make_qkv(device, tokens), is_causal=is_causal)
+            densities.append(sparse_calls[-1].stats.density)
+            maps.append(weakref.ref(sparse_calls.pop().stats.blocks.block_map))
+            assert router.report().density == pytest.approx(sum(densities) / len(densities))
+            assert sum(x() is not None for x in maps) <= 32
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[3]
 
 
 def on_ranks(count, function, folder, *arguments, paths=()):
-    """Each process calls `function(*arguments)`, with the group made. An assertion there fails here."""
+    """Each process calls `function(*arguments)`, in one group. A failure there fails here."""
     module = Path(function.__code__.co_filename).relative_to(ROOT).with_suffix("")
     command = [sys.executable, "-m", __name__, ".".join(module.parts), function.__name__]
     search = os.pathsep.join(map(str, [ROOT, *paths, *sys.path]))

@@ -64,7 +64,8 @@ WAN = {"image_model": "wan2.1", "model_type": "t2v", "dim": 64, "ffn_dim": 32, "
        "num_layers": 2, "text_dim": 16}  # fmt: skip
 JOINT = {"vec_in_dim": 768, "context_in_dim": 16, "hidden_size": 64, "mlp_ratio": 1.0, "depth": 1,
          "num_heads": 2, "depth_single_blocks": 1, "axes_dim": [8, 12, 12], "theta": 256,
-         "qkv_bias": True, "guidance_embed": False, "in_channels": 16, "out_channels": 16}  # fmt: skip
+         "qkv_bias": True, "guidance_embed": False, "in_channels": 16,
+         "out_channels": 16}  # fmt: skip
 MODELS = {
     "WAN21_T2V": (WAN, (1, 16, 4, 16, 16), ()),
     "FluxSchnell": (JOINT | {"image_model": "flux", "patch_size": 2}, (1, 16, 32, 32), ((0, 20),)),
@@ -164,3 +165,13 @@ def test_the_node_loads_and_runs_after_another_override(comfy, tmp_path, caplog)
             sample(comfy, patched, "WAN21_T2V")
     assert keys == [20] * 24
     assert "2 sparse, at a mean density of 0.250" in caplog.text
+
+
+def test_a_second_call_replaces_the_first_also_behind_another_override(comfy):
+    model, first = comfyui.enable(load(comfy, "WAN21_T2V"), RULE, min_tokens=0)
+    options, seen = model.model_options["transformer_options"], []
+    ours = options[comfyui.OVERRIDE]
+    options[comfyui.OVERRIDE] = lambda *x, **y: seen.append(1) or ours(*x, **y)
+    model, second = comfyui.enable(model, RULE, min_tokens=256)
+    sample(comfy, model, "WAN21_T2V")
+    assert (first.report().sparse, second.report().sparse, len(seen)) == (0, 6, 6)
