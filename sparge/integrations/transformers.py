@@ -13,7 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from sparge.dropin.attn_mask import Reading, read_mask
 from sparge.dropin.call import Call, obstacle
 from sparge.dropin.router import MIN_TOKENS, TOO_SHORT, Router
-from sparge.integrations.transformers_masks import MaskRecipe, describe_mask
+from sparge.integrations.transformers_masks import MaskRecipe, describe_mask, follows_sdpa
 from sparge.options import as_flag
 
 # Arguments that change the result, and that neither sparge nor SDPA could honour.
@@ -73,7 +73,9 @@ class _Attention:
         **others: Any,
     ) -> tuple[Tensor, None]:
         _refuse(module, others)
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        if is_causal is None:
+            is_flag_kept = follows_sdpa(getattr(module, "config", None))
+            is_causal = is_flag_kept and getattr(module, "is_causal", True)
         mask = attention_mask
         if mask is None:
             mask = MaskRecipe.unmasked(query, key, is_causal)

@@ -2,14 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cache
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers import masking_utils
+from transformers import PreTrainedModel, masking_utils
 
 from host_ref.geometry import NO_WINDOW, Window
 from sparge.dropin.call import is_recorded
+
+NOT_A_TENSOR = (
+    "This model works on its mask itself, or has attention code of its own, but sparge builds no "
+    'mask. Load it with attn_implementation="sdpa" and use sparge.patch, or with "eager".'
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,40 @@ class MaskRecipe:
         }
         return replace(self, **moved)
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"A mask's {name} is asked for. {NOT_A_TENSOR}")
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TypeError(NOT_A_TENSOR)
+
+    __getitem__ = __add__ = __mul__ = __rsub__ = __invert__ = _refuse
+
+    @classmethod
+    def __torch_function__(cls, *_: Any) -> NoReturn:
+        raise ValueError(NOT_A_TENSOR)  # An operator would swallow a TypeError.
+
+
+def follows_sdpa(config: Any) -> bool:
+    """Whether a model says which of its layers are causal, so that it can do without that mask.
+
+    To any other, no mask means that all see all.
+    """
+    return _follows_sdpa(type(config))
+
+
+@torch.compiler.assume_constant_result
+def _follows_sdpa(config_class: type) -> bool:
+    return _all_models_follow_sdpa(config_class)
+
+
+@cache
+def _all_models_follow_sdpa(config_class: type) -> bool:
+    kinds = [PreTrainedModel]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    models = [kind for kind in kinds if kind.config_class is config_class]
+    return bool(models) and all(x._supports_sdpa and x._supports_attention_backend for x in models)
+
 
 def describe_mask(
     batch_size: int,
@@ -80,11 +120,16 @@ def describe_mask(
     """Takes the place of `sdpa_mask`, to which it leaves any pattern that sparge lacks."""
     if isinstance(attention_mask, MaskRecipe):  # `generate` makes a static cache's mask ahead.
         return attention_mask
+    is_like_sdpa = follows_sdpa(others.get("config"))
+    if not is_like_sdpa:
+        others["allow_is_causal_skip"] = False
     shape, pattern = (batch_size, 1, q_length, kv_length), _pattern(mask_function, others)
     sizes = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
     given = {"q_offset": q_offset, "kv_offset": kv_offset, "mask_function": mask_function}
     if pattern is None or q_length == 1:
-        mask = masking_utils.sdpa_mask(**sizes, **given, attention_mask=attention_mask, **others)
+        is_boolean = is_like_sdpa or q_length == 1
+        build = masking_utils.sdpa_mask if is_boolean else masking_utils.eager_mask
+        mask = build(**sizes, **given, attention_mask=attention_mask, **others)
         if mask is None or q_length != 1:
             return mask
         # A static cache counts in place, so its offset is copied.

@@ -301,3 +301,36 @@ def test_patch_serves_a_model_that_was_loaded_for_sdpa():
     assert torch.equal(tokens, expected)
     assert_near(logits, expected_logits)
     assert router.report().dense == {"blocks is None": 14}
+
+
+def loaded_with(name, family, kind, **config):
+    """Unlike `set_attn_implementation`, loading checks nothing of the model."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, vocab_size=97, pad_token_id=0, **config)
+    return kind.from_config(config, attn_implementation=name).eval()
+
+
+@pytest.mark.parametrize("lengths", [(30,), (30, 9)])
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("bloom", {}),
+        ("xglm", {"d_model": 64, "ffn_dim": 32, "num_layers": 1, "attention_heads": 2}),
+        ("mpt", {"d_model": 64, "n_layers": 1, "n_heads": 2}),
+    ],
+)
+def test_a_model_with_attention_of_its_own_is_refused(family, config, lengths):
+    register()
+    model = loaded_with("sparge", family, AutoModelForCausalLM, **config)
+    with pytest.raises((AttributeError, ValueError), match=r"works on its mask.*sparge\.patch"):
+        model(**padded("cpu", lengths))
+
+
+@pytest.mark.parametrize("family", ["pegasus_x", "nllb-moe"])
+def test_a_model_without_sdpa_is_causal_where_its_mask_is(family):
+    router, ids = register(), padded("cpu", (30,))["input_ids"]
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    config = {f"{side}_{x}": n for side in ("encoder", "decoder") for x, n in sizes.items()}
+    models = (loaded_with(x, family, AutoModel, d_model=64, **config) for x in ("sparge", "eager"))
+    torch.testing.assert_close(*(x(ids, decoder_input_ids=ids).last_hidden_state for x in models))
+    assert router.report().dense
