@@ -40,4 +40,7 @@ import sparge.bench.__main__
 
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_the_examples_run(page):
-    exec("\n".join(EXAMPLES[page]), {})
+    """Each page has a process of its own, since some examples register or install names."""
+    strict = "import sparge, warnings; warnings.simplefilter('error', sparge.SlowPathWarning)"
+    code = "\n".join([strict, *EXAMPLES[page]])
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

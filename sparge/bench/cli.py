@@ -109,6 +109,7 @@ def plain_errors() -> Iterator[None]:
 @click.option("--blkk", type=int, default=64, help="Rows in a K block: 64 or 128.")
 @click.option("--attention-sink", is_flag=True, help="Always keep the first K block.")
 @click.option("--smooth-k", is_flag=True, help="Subtract the mean key before pooling.")
+@click.option("--as-spargeattn", is_flag=True, help="Read the thresholds as SpargeAttn does.")
 @click.option("--precision", type=click.Choice(PRECISIONS), help="Round to 8 bits.")
 @click.option("--pvthreshd", type=float, help="Drop tiles this many octaves below the maximum.")
 @click.option("--backend", type=click.Choice(BACKENDS), default="auto")

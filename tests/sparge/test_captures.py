@@ -64,6 +64,13 @@ def test_a_call_that_a_capture_cannot_hold(tmp_path, options, message):
     assert not [*tmp_path.iterdir()]
 
 
+def test_calls_inside_the_attention_module_of_torch(tmp_path):
+    layer, x = torch.nn.MultiheadAttention(32, 2, batch_first=True), torch.randn(1, 9, 32)
+    with sparge.capture(tmp_path) as saved:
+        layer(x, x, x, need_weights=False)
+    assert len(saved) == 1
+
+
 def test_nothing_is_missed_or_replaced_in_silence(tmp_path):
     qkv = make_qkv("cpu", 50)
     with pytest.raises(RuntimeError, match="Nothing was captured"), sparge.capture(tmp_path):

@@ -57,6 +57,7 @@ def by_distance(score, batch, head, q_idx, kv_idx):
         (packed(is_causal=True, q_offset=[1, 2, 3]), ValueError, "3 values.*2 sequences"),
         (packed(blocks=sparge.Budget(dense_ranges=[(-9, None)])), ValueError, "negative bound"),
         (packed(blocks=sparge.MeanSim(dense_ranges=[(0, -9)])), ValueError, "negative bound"),
+        (packed(blocks=sparge.MeanSim(as_spargeattn=True)), ValueError, "no rule for packed"),
         ({"softcap": -1}, ValueError, "softcap is -1.0, but must be positive"),
         ({"softcap": math.inf}, ValueError, "finite.*None"),
         ({"softcap": "50"}, TypeError, "softcap must be a number"),

@@ -50,6 +50,7 @@ def test_the_report(device):
 def test_a_sweep_with_options(device):
     options = "--heads 4 --kv-heads 2 --batch 2 --head-dim 40 --dtype fp16 --layout BSHD --causal"
     options += " --topk 0.5 --blkq 64 --blkk 128 --smooth-k --attention-sink --check"
+    options += " --as-spargeattn"
     short, long = sized(device, (200, 300), (30, 140))
     lengths = "--seqlen", f"{short},{long}", "--seqlen", 1
     sweep = figures(*lengths, "--backend", BACKEND[device], *options.split())
