@@ -18,7 +18,7 @@ from sparge.report import Report
 from sparge.selectors import Budget, MeanSim, Within
 from sparge.variants import PRECISIONS
 
-MIN_TOKENS = 8192  # Where `Budget(0.25)` draws level with dense attention on Hopper
+MIN_TOKENS = 8192  # On Hopper, `Budget(0.25)` loses to dense attention not far below this.
 TOO_SHORT = "it is too short to gain. See min_tokens"
 SELECTORS = MeanSim, Budget, Within
 Prompt = tuple[int, int]  # The tokens to keep dense at the start and at the end
