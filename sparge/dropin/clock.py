@@ -24,7 +24,7 @@ class Clock:
     def reset(self) -> None:
         self.generation += 1
         self.step = self._layers = 0
-        self.branch: Hashable = None
+        self.branch: tuple[Hashable, int] = None, 0
         self._passes: Counter[Hashable] = Counter()
         self._time: float | None = None
         self._is_rising: bool | None = None

@@ -1,5 +1,6 @@
 """`Router`: decides for each of a model's calls who computes it, and with which blocks."""
 
+import warnings
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from sparge.dropin.attn_mask import Reading, read_mask
 from sparge.dropin.call import Call, Served, is_recorded, obstacle, serve, warn_of_fallback
 from sparge.dropin.clock import Clock
 from sparge.dropin.tally import Tally, share_of
+from sparge.errors import SlowPathWarning
 from sparge.options import as_integer, check_choice
 from sparge.order import TokenOrder
 from sparge.report import Report
@@ -20,6 +22,7 @@ from sparge.variants import PRECISIONS
 
 MIN_TOKENS = 8192  # On Hopper, `Budget(0.25)` loses to dense attention not far below this.
 TOO_SHORT = "it is too short to gain. See min_tokens"
+MOST_BRANCHES = 32  # That keep orders. A model at one timestep would add branches without end.
 SELECTORS = MeanSim, Budget, Within
 Prompt = tuple[int, int]  # The tokens to keep dense at the start and at the end
 NO_PROMPT = 0, 0
@@ -152,7 +155,15 @@ class Router:
         if found_for == kind and 0 < step - found_at < self._reuse_steps:
             return serve(call, replace(blocks, order=order), *reading, want_lse, want_stats=True)
         served = serve(call, blocks, *reading, want_lse, want_stats=True)
-        if served.stats.order is not None:
+        if self.clock.branch[1] >= MOST_BRANCHES:
+            warnings.warn(
+                f"The model is called more than {MOST_BRANCHES} times in one step, and sparge "
+                "keeps no orders for the further calls. Call the router's reset() between "
+                "generations, or leave reuse_steps at 1.",
+                SlowPathWarning,
+                stacklevel=1,
+            )
+        elif served.stats.order is not None:
             self._orders[slot] = step, kind, served.stats.order
         return served
 

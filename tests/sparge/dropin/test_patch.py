@@ -147,6 +147,18 @@ def test_orders_are_kept_for_each_layer_branch_and_generation(device, sparse_cal
     assert [call.blocks.order for call in sparse_calls] == expected
 
 
+def test_calls_at_one_timestep_do_not_pile_up_orders(sparse_calls):
+    model, x = Denoiser(), make_qkv("cpu", 128)[0]
+    with sparge.patch(sparge.Budget(0.5), model, min_tokens=128, reuse_steps=2):
+        for _ in range(32):
+            model(x, 9)
+        with pytest.warns(sparge.SlowPathWarning, match=r"more than 32 times.*reset"):
+            model(x, 9)
+        orders = [weakref.ref(call.stats.order) for call in sparse_calls]
+        sparse_calls.clear()
+        assert [order() is not None for order in orders] == [True] * 64 + [False] * 2
+
+
 def test_an_order_is_not_taken_from_an_earlier_generation(sparse_calls):
     model, x = Denoiser(), make_qkv("cpu", 256)[0]
     sparse = iter([True, False, False, True])
