@@ -334,3 +334,23 @@ def test_a_model_without_sdpa_is_causal_where_its_mask_is(family):
     models = (loaded_with(x, family, AutoModel, d_model=64, **config) for x in ("sparge", "eager"))
     torch.testing.assert_close(*(x(ids, decoder_input_ids=ids).last_hidden_state for x in models))
     assert router.report().dense
+
+
+def test_a_model_without_sdpa_is_not_causal_without_a_mask():
+    """Its layers have no `is_causal`, which SDPA would read as true."""
+    router, ids = register(), padded("cpu", (30,))["input_ids"]
+    config = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    ours, theirs = (loaded_with(x, "splinter", AutoModel, **config) for x in ("sparge", "eager"))
+    x = theirs.embeddings(ids)
+    torch.testing.assert_close(ours.encoder(x)[0], theirs.encoder(x)[0])
+    assert router.report().dense == {TOO_SHORT: 1}
+
+
+def test_a_model_with_attention_of_its_own_gets_another_pattern_as_an_additive_mask():
+    register()
+    config = {"d_model": 64, "ffn_dim": 32, "num_layers": 1, "attention_heads": 2}
+    ids, positions = padded("cpu", (30,))["input_ids"], torch.arange(30)[None] % 17
+    models = (loaded_with(x, "xglm", AutoModel, **config) for x in ("sparge", "eager"))
+    torch.testing.assert_close(
+        *(x(ids, position_ids=positions, use_cache=False)[0] for x in models)
+    )
