@@ -48,25 +48,25 @@ class _Sum:
 
 class Tally:
     def __init__(self) -> None:
-        self.calls = 0
         self._dense: Counter[str] = Counter()
         self._passed_on: Counter[str] = Counter()
         self._sparse = self._measured = 0
         self._densities: dict[tuple[torch.device, int], _Sum] = defaultdict(_Sum)
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self._sparse or self._dense or self._passed_on)
+
     def add_passed_on(self, reason: str) -> None:
         with _LOCK:
-            self.calls += 1
             self._passed_on[reason] += 1
 
     def add_dense(self, reason: str) -> None:
         with _LOCK:
-            self.calls += 1
             self._dense[reason] += 1
 
     def add_sparse(self, share: Share | None) -> None:
         with _LOCK:
-            self.calls += 1
             self._sparse += 1
             if share is not None:
                 device = share.kept.device

@@ -105,7 +105,7 @@ class _TransformerHook(ModelHook):
         return args, kwargs
 
     def post_forward(self, module: Module, output: Any) -> Any:
-        if not torch.compiler.is_compiling() and self.is_on and not self._router.tally.calls:
+        if not torch.compiler.is_compiling() and self.is_on and self._router.tally.is_empty:
             warnings.warn(
                 f"sparge saw no attention call in {type(module).__name__}, which must use torch's "
                 'SDPA. Call its set_attention_backend("native").',
