@@ -1,12 +1,12 @@
-"""The NumPy reference: the block-map rule bit for bit, sparse attention, `Budget` and `Within`.
+"""The NumPy reference: the block-map rule bit for bit, and every other operation.
 
-Arrays are `[batch, heads, tokens, dim]` and are trusted to be valid; `sparge` checks them.
+Arrays are trusted to be valid; `sparge` checks them. Attention's are `[batch, heads, tokens, dim]`.
 """
 
-from host_ref import budget
+from host_ref import budget, gemm, mla
 from host_ref.attention import attention
 from host_ref.blockmap import blockmap
 from host_ref.lut import decode_lut, encode_lut
 from host_ref.sight import Sight
 
-__all__ = ["Sight", "attention", "blockmap", "budget", "decode_lut", "encode_lut"]
+__all__ = ["Sight", "attention", "blockmap", "budget", "decode_lut", "encode_lut", "gemm", "mla"]

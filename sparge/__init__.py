@@ -3,10 +3,12 @@
 from importlib import import_module
 from typing import Any
 
+from sparge import mla
 from sparge.api import attention, blockmap
 from sparge.block_map import AttentionStats, BlockMap, Selection
 from sparge.captures import capture, save_capture
 from sparge.errors import OutOfMemoryError, SlowPathWarning
+from sparge.gemm.api import SegmentGEMMWrapper, segment_gemm
 from sparge.hooks import ScoreMod
 from sparge.order import TokenOrder
 from sparge.report import Report
@@ -22,6 +24,7 @@ __all__ = [
     "OutOfMemoryError",
     "Report",
     "ScoreMod",
+    "SegmentGEMMWrapper",
     "Selection",
     "SlowPathWarning",
     "TokenOrder",
@@ -29,9 +32,11 @@ __all__ = [
     "attention",
     "blockmap",
     "capture",
+    "mla",
     "patch",
     "save_capture",
     "scaled_dot_product_attention",
+    "segment_gemm",
 ]
 
 

@@ -15,8 +15,8 @@ import sparge
 from sparge.arrays import from_numpy, is_gpu, to_numpy
 from sparge.bench import inputs, machine
 from sparge.bench.check import check
+from sparge.operands import BACKENDS
 from sparge.plans.attention import require_main_loop
-from sparge.problem import BACKENDS
 from sparge.runtime.cache import cache_directory
 from sparge.runtime.device import open_device
 

@@ -3,21 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from host_ref.geometry import NO_WINDOW, Window, count_blocks
 from sparge.arrays import (
     Array,
     Place,
-    check_strided,
     describe_place,
     dtype_name,
-    is_gpu,
     native_backend,
 )
 from sparge.hooks import Hook
+from sparge.operands import ALIGNMENT, BACKENDS, Operand, choose_backend, describe_with, named
 from sparge.options import as_real, check_choice
 from sparge.shapes import (
     Strides,
@@ -29,13 +26,12 @@ from sparge.shapes import (
 )
 
 LAYOUTS = ("BHSD", "BSHD")
-BACKENDS = ("auto", "host", "hip", "cuda")
 GPU_DTYPES = ("float16", "bfloat16")
 HOST_DTYPES = (*GPU_DTYPES, "float32")
 FP8_DTYPES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 MAX_TOKENS = 2**29  # Kernels add token indices and offsets in 32 bits.
 MAX_BLOCKS = 2**29  # Of Q or of K over all heads; they number workgroups in 32 bits.
-ALIGNMENT = 16  # Bytes that a kernel reads at once.
+SMALLEST_SCALE = 1e-30  # Below this a scale may round to zero in the exponent.
 MAX_STRIDE = 2**39  # Elements; TMA's limit.
 MAX_HIP_TOKEN_STRIDE = 2**24  # Elements; a buffer load reaches 64 tokens with 31 bits of bytes.
 
@@ -73,6 +69,8 @@ class Problem:
     precision: str | None = None
     skips: bool = False  # Whether pvthreshd is given
     out_dtype: str = ""  # Left empty, it follows from `dtype`.
+
+    names = "qkv"
 
     def __post_init__(self) -> None:
         if not self.out_dtype:
@@ -133,28 +131,11 @@ def describe(
     operands: Sequence[Array], layout: str, is_causal: bool, scale: float | None, backend: str
 ) -> Problem:
     """Check q, k and perhaps v against each other and the options."""
-    # This runs on every call, so it only collects. The checks run once for each kind of call.
     try:
-        signatures = [
-            (x.shape, x.dtype, None, None)
-            if isinstance(x, np.ndarray)
-            else (x.shape, x.dtype, x.device, not x.data_ptr() % ALIGNMENT and x.stride())
-            for x in operands
-        ]
-        return _describe(layout, is_causal, scale, backend, *signatures)
-    except (AttributeError, RuntimeError, TypeError):
+        return describe_with(_describe, "qkv", operands, layout, is_causal, scale, backend)
+    except TypeError:  # Also from an option that cannot be a key of the cache
         _check_options(layout, scale, backend)
-        for name, x in zip("qkv", operands, strict=False):
-            check_strided(name, x)
         raise
-
-
-class _Operand(NamedTuple):
-    name: str
-    shape: Sequence[int]
-    dtype: Any
-    place: Place
-    strides: Sequence[int] | None  # False or None unless it is a tensor at an aligned address
 
 
 def _check_options(layout: str, scale: float | None, backend: str) -> None:
@@ -169,8 +150,8 @@ def _describe(
     layout: str, is_causal: bool, scale: float | None, backend: str, *signatures: tuple[Any, ...]
 ) -> Problem:
     _check_options(layout, scale, backend)
-    operands = [_Operand(name, *fields) for name, fields in zip("qkv", signatures, strict=False)]
-    backend = _choose_backend(operands, backend)
+    operands = [*named("qkv", signatures).values()]
+    backend = choose_backend(operands, backend)
     shapes = [check_shape(x.name, x.shape, layout) for x in operands]
     for x, shape in zip(operands, shapes, strict=True):
         check_size(f"{x.name} has shape {list(x.shape)}", *shape[:3])
@@ -199,24 +180,7 @@ def _describe(
     )
 
 
-def _choose_backend(operands: list[_Operand], backend: str) -> str:
-    place = operands[0].place
-    for x in operands:
-        if x.place != place:
-            mixed = x.place is None or place is None
-            raise (TypeError if mixed else ValueError)(
-                f"q is {describe_place(place)} and {x.name} is {describe_place(x.place)}, "
-                "but they must be of one kind and on one device."
-            )
-    native = native_backend(place)
-    if is_gpu(place) and backend not in ("auto", "host", native):
-        raise ValueError(
-            f'backend is "{backend}", but the tensors are on a {native} GPU. Pass backend="auto".'
-        )
-    return native if backend == "auto" else backend
-
-
-def _check_dtype(operands: list[_Operand], backend: str) -> str:
+def _check_dtype(operands: list[Operand], backend: str) -> str:
     dtype = dtype_name(operands[0].dtype)
     for x in operands:
         if dtype_name(x.dtype) != dtype:
@@ -249,11 +213,9 @@ def check_place(what: str, name: str, place: Place, problem: Problem) -> None:
         )
 
 
-def _usable_strides(x: _Operand, layout: str, backend: str) -> Strides | None:
-    if not is_gpu(x.place) or not x.strides or x.strides[3] != 1:
+def _usable_strides(x: Operand, layout: str, backend: str) -> Strides | None:
+    if not (strides := x.gpu_strides) or not x.is_aligned or strides[3] != 1:
         return None
-    # An axis of one element may carry any stride.
-    strides = [step if size > 1 else 0 for step, size in zip(x.strides, x.shape, strict=True)]
     if any(2 * step % ALIGNMENT or step >= MAX_STRIDE for step in strides[:3]):
         return None
     usable = as_strides(strides, layout)

@@ -25,10 +25,18 @@ def _autocast(torch: Any, x: Array) -> Array:
 
 
 def operations_for(arrays: Sequence[Array], tables: Sequence[Array] = ()) -> Any:
-    """`calls`, unless torch must see the call: to compile it, or to refuse its gradient."""
+    if not needs_dispatcher(arrays, tables):
+        return calls
+    from sparge.integrations import torch_ops
+
+    return torch_ops
+
+
+def needs_dispatcher(arrays: Sequence[Array], tables: Sequence[Array] = ()) -> bool:
+    """Whether torch must see the call: to compile it, or to refuse its gradient."""
     torch = sys.modules.get("torch")
     if torch is None:
-        return calls
+        return False
     traced = torch.compiler.is_compiling()
     inputs = (*arrays, *tables) if tables else arrays
     if not traced and torch.autograd.forward_ad._current_level >= 0:
@@ -36,11 +44,7 @@ def operations_for(arrays: Sequence[Array], tables: Sequence[Array] = ()) -> Any
     if torch.is_grad_enabled():
         for x in inputs:
             traced |= getattr(x, "requires_grad", False)
-    if not traced or not all([is_tensor(x) for x in arrays]):
-        return calls
-    from sparge.integrations import torch_ops
-
-    return torch_ops
+    return traced and all([is_tensor(x) for x in arrays])
 
 
 def _refuse_tangents(torch: Any, arrays: Sequence[Array]) -> None:

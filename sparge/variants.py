@@ -56,7 +56,7 @@ def as_variant(
         _as_scale("scale_q", scale_q),
         _as_scale("scale_k", scale_k),
         _as_scale("scale_v", scale_v),
-        None if out_dtype is None else _as_dtype_name(out_dtype),
+        as_out_dtype(out_dtype),
     )
     return None if all([x is None for x in variant]) else variant
 
@@ -122,7 +122,9 @@ def _check_out_dtype(out_dtype: str, dtype: str) -> str:
     return out_dtype
 
 
-def _as_dtype_name(value: Any) -> str:
+def as_out_dtype(value: Any) -> str | None:
+    if value is None:
+        return None
     name = dtype_name(np.dtype(value) if isinstance(value, type) else value)
     if name not in HOST_DTYPES:
         raise TypeError(f"out_dtype is {value!r}, but must be {' or '.join(GPU_DTYPES)}.")

@@ -26,9 +26,7 @@ class MainLoop {
   using Dots = typename Logits<Config, Layout>::Dot[KEYS / 2];
   using Scores = float[KEYS / 2];
   using KvTile = TileOf<Config>;
-  // gfx90a's MFMA takes denormals for zero, so float16 weights go to the top of their range.
-  static constexpr float LOG_GAIN =
-      QUANTISED ? LOG_FP8_MAX : ELEMENT == Element::F16 ? 15 - Softmax::HEADROOM : 0;
+  static constexpr float LOG_GAIN = QUANTISED ? LOG_FP8_MAX : LOG_GAIN_FOR<ELEMENT>;
 
  public:
   DEVICE MainLoop(const CdnaAttentionParams& params, Work work)
@@ -67,7 +65,8 @@ class MainLoop {
       const bool matters = !Config::SKIPS || any_lane(judge_.matters(scores));
       if (matters) {
         softmax_.follow_maxima(scores, offset_);
-        if (softmax_.must_rescale()) rescale_output();
+        if (softmax_.must_rescale())
+          rescale_accumulators<Config::WAVES_PER_SIMD == 1>(out_, softmax_);
       }
       add_weighted_values(scores, matters, k, part(keys, after_next));
       last = tile.flags & LAST_OF_ROW;
@@ -150,24 +149,6 @@ class MainLoop {
       multiply_cells<QK, QK>(sums[step % K::GROUPS], keys, q_[step / K::GROUPS]);
     });
     UNROLL for (int i = 0; i < KEYS / 2; ++i) dots[i] = element(sums, i);
-  }
-
-  DEVICE void rescale_output() {
-    UNROLL for (Accumulator& sums : out_) {
-      pin(sums);
-      float values[MMA_REGISTERS];
-      UNROLL for (int i = 0; i < MMA_REGISTERS; ++i) values[i] = sums[i];
-      softmax_.rescale(values);
-      UNROLL for (int i = 0; i < MMA_REGISTERS; ++i) sums[i] = values[i];
-      pin(sums);
-    }
-  }
-
-  // A wave with a SIMD to itself has its sums in a second file of registers, which only MFMAs can
-  // work on. Unpinned, LLVM before 22 copies them out for each tile, in case it must rescale.
-  DEVICE static void pin(Accumulator& sums) {
-    constexpr bool NEEDED = Config::WAVES_PER_SIMD == 1 && __clang_major__ < 22;
-    if constexpr (NEEDED) asm volatile("" : "+a"(sums));
   }
 
   // Each DEPTH keys are weighed under the products of those before them. A wave to which the tile

@@ -73,6 +73,18 @@ DEVICE u32 pack_fp8(float a, float b, float c, float d) {
 #endif
 }
 
+// Two of four OCP e4m3 numbers, as float16. HALF is 0 for the first two. gfx942's own conversion
+// is for FNUZ. Moved into a float16, the bits mean 256 times less, and those of a NaN carry into
+// the top of the exponent.
+template <int HALF>
+DEVICE u32 e4m3_to_halves(u32 bytes) {
+  using Halves = _Float16 __attribute__((ext_vector_type(2)));
+  const u32 spread = pick_bytes<0, 2 * HALF, 0, 2 * HALF + 1>(bytes, bytes);
+  const u32 size = spread >> 1 & 0x3f803f80;
+  const u32 pair = (spread & 0x80008000) | size | ((size + 0x00800080) & 0x40004000);
+  return __builtin_bit_cast(u32, __builtin_bit_cast(Halves, pair) * _Float16(256));
+}
+
 // For memory that nothing writes while the kernel runs, so that like loads may be merged.
 template <class T>
 DEVICE T load_constant(const T* x) {

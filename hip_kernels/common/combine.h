@@ -22,9 +22,11 @@ struct Combined {
 };
 
 // One workgroup joins the parts of one query, the first of which is at `first` in `split`.
-template <Element ELEMENT>
-DEVICE void combine_query(const Split& split, i64 first, int v_dim, const Destination& to) {
-  constexpr int CHUNKS = 256 / CHUNK, TEAMS = COMBINE_THREADS / CHUNKS;
+// `finish(share, lse)` may change the factor of the output, and the LSE.
+template <Element ELEMENT, int WIDEST, class Finish>
+DEVICE void combine_query(const Split& split, i64 first, int v_dim, const Destination& to,
+                          Finish finish) {
+  constexpr int CHUNKS = WIDEST / CHUNK, TEAMS = COMBINE_THREADS / CHUNKS;
   SHARED Combined of_team[TEAMS][CHUNKS];
   const int chunk = thread_index() % CHUNKS, team = thread_index() / CHUNKS;
   const bool has_columns = chunk * CHUNK < v_dim;
@@ -42,12 +44,14 @@ DEVICE void combine_query(const Split& split, i64 first, int v_dim, const Destin
     const Combined x = of_team[other][chunk];
     own.add(x.values, x.top, x.mass);
   }
-  const float share = own.mass == 0 ? 0 : fast_reciprocal(own.mass);
+  float share = own.mass == 0 ? 0 : fast_reciprocal(own.mass);
+  float lse = own.top + fast_log2(own.mass) * LN_2;
+  finish(share, lse);
   Chunk words;
   UNROLL for (int i = 0; i < CHUNK; i += 2)
     words[i / 2] = pack<ELEMENT>(own.values[i] * share, own.values[i + 1] * share);
   static_cast<Chunk*>(to.out)[chunk] = words;
-  if (to.lse && chunk == 0) *to.lse = own.top + fast_log2(own.mass) * LN_2;
+  if (to.lse && chunk == 0) *to.lse = lse;
 }
 
 template <class Config>
@@ -56,7 +60,8 @@ DEVICE void combine_row_parts(const AttentionParams& p) {
   const int row = u32(group_index()) / split.queries, query = u32(group_index()) % split.queries;
   const auto to = Destination::of<Config>(p, Row::at(p.geometry, row), query);
   const i64 first = i64(row) * split.parts * split.queries + query;
-  if (to.exists) combine_query<Config::ELEMENT>(split, first, p.v_dim, to);
+  if (to.exists)
+    combine_query<Config::ELEMENT, 256>(split, first, p.v_dim, to, [](float&, float&) {});
 }
 
 }  // namespace sparge

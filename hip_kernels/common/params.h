@@ -189,8 +189,8 @@ struct EncodeLutParams {
 };
 
 struct StoreParams {
-  double* to;
-  double values[256];
+  u64* to;
+  u64 values[256];
   int count;
 };
 
@@ -277,6 +277,83 @@ struct CdnaOperands {
 struct CdnaAttentionParams {
   CdnaOperands operands;
   AttentionParams common;
+};
+
+// One row of MLA's schedule: where a partition starts, and one of the sequences that are split.
+struct Partition {
+  int sequence;
+  int tile;
+  int slot;  // Of the partial results of the piece that starts here, if `tile` is not 0
+  int split_sequence;
+  int first_slot;
+  int parts;  // 0 in the rows after the last split sequence
+};
+
+// A "row" is one head of one query. The cache's strides count bytes.
+struct MlaParams {
+  Tensor q;
+  const u8* cache;
+  i64 page_stride;
+  i64 token_stride;
+  const int* indices;      // [batch, sq, topk]; null takes every key of the sequence
+  const int* block_table;  // [batch, table_width]; null makes the indices slots of the cache
+  const int* lengths;      // [batch], with a block table
+  const int* topk_length;  // [batch], or null
+  const float* sinks;      // [heads], or null
+  u16* out;                // [batch, sq, heads, 512]
+  float* lse;              // [batch, heads, sq]
+  float* max_logits;       // Likewise, or null
+  Partition* schedule;     // [partitions + 1]; null deals whole sequences out in turn
+  int* num_splits;         // [batch + 1]
+  Split split;             // [slots, sq * heads]
+  int batch;
+  int sq;
+  int heads;
+  int pages;
+  int page_size;
+  int table_width;
+  int topk;  // 0 without indices
+  int is_causal;
+  int partitions;
+  int row_groups;  // The workgroups of a partition
+  int chiplets;
+  float scale;
+};
+
+struct Integers {
+  const void* data;  // Or null
+  i64 bytes;         // Of one: 4 or 8
+};
+
+// An operand of a product, [matrices, rows, depth], or its result. These strides count bytes.
+struct Matrices {
+  u8* data;
+  i64 matrix_stride;
+  i64 row_stride;
+  i64 depth_stride;
+};
+
+struct GemmParams {
+  Matrices x;
+  Matrices weights;  // A row for each column of the result
+  Matrices out;
+  Integers bounds;  // seg_indptr or seg_lens
+  Integers weight_indices;
+  int bounds_are_lengths;
+  int clears_gaps;  // Whether the rows outside all segments get zeros
+  int segments;
+  int weight_count;
+  int rows;
+  int columns;
+  int depth;
+  int workers;
+  int chiplets;
+};
+
+struct HopperGemmParams {
+  TensorMap x;
+  TensorMap weights;
+  GemmParams common;
 };
 
 }  // namespace sparge

@@ -139,16 +139,24 @@ DEVICE void mask(float (&scores)[N], const Tile<SPANS, false>& tile, int sk) {
   }
 }
 
+// Hides the keys whose bit is clear in `seen_by(query, span)`.
+template <class Layout, int N, class SeenBy>
+DEVICE void hide_unseen(float (&scores)[N], int first_column, SeenBy seen_by) {
+  UNROLL for (int i = 0; i < N; ++i) {
+    const int column = Layout::column_of(i);
+    const u64 seen = seen_by(Layout::query(Layout::row_of(i)), column / SPAN);
+    const u32 half = seen >> first_column >> column % SPAN / 32 * 32;
+    if (!(half & 1u << column % 32)) scores[i] = minus_infinity();
+  }
+}
+
 // Hides the keys that are not kept, or lie outside a query's window.
 template <class Layout, int N, int SPANS>
 DEVICE void mask(float (&scores)[N], const Tile<SPANS, true>& tile, int) {
-  UNROLL for (int i = 0; i < N; ++i) {
-    const int column = Layout::column_of(i), span = column / SPAN;
-    const int shift = Layout::query(Layout::row_of(i)) - tile.first_key[span];
-    const u64 seen = tile.kept[span] & bits_between(tile.lowest + shift, tile.diagonal + shift + 1);
-    const u32 half = seen >> Layout::first_column() >> column % SPAN / 32 * 32;
-    if (!(half & 1u << column % 32)) scores[i] = minus_infinity();
-  }
+  hide_unseen<Layout>(scores, Layout::first_column(), [&](int query, int span) {
+    const int shift = query - tile.first_key[span];
+    return tile.kept[span] & bits_between(tile.lowest + shift, tile.diagonal + shift + 1);
+  });
 }
 
 // Those of a tile OF_MEANS.

@@ -56,13 +56,16 @@ DEVICE u64 wave_sum(u64 x) {
   return (u64(sum_lanes(u32(x >> HALF))) << HALF) + sum_lanes(u32(x) & ((1 << HALF) - 1));
 }
 
-// The sum over this lane and all lower ones.
-DEVICE u32 prefix_sum(u32 x) {
+// Combines this lane and all lower ones.
+template <class Op>
+DEVICE u32 prefix(u32 x, Op op) {
   UNROLL for (int distance = 1; distance < WAVE; distance *= 2) {
     const u32 lower = shuffle(x, (lane_index() - distance) & (WAVE - 1));
-    if (lane_index() >= distance) x += lower;
+    if (lane_index() >= distance) x = op(x, lower);
   }
   return x;
 }
+
+DEVICE u32 prefix_sum(u32 x) { return prefix(x, Sum{}); }
 
 }  // namespace sparge

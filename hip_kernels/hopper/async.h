@@ -27,6 +27,31 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // With no branch, so that it may stand among wgmmas.
+  DEVICE void arrive_if(bool condition) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"
+                 ::"r"(shared_address(this)), "r"(u32(condition)) : "memory");
+  }
+
+  // At this barrier's twin in a workgroup of the cluster.
+  DEVICE void arrive_in(u32 rank) {
+    asm volatile("{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;\n"
+                 "mbarrier.arrive.shared::cluster.b64 _, [twin];}"
+                 ::"r"(shared_address(this)), "r"(rank) : "memory");
+  }
+
+  // Once all of this thread's calls of `copy_chunk` so far are done.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
+  // An arrival must follow.
+  DEVICE void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;"
+                 ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+
   DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  ::"r"(shared_address(this)), "r"(bytes) : "memory");
@@ -39,7 +64,19 @@ struct Barrier {
         "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
         "@!done bra.uni again;}" ::"r"(shared_address(this)), "r"(parity) : "memory");
   }
+
+  DEVICE bool has_ended(u32 parity) {
+    u32 done;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
+                 "selp.u32 %0, 1, 0, p;}" : "=r"(done) : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return done;
+  }
 };
+
+DEVICE void cluster_barrier() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
 
 // Shows our writes to shared memory to TMA and wgmma. A workgroup barrier must follow.
 DEVICE void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -53,10 +90,34 @@ DEVICE void load_box(u32 to, const TensorMap& from, int batch, int head, int tok
       "r"(head), "r"(batch), "r"(shared_address(&done)) : "memory");
 }
 
+// Likewise, to the same place and barrier in both workgroups of a cluster of two.
+DEVICE void load_box_for_pair(u32 to, const TensorMap& from, int token, int column, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, 0, 0}], [%4], %5;" ::"r"(to), "l"(&from),
+      "r"(column), "r"(token), "r"(shared_address(&done)), "h"(u16(0b11)) : "memory");
+}
+
+// One thread starts to copy 16 bytes. If they do not exist they arrive as zeros, unread.
+DEVICE void copy_chunk(u32 to, const void* from, bool exists) {
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}"
+               ::"r"(to), "l"(from), "r"(u32(exists)) : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for this thread's oldest commits, while STILL_RUNNING later ones go on.
+template <int STILL_RUNNING>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_RUNNING) : "memory");
+}
+
+DEVICE void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 // Copies a multiple of 16 bytes, and makes the barrier expect them. An arrival must follow.
 DEVICE void load_bytes(u32 to, const void* from, int bytes, Barrier& done) {
+  done.expect(bytes);
   asm volatile(
-      "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%3], %2;\n"
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
       ::"r"(to), "l"(from), "r"(bytes), "r"(shared_address(&done)) : "memory");
 }

@@ -112,12 +112,10 @@ class Consumer {
     logits_.open_row(work_.row(p_));
     judge_.open_row(p_, work_.row(p_), logits_.scale_left());
     if constexpr (Config::Q_IN_REGISTERS) {
-      // For ldmatrix, lanes 0 to 15 name the rows of the first 8 columns and the rest of the next.
-      const int row = thread_index() / WAVE * 16 + lane_index() % 16;
-      UNROLL for (int step = 0; step < Q_STEPS; ++step) {
-        const int column = step * MMA_DEPTH + lane_index() / 16 * 8;
-        q_[step] = RegisterOperand::load(pipeline_.q_matrix().address_of(row, column));
-      }
+      const int row = thread_index() / WAVE * 16;
+      UNROLL for (int step = 0; step < Q_STEPS; ++step)
+        q_[step] =
+            RegisterOperand::load(RegisterOperand::address_in(pipeline_.q_matrix(), row, step));
     }
   }
 

@@ -5,41 +5,10 @@
 // nothing of the LUT or the queue.
 #pragma once
 #include "common/tiles.h"
-#include "hopper/async.h"
+#include "hopper/ring.h"
 #include "hopper/wgmma.h"
 
 namespace sparge {
-
-// A buffer's two barriers: the producer fills it, and each consumer warp releases it.
-struct Handover {
-  Barrier filled, released;
-
-  DEVICE void init(int consumer_warps) {
-    filled.init(1);
-    released.init(consumer_warps);
-  }
-
-  DEVICE void release() {
-    __syncwarp();
-    if (lane_index() == 0) released.arrive();
-  }
-};
-
-// A position in a ring of SLOTS buffers. The parity flips on each lap.
-template <int SLOTS>
-struct Cursor {
-  u32 slot = 0, parity = 0;
-
-  // Returns the current position, and moves on.
-  DEVICE Cursor take() {
-    const Cursor current = *this;
-    if (++slot == SLOTS) {
-      slot = 0;
-      parity ^= 1;
-    }
-    return current;
-  }
-};
 
 template <class Config>
 struct alignas(1024) Pipeline {

@@ -62,6 +62,14 @@ DEVICE u32 pack_fp8(float a, float b, float c, float d) {
   return bytes;
 }
 
+// Two of four OCP e4m3 numbers, as float16. HALF is 0 for the first two.
+template <int HALF>
+DEVICE u32 e4m3_to_halves(u32 bytes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(bytes >> 16 * HALF)));
+  return pair;
+}
+
 // For memory that nothing writes while the kernel runs, so that like loads may be merged.
 template <class T>
 DEVICE T load_constant(const T* x) { return __ldg(x); }

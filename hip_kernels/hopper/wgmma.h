@@ -39,6 +39,19 @@ struct RegisterOperand {
                  : "r"(address) : "memory");
     return a;
   }
+
+  DEVICE void store(u32 address) const {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
+                 ::"r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(address)
+                 : "memory");
+  }
+
+  // For both, lanes 0 to 15 name the rows of the first 8 columns, and the rest those of the next.
+  template <class Matrix>
+  DEVICE static u32 address_in(Matrix matrix, int first_row, int step) {
+    const int row = first_row + lane_index() % 16;
+    return matrix.address_of(row, step * MMA_DEPTH + lane_index() / 16 * 8);
+  }
 };
 
 // Transposes a 4 x 4 matrix of words, of which each of four neighbouring lanes holds a row.
@@ -77,6 +90,11 @@ struct SharedMatrix {
 
   DEVICE u32 address_of(int row, int column) const {
     return address + (offset(row, column) ^ (row % 8 * 16));
+  }
+
+  // From a place in the first 16 columns, by a multiple of 16. It takes one instruction at most.
+  DEVICE static u32 moved(u32 place, int columns) {
+    return (place ^ offset(0, columns % PANEL_COLUMNS)) + columns / PANEL_COLUMNS * PANEL_BYTES;
   }
 
   // The wgmma descriptor of the part that starts here; `row` is a multiple of 8. Its fields, in
@@ -119,19 +137,26 @@ DEVICE void pin(int (&x)[N]) {
   UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(x[i])::"memory");
 }
 
-// Waits for `result`, the oldest commit, while STILL_RUNNING later ones go on.
+// Waits for the oldest commits, while STILL_RUNNING later ones go on.
+template <int STILL_RUNNING>
+DEVICE void await_multiplies() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
+}
+
 template <int STILL_RUNNING, class T, int N>
 DEVICE void await_multiplies(T (&result)[N]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
+  await_multiplies<STILL_RUNNING>();
   pin(result);
 }
 
 // Inline PTX must spell out every register. The inputs follow the N / 2 accumulator registers.
 #define SPARGE_D8(C, i) \
   C(d[i]), C(d[i + 1]), C(d[i + 2]), C(d[i + 3]), C(d[i + 4]), C(d[i + 5]), C(d[i + 6]), C(d[i + 7])
-#define SPARGE_D_64(C) SPARGE_D8(C, 0), SPARGE_D8(C, 8), SPARGE_D8(C, 16), SPARGE_D8(C, 24)
-#define SPARGE_D_128(C) \
-  SPARGE_D_64(C), SPARGE_D8(C, 32), SPARGE_D8(C, 40), SPARGE_D8(C, 48), SPARGE_D8(C, 56)
+#define SPARGE_D32(C, i) \
+  SPARGE_D8(C, i), SPARGE_D8(C, i + 8), SPARGE_D8(C, i + 16), SPARGE_D8(C, i + 24)
+#define SPARGE_D_64(C) SPARGE_D32(C, 0)
+#define SPARGE_D_128(C) SPARGE_D_64(C), SPARGE_D32(C, 32)
+#define SPARGE_D_256(C) SPARGE_D_128(C), SPARGE_D32(C, 64), SPARGE_D32(C, 96)
 #define SPARGE_NAMES_64 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -139,6 +164,12 @@ DEVICE void await_multiplies(T (&result)[N]) {
   SPARGE_NAMES_64 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SPARGE_NAMES_256 \
+  SPARGE_NAMES_128 ", " \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
+  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define SPARGE_WGMMA_OF(TYPES, C, N, INPUT_NAMES, ...)                                   \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" SPARGE_NAMES_##N "}, " \
                INPUT_NAMES ";"                                                           \
@@ -165,10 +196,11 @@ DEVICE void await_multiplies(T (&result)[N]) {
 template <Element ELEMENT, int N, bool ACCUMULATE, bool B_ROWS_ARE_DEPTH,
           Element A_ELEMENT = ELEMENT>
 struct Mma {
-  static_assert(N == 64 || N == 128);
+  static_assert(N == 64 || N == 128 || N == 256);
 
   template <class T>
   DEVICE static void run(T* d, const RegisterOperand& a, u64 b) {
+    static_assert(N <= 128);
     if constexpr (N == 64) {
       SPARGE_WGMMA(64, "{%32, %33, %34, %35}, %36, %37", "%38", SPARGE_A);
     } else {
@@ -180,8 +212,10 @@ struct Mma {
   DEVICE static void run(T* d, u64 a, u64 b) {
     if constexpr (N == 64) {
       SPARGE_WGMMA(64, "%32, %33, %34", "0, %35", "l"(a));
-    } else {
+    } else if constexpr (N == 128) {
       SPARGE_WGMMA(128, "%64, %65, %66", "0, %67", "l"(a));
+    } else {
+      SPARGE_WGMMA(256, "%128, %129, %130", "0, %131", "l"(a));
     }
   }
 };

@@ -67,3 +67,14 @@ def send(session: Session, series: Series, count: int, none: float = math.nan) -
     values = [none if value is None else value for value in series]
     support.store_values(session.device, session.stream, values, address)
     return address, 0
+
+
+def send_integers(session: Session, series: Series) -> tuple[int, int]:
+    """The kernels' `Integers`: the address, or 0, and the bytes of one."""
+    if series is None or not len(series):
+        return 0, 8
+    if not isinstance(series, tuple):
+        return session.packed(series), series.element_size()
+    address = session.scratch(8 * len(series))
+    support.store_values(session.device, session.stream, series, address, "int64")
+    return address, 8

@@ -6,17 +6,26 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from sparge.arrays import Array, Place, from_numpy, is_gpu, numpy_dtype, to_numpy
+from sparge.arrays import Array, Place, dtype_name, from_numpy, is_gpu, numpy_dtype, to_numpy
 from sparge.errors import SlowPathWarning
 from sparge.memory import require_host_memory
-from sparge.problem import Problem
 from sparge.runtime.device import open_device
 
 Buffer = Any  # Device memory with a `data_ptr()`
+
+
+class Operands(Protocol):
+    """What a problem says of its operands."""
+
+    @property
+    def names(self) -> Sequence[str]: ...
+
+    @property
+    def in_place(self) -> Sequence[bool]: ...
 
 
 class Session(ABC):
@@ -45,8 +54,8 @@ class Session(ABC):
         """The device address of a contiguous form of `x`."""
 
     @abstractmethod
-    def operands(self, problem: Problem, arrays: Sequence[Array]) -> list[int]:
-        """The device addresses of q, k and v, laid out as `problem.strides` says."""
+    def operands(self, problem: Operands, arrays: Sequence[Array]) -> list[int]:
+        """The device addresses of the operands, laid out as the problem says."""
 
     @abstractmethod
     def deliver(self, buffer: Buffer) -> Array:
@@ -74,26 +83,26 @@ class TorchSession(Session):
         self._held.append(x := x.contiguous())
         return x.data_ptr()
 
-    def operands(self, problem: Problem, arrays: Sequence[Array]) -> list[int]:
+    def operands(self, problem: Operands, arrays: Sequence[Array]) -> list[int]:
         if all(problem.in_place):
             return [x.data_ptr() for x in arrays]
         return [
-            x.data_ptr() if in_place else self._copy(name, x, problem.dtype)
-            for name, x, in_place in zip("qkv", arrays, problem.in_place, strict=False)
+            x.data_ptr() if in_place else self._copy(name, x)
+            for name, x, in_place in zip(problem.names, arrays, problem.in_place, strict=False)
         ]
 
     def deliver(self, buffer: Buffer) -> Array:
         return buffer
 
-    def _copy(self, name: str, x: Array, dtype: str) -> int:
+    def _copy(self, name: str, x: Array) -> int:
         warnings.warn(
             f"{name} is copied on each call. To be read in place, it needs a contiguous last "
-            "axis, and an address and strides that are multiples of 16 bytes. On AMD GPUs its "
-            "tokens must also lie at most 32 MiB apart.",
+            "axis, and an address and strides that are multiples of 16 bytes. On AMD GPUs, "
+            "sparge.attention also needs tokens that lie at most 32 MiB apart.",
             SlowPathWarning,
             stacklevel=1,
         )
-        return self.empty(x.shape, dtype).copy_(x.detach()).data_ptr()
+        return self.empty(x.shape, dtype_name(x.dtype)).copy_(x.detach()).data_ptr()
 
 
 @dataclass(frozen=True)
@@ -133,7 +142,7 @@ class StagedSession(Session):
         self.device.upload(buffer.address, x.ctypes.data, x.nbytes)
         return buffer.address
 
-    def operands(self, problem: Problem, arrays: Sequence[Array]) -> list[int]:
+    def operands(self, problem: Operands, arrays: Sequence[Array]) -> list[int]:
         return [self.packed(x) for x in arrays]
 
     def deliver(self, buffer: Buffer) -> Array:

@@ -16,7 +16,8 @@ from sparge.bench import inputs, report
 from sparge.bench.frontier import measure_frontier, plot_frontier
 from sparge.bench.machine import Machine, find_machine
 from sparge.bench.measure import Selector, Subject, measure
-from sparge.problem import BACKENDS, HOST_DTYPES, LAYOUTS, MAX_TOKENS, describe, to_bhsd
+from sparge.operands import BACKENDS
+from sparge.problem import HOST_DTYPES, LAYOUTS, MAX_TOKENS, describe, to_bhsd
 from sparge.variants import PRECISIONS
 
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"} | {x: x for x in HOST_DTYPES}

@@ -10,6 +10,7 @@ from host_ref.budget.blocks import BLKK, BLKQ
 from host_ref.geometry import count_blocks
 from sparge import calls
 from sparge.arrays import dtype_name
+from sparge.integrations.torch_autograd import refuse_backward
 from sparge.integrations.torch_options import (
     OPTIONS_SCHEMA,
     as_tensor,
@@ -199,26 +200,5 @@ def _budget_shapes(q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> tuple[Tensor,
     return *_empty_results(q, v, options), _empty_map(q, k, BLKQ, BLKK, options), *order
 
 
-# Being an op, this raises when a backward pass runs, and not when torch.compile traces one.
-@torch.library.custom_op("sparge::no_backward", mutates_args=())
-def _no_backward(grad: Tensor, shape: list[int]) -> Tensor:
-    raise RuntimeError(
-        "sparge.attention has no backward pass. Detach its inputs, or train with "
-        "torch.nn.functional.scaled_dot_product_attention."
-    )
-
-
-_no_backward.register_fake(lambda grad, shape: grad.new_empty(shape))
-
-
-def _remember_shapes(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.shapes = [x.shape if isinstance(x, Tensor) else None for x in inputs]
-
-
-def _backward(ctx: Any, grad: Tensor, *other_grads: Tensor) -> tuple[Tensor | None, ...]:
-    inputs = zip(ctx.needs_input_grad, ctx.shapes, strict=True)
-    return tuple(_no_backward(grad, shape) if needed else None for needed, shape in inputs)
-
-
-_attention.register_autograd(_backward, setup_context=_remember_shapes)
-_budget_attention.register_autograd(_backward, setup_context=_remember_shapes)
+for _op in (_attention, _budget_attention):
+    refuse_backward(_op, "sparge.attention", "torch.nn.functional.scaled_dot_product_attention")

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from sparge.hooks import MAX_TABLES, ScoreMod
 from sparge.masks import Masks, as_masks
+from sparge.operands import BACKENDS
 from sparge.options import Series, as_real, check_choice
-from sparge.problem import BACKENDS, LAYOUTS
+from sparge.problem import LAYOUTS
 from sparge.request import Options, as_options
 from sparge.shapes import to_bhsd
 from sparge.variants import Variant, as_variant

@@ -82,6 +82,10 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
     return fitting_configs(dim, v_dim, blkq, features)[0]
 
 
+def count_chiplets(device: Device) -> int:
+    return -(-device.compute_units // UNITS_IN_CHIPLET[device.target])
+
+
 class CdnaLoop:
     """`params` is the `AttentionParams` that the caller fills in."""
 
@@ -96,7 +100,7 @@ class CdnaLoop:
         self.workers = device.compute_units * config.groups_per_unit
         operands = self._whole.operands
         operands.dim = problem.dim
-        operands.chiplets = -(-device.compute_units // UNITS_IN_CHIPLET[device.target])
+        operands.chiplets = count_chiplets(device)
         for name, strides in zip("qkv", problem.strides, strict=True):
             if strides.token > MAX_HIP_TOKEN_STRIDE:  # Even in a packed copy
                 raise ValueError(

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparge.hooks import Hook
-from sparge.plans.fields import SMALLEST_SCALE
-from sparge.problem import Problem
+from sparge.problem import FP8_DTYPES, SMALLEST_SCALE, Problem
 from sparge.runtime.device import Device
 from sparge.runtime.source import Program
 
@@ -55,13 +54,14 @@ class Features:
 PLAIN = Features()
 
 
-def check_fp8(device: Device, problem: Problem) -> None:
-    if (problem.is_fp8 or problem.precision) and device.target == "gfx90a":
-        cure = "Leave precision out." if problem.precision else "Cast the inputs to 16 bits."
+def check_fp8(device: Device, name: str, dtype: str) -> None:
+    """For an input that is in FP8, or that `precision` rounds to it."""
+    if device.target == "gfx90a":
+        cure = "Cast the inputs to 16 bits." if dtype in FP8_DTYPES else "Leave precision out."
         raise RuntimeError(f"{device.name} (gfx90a) has no fp8 instructions. {cure}")
-    if problem.dtype.endswith("fnuz") and device.target != "gfx942":
-        ocp = "float8_e5m2" if "e5m2" in problem.dtype else "float8_e4m3fn"
+    if dtype.endswith("fnuz") and device.target != "gfx942":
+        ocp = "float8_e5m2" if "e5m2" in dtype else "float8_e4m3fn"
         raise TypeError(
-            f"q is {problem.dtype}, the FNUZ format of MI300, but {device.name} computes in the "
+            f"{name} is {dtype}, the FNUZ format of MI300, but {device.name} computes in the "
             f"OCP formats. Convert the inputs with x.float().to(torch.{ocp})."
         )

@@ -9,7 +9,6 @@ from sparge.problem import Problem, Strides, packed_strides
 
 # The kernels' `Series`: the address of one float64 for each head or sequence, or 0 and one value.
 DeviceSeries = tuple[int, float]
-SMALLEST_SCALE = 1e-30  # Below this a scale may round to zero in the exponent.
 SPAN = 64  # Keys, as in platform.h
 
 

@@ -43,7 +43,7 @@ def quantise_program(dtype: str, out_dtype: str, dim: int, v_dim: int) -> Progra
 
 
 def _prepare(device: Device, problem: Problem, blkq: int, blkk: int) -> tuple[Any, Program]:
-    check_fp8(device, problem)
+    check_fp8(device, "q", problem.dtype)
     p = new_params("QuantiseParams")
     set_geometry(p.geometry, problem, blkq, blkk)
     for side, source in enumerate(p.sources):

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from sparge.runtime.device import Device
 from sparge.runtime.params import new_params
 from sparge.runtime.source import Program
@@ -19,12 +21,14 @@ def encode_lut(
     device.bind(SUPPORT, "encode_lut", params, math.prod(shape[:-1]), device.wave)(stream)
 
 
-def store_values(device: Device, stream: int, values: Sequence[float], address: int) -> None:
-    """Write float64 values to the device, in stream order and without waiting."""
+def store_values(
+    device: Device, stream: int, values: Sequence[float], address: int, dtype: str = "float64"
+) -> None:
+    """Write values of eight bytes to the device, in stream order and without waiting."""
     params = new_params("StoreParams")
     launch = device.bind(SUPPORT, "store_values", params, 1, device.wave)
     for first in range(0, len(values), len(params.values)):
-        part = values[first : first + len(params.values)]
+        part = np.array(values[first : first + len(params.values)], dtype).view(np.uint64).tolist()
         params.to, params.count = address + 8 * first, len(part)
         params.values[: len(part)] = part
         launch(stream)

@@ -5,9 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from sparge import arrays, calls, options, problem
+from sparge import arrays, calls, operands, options, problem
 from sparge.backends import gpu, session
 from sparge.files import write_atomically
+from sparge.gemm import problem as gemm_problem
+from sparge.mla import problem as mla_problem
 from sparge.runtime.device import open_device
 from tests.isa.runtime import RUNTIME
 
@@ -34,7 +36,8 @@ def reset(devices):
     RUNTIME.__init__()
     RUNTIME.devices = devices
     open_device.cache_clear()
-    problem._describe.cache_clear()
+    for module in (problem, gemm_problem, mla_problem):
+        module._describe.cache_clear()
 
 
 class _LendingSession(session.TorchSession):
@@ -75,9 +78,9 @@ def treat_cpu_tensors_as_gpu_tensors(monkeypatch):
     def native_backend(place):
         return "hip" if is_gpu(place) else arrays.native_backend(place)
 
-    for module in (options, problem, session):
+    for module in (operands, options, session):
         monkeypatch.setattr(module, "is_gpu", is_gpu)
-    for module in (calls, gpu, problem):
+    for module in (calls, gpu, operands, problem):
         monkeypatch.setattr(module, "native_backend", native_backend)
     monkeypatch.setattr(session, "TorchSession", _LendingSession)
     monkeypatch.setattr("torch._C._cuda_getCurrentRawStream", lambda index: STREAM, raising=False)

@@ -1,0 +1,19 @@
+// MLA on CDNA, with one workgroup on each compute unit.
+// sparge/mla/plan.py describes the fields of Config and chooses them.
+#include "cdna/launch.h"
+#include "cdna/mla/main_loop.h"
+#include "common/mla/schedule.h"
+
+using namespace sparge;
+
+MAIN_LOOP(mla::THREADS, 1) attend_to_latents(const MlaParams p) {
+  const u32 tickets = p.partitions * p.row_groups;
+  const u32 ticket = own_ticket(tickets, p.chiplets, ceil_div(tickets, p.chiplets));
+  const auto rows = mla::RowGroup::of(p, ticket % p.row_groups);
+  for (mla::Pieces pieces(p, ticket / p.row_groups); pieces.any_left();)
+    mla::MainLoop<Config>(p, rows, pieces.take()).run();
+}
+
+KERNEL(WAVE) schedule_pieces(const MlaParams p) { mla::write_schedule(p); }
+
+KERNEL(COMBINE_THREADS) combine_pieces(const MlaParams p) { mla::combine_row<Config::ELEMENT>(p); }

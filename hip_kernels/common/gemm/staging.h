@@ -1,0 +1,143 @@
+// The way of an operand through threads' registers into shared memory.
+//
+// There a row is STEP_BYTES of the depth, and its chunks are swizzled by XOR with the row's number.
+// That is what wgmma reads, and has no bank conflicts on CDNA. What lies outside becomes zeros.
+#pragma once
+#include "common/gemm/tiles.h"
+
+namespace sparge::gemm {
+
+// Along which axis an operand can be read 16 bytes at a time. As in sparge/gemm/problem.py.
+enum Reading { ALONG_DEPTH, ALONG_ROWS, ONE_BY_ONE };
+
+constexpr int ROW_CHUNKS = STEP_BYTES / sizeof(Chunk);
+
+DEVICE u32 chunk_index(u32 row, u32 chunk) { return row * ROW_CHUNKS + (chunk ^ row % ROW_CHUNKS); }
+
+// gfx942 takes the bits of an OCP number for half of it. But it has no minus zero, whose bits are
+// its only NaN, and no infinity.
+template <Element ELEMENT>
+DEVICE u32 as_fnuz(u32 bytes) {
+  constexpr u32 SIGNS = 0x80808080, TO_CARRY = is_e5m2(ELEMENT) ? 0x04040404 : 0x01010101;
+  const u32 sizes = bytes & ~SIGNS, not_finite = (sizes + TO_CARRY) & SIGNS;
+  const u32 finite = sizes | (bytes & (sizes + ~SIGNS) & SIGNS);
+  return (finite & ~(not_finite - (not_finite >> 7))) | not_finite;
+}
+
+template <class Config>
+constexpr bool IS_HALVED = FP8_IS_FNUZ && is_byte(Config::INPUT) && Config::INPUT < Element::E4M3_FNUZ;
+
+// One step of the depth, of the rows of a tile.
+struct Slab {
+  const u8* start;
+  i64 row_stride, depth_stride;
+  int rows, depth;
+
+  template <class Config>
+  DEVICE static Slab of(const Matrices& x, int matrix, int first_row, int rows, int step,
+                        int depth) {
+    const int first = step * (STEP_BYTES / ELEMENT_BYTES<Config>);
+    return {x.data + matrix * x.matrix_stride + first_row * x.row_stride + first * x.depth_stride,
+            x.row_stride, x.depth_stride, rows, depth - first};
+  }
+
+  template <class T>
+  DEVICE T read(int row, int at) const {
+    if (row >= rows || at >= depth) return {};
+    return *reinterpret_cast<const T*>(start + row * row_stride + at * depth_stride);
+  }
+};
+
+// A thread's share of a slab is PIECES pieces of four chunks. `load` starts to read one, and
+// `store` puts it into the tile.
+template <class Config, int ROWS, int THREADS, int READING>
+class Piece {
+  static constexpr int BYTES = ELEMENT_BYTES<Config>, IN_CHUNK = sizeof(Chunk) / BYTES, CHUNKS = 4;
+  static constexpr int AT_ONCE = THREADS / ROW_CHUNKS;
+
+ public:
+  static constexpr int PIECES = ROWS / AT_ONCE / CHUNKS;
+  static_assert(PIECES * CHUNKS * AT_ONCE == ROWS);
+
+  DEVICE void load(int piece, const Slab& from) {
+    if constexpr (READING == ALONG_DEPTH) {
+      UNROLL for (int i = 0; i < CHUNKS; ++i)
+        chunks_[i] = from.read<Chunk>(row(piece, i), chunk() * IN_CHUNK);
+    } else if constexpr (READING == ALONG_ROWS) {
+      UNROLL for (int at = 0; at < IN_CHUNK; ++at) {
+        const auto words = from.read<Vector<u32, BYTES>>(row(piece, 0), chunk() * IN_CHUNK + at);
+        UNROLL for (int i = 0; i < BYTES; ++i) chunks_[at * BYTES / 4][at * BYTES % 4 + i] = words[i];
+      }
+    }
+  }
+
+  DEVICE void store(int piece, const Slab& from, Chunk* tile) const {
+    if constexpr (READING == ONE_BY_ONE) {
+      UNROLL_BY(1) for (int i = 0; i < CHUNKS; ++i) put(tile, row(piece, i), gather(from, piece, i));
+    } else if constexpr (READING == ALONG_DEPTH) {
+      UNROLL for (int i = 0; i < CHUNKS; ++i) put(tile, row(piece, i), chunks_[i]);
+    } else {
+      Chunk of_row[CHUNKS];
+      UNROLL for (int word = 0; word < 4; ++word) {
+        const Chunk words = transpose(chunks_[word]);
+        UNROLL for (int i = 0; i < CHUNKS; ++i) of_row[i][word] = words[i];
+      }
+      UNROLL for (int i = 0; i < CHUNKS; ++i) put(tile, row(piece, i), of_row[i]);
+    }
+  }
+
+ private:
+  DEVICE static u32 thread() { return thread_index() % THREADS; }
+
+  // Along the rows, a piece is one chunk of four neighbouring rows. Eight lanes in a row then have
+  // two such runs of rows and four chunks, and so store to different banks.
+  DEVICE static int chunk() {
+    if (READING != ALONG_ROWS) return thread() % ROW_CHUNKS;
+    return thread() / 2 % 4 + thread() / (THREADS / 2) * 4;
+  }
+
+  DEVICE static int row(int piece, int i) {
+    if (READING != ALONG_ROWS) return (piece * CHUNKS + i) * AT_ONCE + thread() / ROW_CHUNKS;
+    return (piece * AT_ONCE + thread() % (THREADS / 2) / 8 * 2 + thread() % 2) * CHUNKS + i;
+  }
+
+  // From four rows' elements, one depth after another, to a word of each row.
+  DEVICE static Chunk transpose(Chunk x) {
+    if constexpr (BYTES == 1)
+      x = {pick_bytes<0, 4, 1, 5>(x[0], x[1]), pick_bytes<2, 6, 3, 7>(x[0], x[1]),
+           pick_bytes<0, 4, 1, 5>(x[2], x[3]), pick_bytes<2, 6, 3, 7>(x[2], x[3])};
+    return {pick_bytes<0, 1, 4, 5>(x[0], x[2]), pick_bytes<2, 3, 6, 7>(x[0], x[2]),
+            pick_bytes<0, 1, 4, 5>(x[1], x[3]), pick_bytes<2, 3, 6, 7>(x[1], x[3])};
+  }
+
+  DEVICE static Chunk gather(const Slab& from, int piece, int i) {
+    Chunk words = {};
+    UNROLL for (int at = 0; at < IN_CHUNK; ++at) {
+      const u32 bits = from.read<Either<BYTES == 1, u8, u16>>(row(piece, i), chunk() * IN_CHUNK + at);
+      words[at * BYTES / 4] |= bits << at * BYTES % 4 * 8;
+    }
+    return words;
+  }
+
+  DEVICE static void put(Chunk* tile, int row, Chunk words) {
+    if constexpr (IS_HALVED<Config>) {
+      UNROLL for (int i = 0; i < 4; ++i) words[i] = as_fnuz<Config::INPUT>(words[i]);
+    }
+    tile[chunk_index(row, chunk())] = words;
+  }
+
+  Chunk chunks_[CHUNKS];
+};
+
+template <class Config>
+DEVICE Slab slab_of_x(const GemmParams& p, const Tile& tile, int step) {
+  return Slab::of<Config>(p.x, 0, tile.first_row, tile.rows, step, p.depth);
+}
+
+template <class Config>
+DEVICE Slab slab_of_weights(const GemmParams& p, const Tile& tile, int step) {
+  const int columns = p.columns - tile.first_column;
+  return Slab::of<Config>(p.weights, tile.weight, tile.first_column, columns, step, p.depth);
+}
+
+}  // namespace sparge::gemm

@@ -1,0 +1,30 @@
+// Segment GEMM on Hopper. Workgroups stay on the chip and take tiles in turn.
+// sparge/gemm/plan.py describes the fields of Config and chooses them.
+#include "hopper/gemm/consumer.h"
+#include "hopper/gemm/producer.h"
+
+using namespace sparge;
+using Ring = gemm::Pipeline<Config>;
+
+static_assert(sizeof(Ring) <= Config::SHARED_BYTES);
+constexpr int CONSUMER_REGISTERS = Ring::PRODUCER_WARPS > 1 ? 216 : 232;
+
+extern "C" __global__ __launch_bounds__((gemm::CONSUMERS + 1) * WARPGROUP, 1)
+    __cluster_dims__(Config::CLUSTER, 1, 1) void segment_gemm(
+        const __grid_constant__ HopperGemmParams params) {
+  extern SHARED Ring pipeline[];
+  if (thread_index() == 0) pipeline->init();
+  cluster_barrier();
+
+  const int warp = shuffle(thread_index() / WAVE, 0), warpgroup = warp / (WARPGROUP / WAVE);
+  if (warpgroup == gemm::CONSUMERS) {
+    shrink_registers<504 - gemm::CONSUMERS * CONSUMER_REGISTERS>();
+    if (warp % (WARPGROUP / WAVE) < Ring::PRODUCER_WARPS)
+      gemm::Producer<Config>(params, *pipeline).run();
+    cluster_barrier();  // Neither may leave while the other still writes to it.
+  } else {
+    grow_registers<CONSUMER_REGISTERS>();
+    gemm::Consumer<Config>(params.common, *pipeline, warpgroup).run();
+    cluster_barrier();
+  }
+}

@@ -1,0 +1,115 @@
+// A warpgroup that computes 64 rows of each of a worker's tiles.
+#pragma once
+#include "hopper/gemm/pipeline.h"
+#include "hopper/output.h"
+
+namespace sparge::gemm {
+
+template <class Config>
+class Consumer {
+  using Ring = Pipeline<Config>;
+  using Layout = AccumulatorLayout;
+  static constexpr bool TRANSPOSED = Ring::WEIGHTS_ARE_TRANSPOSED;
+  static constexpr int WORDS = STEP_BYTES / sizeof(u16);
+
+ public:
+  DEVICE Consumer(const GemmParams& params, Ring& pipeline, int warpgroup)
+      : p_(params), pipeline_(pipeline), first_row_(warpgroup * MMA_ROWS) {}
+
+  DEVICE void run() {
+    for (;;) {
+      const int slot = next_slot();
+      const Tile tile = pipeline_.tiles[slot];
+      if (any_lane(tile.rows == 0)) return;
+      const int steps = shuffle(tile.count_steps<Config>(p_), 0);
+      const bool has_rows = any_lane(tile.rows > first_row_);
+      UNROLL for (float& sum : out_) sum = 0;
+      if (!has_rows || !steps) pass_over(slot, steps);
+      else if constexpr (is_byte(Config::INPUT)) multiply_in_parts(slot, steps);
+      else multiply(slot, steps);
+      if (has_rows) store<0>(tile), store<1>(tile);
+      __syncwarp();
+    }
+  }
+
+ private:
+  DEVICE int next_slot() {
+    const auto at = ring_.take();
+    pipeline_.slots[at.slot].filled.wait(at.parity);
+    return at.slot;
+  }
+
+  DEVICE void pass_over(int slot, int steps) {
+    pipeline_.release(slot);
+    for (int step = 1; step < steps; ++step) pipeline_.release(next_slot());
+  }
+
+  template <int N, bool ACCUMULATE>
+  DEVICE void start(float (&sums)[N / 2], int slot, int column) const {
+    const SharedMatrix<TILE_ROWS> x = {shared_address(pipeline_.x[slot]) + first_row_ * STEP_BYTES};
+    const SharedMatrix<WORDS> weights = {shared_address(pipeline_.weights[slot])};
+    const auto of_weights = [&](int depth) {
+      return TRANSPOSED ? weights.descriptor(depth, column) : weights.descriptor(column, depth);
+    };
+    begin_multiplies();
+    Mma<Config::INPUT, N, ACCUMULATE, TRANSPOSED>::run(sums, x.descriptor(0, 0), of_weights(0));
+    UNROLL for (int depth = MMA_DEPTH; depth < WORDS; depth += MMA_DEPTH)
+      Mma<Config::INPUT, N, true, TRANSPOSED>::run(sums, x.descriptor(0, depth), of_weights(depth));
+    commit_multiplies();
+  }
+
+  DEVICE void multiply(int slot, int steps) {
+    pin(out_);
+    start<TILE_COLUMNS, true>(out_, slot, 0);
+    UNROLL_BY(1) for (int step = 1; step < steps; ++step) {
+      const int next = next_slot();
+      start<TILE_COLUMNS, true>(out_, next, 0);
+      await_multiplies<1>();
+      pipeline_.release(slot);
+      slot = next;
+    }
+    await_multiplies<0>(out_);
+    pipeline_.release(slot);
+  }
+
+  // In FP8 the tensor cores keep only about 14 bits of a sum. So they sum one step, for half the
+  // columns, and that joins the result in float32 while the other warpgroup multiplies.
+  DEVICE void multiply_in_parts(int slot, int steps) {
+    constexpr int WIDTH = TILE_COLUMNS / 2;
+    UNROLL_BY(1) for (int step = 1;; ++step) {
+      UNROLL for (int column = 0; column < TILE_COLUMNS; column += WIDTH) {
+        float part[WIDTH / 2];
+        start<WIDTH, false>(part, slot, column);
+        await_multiplies<0>(part);
+        if (column > 0) pipeline_.release(slot);
+        UNROLL for (int i = 0; i < WIDTH / 2; ++i) out_[column / 2 + i] += part[i];
+        pin(out_);
+      }
+      if (step == steps) return;
+      slot = next_slot();
+    }
+  }
+
+  template <int R>
+  DEVICE void store(const Tile& tile) const {
+    const bool exists = Layout::query(R) < tile.rows;
+    u8* const row = p_.out.data + (tile.first_row + Layout::query(R)) * p_.out.row_stride;
+    if constexpr (Config::OUT_READING == ALONG_DEPTH) {
+      const Destination to = {exists, false, reinterpret_cast<u16*>(row) + tile.first_column};
+      store_query<Config::ELEMENT, R>(to, p_.columns - tile.first_column, out_, 0);
+    } else if (exists) {
+      const int first = opaque(tile.first_column + Layout::first_column());
+      UNROLL for (int i = 0; i < TILE_COLUMNS / 2; ++i)
+        if (Layout::row_of(i) == R)
+          store_element<Config>(p_, row, first + Layout::column_of(i), out_[i]);
+    }
+  }
+
+  const GemmParams& p_;
+  Ring& pipeline_;
+  const int first_row_;
+  Cursor<SLOTS> ring_;
+  float out_[TILE_COLUMNS / 2];
+};
+
+}  // namespace sparge::gemm

@@ -1,0 +1,39 @@
+// A ring of buffers in shared memory, which some warps fill and others use.
+#pragma once
+#include "common/wave.h"
+#include "hopper/async.h"
+
+namespace sparge {
+
+// A buffer's two barriers: the producer fills it, and each consumer warp releases it.
+struct Handover {
+  Barrier filled, released;
+
+  DEVICE void init(int consumer_warps, int fillers = 1) {
+    filled.init(fillers);
+    released.init(consumer_warps);
+  }
+
+  DEVICE void release() {
+    __syncwarp();
+    if (lane_index() == 0) released.arrive();
+  }
+};
+
+// A position in a ring of SLOTS buffers. The parity flips on each lap.
+template <int SLOTS>
+struct Cursor {
+  u32 slot = 0, parity = 0;
+
+  // Returns the current position, and moves on.
+  DEVICE Cursor take() {
+    const Cursor current = *this;
+    if (++slot == SLOTS) {
+      slot = 0;
+      parity ^= 1;
+    }
+    return current;
+  }
+};
+
+}  // namespace sparge
