@@ -78,7 +78,9 @@ class TileProduct {
       UNROLL for (int j = 0; j < N; ++j)
         x[j] = element(out_[group], i + j) * (IS_HALVED<Config> ? 4 : 1);
       if constexpr (Config::OUT_READING != ALONG_DEPTH) {
-        UNROLL for (int j = 0; j < N; ++j) store_element<Config>(p_, start, column + j, x[j]);
+        UNROLL for (int j = 0; j < N; ++j)
+          if (column + j < p_.columns)
+            store_element(p_, start, column + j, pack<Config::ELEMENT>(x[j], 0));
       } else if (column < p_.columns) {
         store_columns<Config::ELEMENT>({true, false, start, nullptr}, column, x);
       }

@@ -6,6 +6,9 @@ namespace sparge {
 
 DEVICE u32 shared_address(const void* x) { return u32(__cvta_generic_to_shared(x)); }
 
+// In a cluster that has the workgroup's rank in its top byte, which would spoil a wgmma descriptor.
+DEVICE u32 own_address(const void* x) { return shared_address(x) & 0xffffff; }
+
 // True in one lane of the warp.
 DEVICE bool elected() {
   u32 is_elected;

@@ -7,7 +7,7 @@ using namespace sparge;
 using Ring = gemm::Pipeline<Config>;
 
 static_assert(sizeof(Ring) <= Config::SHARED_BYTES);
-constexpr int CONSUMER_REGISTERS = Ring::PRODUCER_WARPS > 1 ? 216 : 232;
+constexpr int CONSUMER_REGISTERS = Ring::PRODUCER_WARPS > 1 ? 224 : 240;
 
 extern "C" __global__ __launch_bounds__((gemm::CONSUMERS + 1) * WARPGROUP, 1)
     __cluster_dims__(Config::CLUSTER, 1, 1) void segment_gemm(

@@ -5,7 +5,20 @@
 
 namespace sparge {
 
-// A thread's R-th query. Its lanes trade pairs of columns until each can store 16 bytes at once.
+// A thread's R-th row, from `pair(i)`: registers i and i + 1, packed. The row's lanes trade pairs
+// until each can store 16 bytes at once.
+template <int R, int N, class Pair>
+DEVICE void store_pairs(void* row, int columns, Pair pair) {
+  using Layout = AccumulatorLayout;
+  UNROLL for (int first = 0; first < N; first += 16) {
+    Chunk words;
+    UNROLL for (int i = 0; i < 4; ++i) words[i] = pair(first + 2 * R + 4 * i);
+    transpose_among_lanes(words);
+    const int chunk = Layout::column_of(first) / CHUNK + thread_index() % Layout::LANES_IN_ROW;
+    if (chunk * CHUNK < columns) static_cast<Chunk*>(row)[chunk] = words;
+  }
+}
+
 template <Element ELEMENT, int R, int N>
 DEVICE void store_query(const Destination& to, int v_dim, const float (&out)[N], float lse) {
   using Layout = AccumulatorLayout;
@@ -15,14 +28,7 @@ DEVICE void store_query(const Destination& to, int v_dim, const float (&out)[N],
       if (const int column = Layout::column_of(i); column < columns)
         static_cast<Vector<float, 2>*>(to.out)[column / 2 + lane] = {out[i], out[i + 1]};
   } else {
-    UNROLL for (int first = 0; first < N; first += 16) {
-      const float* const x = out + first + 2 * R;
-      Chunk words;
-      UNROLL for (int i = 0; i < 4; ++i) words[i] = pack<ELEMENT>(x[4 * i], x[4 * i + 1]);
-      transpose_among_lanes(words);
-      const int chunk = Layout::column_of(first) / CHUNK + lane;
-      if (chunk * CHUNK < columns) static_cast<Chunk*>(to.out)[chunk] = words;
-    }
+    store_pairs<R, N>(to.out, columns, [&](int i) { return pack<ELEMENT>(out[i], out[i + 1]); });
   }
   if (to.exists && to.lse && lane == 0) *to.lse = lse;
 }

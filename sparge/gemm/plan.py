@@ -32,7 +32,7 @@ def gemm_program(
     }
     if target != "sm_90a":
         return Program("cdna/gemm.hip", out_dtype, tuple(constants.items()))
-    constants |= {"cluster": cluster, "shared_bytes": HOPPER_SHARED_BYTES} | TUNE
+    constants |= {"defers": 1, "cluster": cluster, "shared_bytes": HOPPER_SHARED_BYTES} | TUNE
     return Program("hopper/gemm.hip", out_dtype, tuple(constants.items()))
 
 

@@ -27,8 +27,8 @@ def mla_program(target: str, dtype: str, is_fp8: bool) -> Program:
         "fp8_cache": is_fp8,
         "prefetches": is_fp8,  # Whether a tile's tokens are called into L2 a tile early
         "held_columns": 256 if is_fp8 else 384,  # Of the queries, in the scorer's registers
-        "first_handover": 20,  # The step of a product at which each summer gets the weights
-        "second_handover": 28,
+        "first_handover": 16,  # The step of a product at which each summer gets the weights
+        "second_handover": 24,
         "fences": not is_fp8,
         "summer_registers": 160,
         "scorer_registers": 136 if is_fp8 else 160,

@@ -21,21 +21,21 @@ class Tokens {
 
   DEVICE void load(const u8* token) {
     is_found_ = token;
-    UNROLL for (Chunk& words : own_) words = {};
+    UNROLL for (Cell& words : own_) words = Cell{};
     if (!token) return;
     using InMemory = const __attribute__((address_space(1))) Cell*;
-    UNROLL for (int i = 0; i < LOADS; ++i)
-      own_[i] = __builtin_bit_cast(Chunk, *InMemory(token + offset(i)));
+    UNROLL for (int i = 0; i < LOADS; ++i) own_[i] = *InMemory(token + offset(i));
   }
 
   // A barrier must follow.
   DEVICE void store() const {
-    Chunk* const row = reinterpret_cast<Chunk*>(cells()[own_key()]);
+    Cell* const row = cells()[own_key()];
     if constexpr (Config::FP8_CACHE) {
       UNROLL for (int run = 0; run < SCALES; ++run)
         UNROLL for (int i = 0; i < 2; ++i)
-          row[(run * LANES + part()) * 2 + i] = widen<Config::ELEMENT>(
-              own_[run][2 * i], own_[run][2 * i + 1], bits_to_float(own_[SCALES][run]));
+          row[(run * LANES + part()) * 2 + i] = __builtin_bit_cast(
+              Cell, widen<Config::ELEMENT>(own_[run][2 * i], own_[run][2 * i + 1],
+                                           bits_to_float(own_[SCALES][run])));
       row[V_DIM / CELL + part()] = own_[SCALES + 1];
     } else {
       UNROLL for (int i = 0; i < LOADS; ++i) row[i * LANES + part()] = own_[i];
@@ -75,7 +75,7 @@ class Tokens {
     return of_tokens;
   }
 
-  Chunk own_[LOADS];
+  Cell own_[LOADS];
   bool is_found_;
 };
 

@@ -41,10 +41,19 @@ struct Slab {
             x.row_stride, x.depth_stride, rows, depth - first};
   }
 
-  template <class T>
-  DEVICE T read(int row, int at) const {
-    if (row >= rows || at >= depth) return {};
-    return *reinterpret_cast<const T*>(start + row * row_stride + at * depth_stride);
+  // Reads COUNT items, each `step` further along the rows, or else the depth. They start from
+  // opaque values, or all their addresses and conditions would wait in registers.
+  template <class T, int COUNT, bool DOWN_ROWS, class Take>
+  DEVICE void read(int row, int at, int step, Take take) const {
+    row = opaque(row), at = opaque(at);
+    const u8* address = start + row * row_stride + at * depth_stride;
+    const int room = DOWN_ROWS ? (at < depth ? rows - row : 0) : (row < rows ? depth - at : 0);
+    UNROLL for (int i = 0; i < COUNT; ++i) {
+      T item = {};
+      if (i * step < room) item = *reinterpret_cast<const T*>(address);
+      take(i, item);
+      address += step * (DOWN_ROWS ? row_stride : depth_stride);
+    }
   }
 };
 
@@ -60,15 +69,14 @@ class Piece {
   static_assert(PIECES * CHUNKS * AT_ONCE == ROWS);
 
   DEVICE void load(int piece, const Slab& from) {
-    if constexpr (READING == ALONG_DEPTH) {
-      UNROLL for (int i = 0; i < CHUNKS; ++i)
-        chunks_[i] = from.read<Chunk>(row(piece, i), chunk() * IN_CHUNK);
-    } else if constexpr (READING == ALONG_ROWS) {
-      UNROLL for (int at = 0; at < IN_CHUNK; ++at) {
-        const auto words = from.read<Vector<u32, BYTES>>(row(piece, 0), chunk() * IN_CHUNK + at);
-        UNROLL for (int i = 0; i < BYTES; ++i) chunks_[at * BYTES / 4][at * BYTES % 4 + i] = words[i];
-      }
-    }
+    using Words = Vector<u32, BYTES>;  // One depth of four rows
+    const int first = row(piece, 0), depth = chunk() * IN_CHUNK;
+    if constexpr (READING == ALONG_DEPTH)
+      from.read<Chunk, CHUNKS, true>(first, depth, AT_ONCE, [&](int i, Chunk x) { chunks_[i] = x; });
+    if constexpr (READING == ALONG_ROWS)
+      from.read<Words, IN_CHUNK, false>(first, depth, 1, [&](int at, Words x) {
+        UNROLL for (int i = 0; i < BYTES; ++i) chunks_[at * BYTES / 4][at * BYTES % 4 + i] = x[i];
+      });
   }
 
   DEVICE void store(int piece, const Slab& from, Chunk* tile) const {
@@ -112,10 +120,9 @@ class Piece {
 
   DEVICE static Chunk gather(const Slab& from, int piece, int i) {
     Chunk words = {};
-    UNROLL for (int at = 0; at < IN_CHUNK; ++at) {
-      const u32 bits = from.read<Either<BYTES == 1, u8, u16>>(row(piece, i), chunk() * IN_CHUNK + at);
-      words[at * BYTES / 4] |= bits << at * BYTES % 4 * 8;
-    }
+    from.read<Either<BYTES == 1, u8, u16>, IN_CHUNK, false>(
+        row(piece, i), chunk() * IN_CHUNK, 1,
+        [&](int at, u32 bits) { words[at * BYTES / 4] |= bits << at * BYTES % 4 * 8; });
     return words;
   }
 

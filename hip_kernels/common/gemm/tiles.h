@@ -83,10 +83,8 @@ class TileWalk {
 };
 
 // For results that cannot be stored in whole chunks.
-template <class Config>
-DEVICE void store_element(const GemmParams& p, u8* row, int column, float value) {
-  if (column < p.columns)
-    *reinterpret_cast<u16*>(row + column * p.out.depth_stride) = pack<Config::ELEMENT>(value, 0);
+DEVICE void store_element(const GemmParams& p, u8* row, int column, u16 value) {
+  *reinterpret_cast<u16*>(row + column * p.out.depth_stride) = value;
 }
 
 }  // namespace sparge::gemm

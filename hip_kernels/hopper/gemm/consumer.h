@@ -10,6 +10,8 @@ class Consumer {
   using Ring = Pipeline<Config>;
   using Layout = AccumulatorLayout;
   static constexpr bool TRANSPOSED = Ring::WEIGHTS_ARE_TRANSPOSED;
+  // Whether a tile is stored under the next one's first products. FP8 has no registers for that.
+  static constexpr bool DEFERS = Config::DEFERS && !is_byte(Config::INPUT) && Config::OUT_READING == ALONG_DEPTH;
   static constexpr int WORDS = STEP_BYTES / sizeof(u16);
 
  public:
@@ -20,16 +22,19 @@ class Consumer {
     for (;;) {
       const int slot = next_slot();
       const Tile tile = pipeline_.tiles[slot];
-      if (any_lane(tile.rows == 0)) return;
+      if (any_lane(tile.rows == 0)) break;
       const int steps = shuffle(tile.count_steps<Config>(p_), 0);
       const bool has_rows = any_lane(tile.rows > first_row_);
       UNROLL for (float& sum : out_) sum = 0;
       if (!has_rows || !steps) pass_over(slot, steps);
       else if constexpr (is_byte(Config::INPUT)) multiply_in_parts(slot, steps);
       else multiply(slot, steps);
-      if (has_rows) store<0>(tile), store<1>(tile);
-      __syncwarp();
+      if (has_rows) {
+        hold(tile);
+        if (!DEFERS) store_held();
+      }
     }
+    if (DEFERS) store_held();
   }
 
  private:
@@ -40,14 +45,15 @@ class Consumer {
   }
 
   DEVICE void pass_over(int slot, int steps) {
+    if (DEFERS) store_held();
     pipeline_.release(slot);
     for (int step = 1; step < steps; ++step) pipeline_.release(next_slot());
   }
 
   template <int N, bool ACCUMULATE>
   DEVICE void start(float (&sums)[N / 2], int slot, int column) const {
-    const SharedMatrix<TILE_ROWS> x = {shared_address(pipeline_.x[slot]) + first_row_ * STEP_BYTES};
-    const SharedMatrix<WORDS> weights = {shared_address(pipeline_.weights[slot])};
+    const SharedMatrix<TILE_ROWS> x = {own_address(pipeline_.x) + slot * u32(sizeof(*pipeline_.x)) + first_row_ * STEP_BYTES};
+    const SharedMatrix<WORDS> weights = {own_address(pipeline_.weights) + slot * u32(sizeof(*pipeline_.weights))};
     const auto of_weights = [&](int depth) {
       return TRANSPOSED ? weights.descriptor(depth, column) : weights.descriptor(column, depth);
     };
@@ -67,7 +73,10 @@ class Consumer {
       await_multiplies<1>();
       pipeline_.release(slot);
       slot = next;
+      if (DEFERS && step == 1) store<0>();
+      if (DEFERS && step == 2) store<1>(), held_rows_ = 0;
     }
+    if (DEFERS) store_held();
     await_multiplies<0>(out_);
     pipeline_.release(slot);
   }
@@ -90,19 +99,33 @@ class Consumer {
     }
   }
 
+  DEVICE void hold(const Tile& tile) {
+    UNROLL for (int i = 0; i < TILE_COLUMNS / 4; ++i)
+      held_[i] = pack<Config::ELEMENT>(out_[2 * i], out_[2 * i + 1]);
+    held_rows_ = shuffle(tile.rows, 0);
+    held_row_ = shuffle(tile.first_row, 0), held_column_ = shuffle(tile.first_column, 0);
+  }
+
+  DEVICE void store_held() {
+    store<0>(), store<1>();
+    held_rows_ = 0;
+  }
+
   template <int R>
-  DEVICE void store(const Tile& tile) const {
-    const bool exists = Layout::query(R) < tile.rows;
-    u8* const row = p_.out.data + (tile.first_row + Layout::query(R)) * p_.out.row_stride;
+  DEVICE void store() const {
+    if (DEFERS && any_lane(!held_rows_)) return;
+    const int columns = Layout::query(R) < held_rows_ ? p_.columns - held_column_ : 0;
+    u8* const row = p_.out.data + (held_row_ + Layout::query(R)) * p_.out.row_stride +
+                    held_column_ * p_.out.depth_stride;
     if constexpr (Config::OUT_READING == ALONG_DEPTH) {
-      const Destination to = {exists, false, reinterpret_cast<u16*>(row) + tile.first_column};
-      store_query<Config::ELEMENT, R>(to, p_.columns - tile.first_column, out_, 0);
-    } else if (exists) {
-      const int first = opaque(tile.first_column + Layout::first_column());
+      store_pairs<R, TILE_COLUMNS / 2>(row, columns, [&](int i) { return held_[i / 2]; });
+    } else {
+      const int first = opaque(Layout::first_column());
       UNROLL for (int i = 0; i < TILE_COLUMNS / 2; ++i)
-        if (Layout::row_of(i) == R)
-          store_element<Config>(p_, row, first + Layout::column_of(i), out_[i]);
+        if (const int column = first + Layout::column_of(i); Layout::row_of(i) == R && column < columns)
+          store_element(p_, row, column, held_[i / 2] >> i % 2 * 16);
     }
+    __syncwarp();
   }
 
   const GemmParams& p_;
@@ -110,6 +133,8 @@ class Consumer {
   const int first_row_;
   Cursor<SLOTS> ring_;
   float out_[TILE_COLUMNS / 2];
+  u32 held_[TILE_COLUMNS / 4];
+  int held_rows_ = 0, held_row_, held_column_;
 };
 
 }  // namespace sparge::gemm

@@ -15,31 +15,27 @@ class Summer {
       : p_(params), pipeline_(pipeline), half_(half) {}
 
   DEVICE void run() {
-    for (bool more = true; more;) {
+    for (Ending ends = PIECE; any_lane(ends == PIECE);) {
       UNROLL for (float& sum : out_) sum = 0;
       ropes_.take(), next_half();  // The queries
-      for (;;) {
+      Vector<float, 2> shares;
+      int sequence, slot;
+      do {
         const auto at = ropes_.take();
         const int values = next_half();
         Notes& notes = pipeline_.notes[at.slot];
         notes.weighed[half_].wait(at.parity);
         const auto corrections = notes.corrections[Layout::pair_of_rows()];
         if (any_lane(corrections[0] != 1 || corrections[1] != 1)) scale(corrections);
-        add(pipeline_.rope(at.slot), pipeline_.half(values));
-        if (any_lane(notes.ends == NOTHING)) {
-          pipeline_.halves[values].release();
-          continue;
-        }
-        const auto shares = notes.shares[Layout::pair_of_rows()];
-        const int sequence = notes.sequence, slot = notes.slot;
-        more = any_lane(notes.ends == PIECE);
+        start(pipeline_.rope(at.slot), pipeline_.half(values));
+        ends = notes.ends, sequence = notes.sequence, slot = notes.slot;
+        shares = notes.shares[Layout::pair_of_rows()];  // Only those of the last tile count.
+        await_multiplies<0>(out_);
         pipeline_.halves[values].release();
-        scale(shares);
-        store<0>(sequence, slot);
-        store<1>(sequence, slot);
-        __syncwarp();
-        break;
-      }
+      } while (any_lane(ends == NOTHING));
+      scale(shares);
+      store<0>(sequence, slot);
+      store<1>(sequence, slot);
     }
   }
 
@@ -53,7 +49,7 @@ class Summer {
     UNROLL for (int i = 0; i < HALF / 2; ++i) out_[i] *= factors[Layout::row_of(i)];
   }
 
-  DEVICE void add(Matrix weights, Matrix values) {
+  DEVICE void start(Matrix weights, Matrix values) {
     pin(out_);
     begin_multiplies();
     UNROLL for (int key = 0; key < TILE_KEYS; key += MMA_DEPTH)
@@ -61,18 +57,17 @@ class Summer {
         Mma<Config::ELEMENT, WIDTH, true, true>::run(
             out_ + column / 2, weights.descriptor(0, key), values.descriptor(key, column));
     commit_multiplies();
-    await_multiplies<0>(out_);
   }
 
   template <int R>
   DEVICE void store(int sequence, int slot) const {
-    __syncwarp();  // Or ptxas would take the shuffles for divergent.
     const int row = Layout::query(R);
     const RowGroup& rows = pipeline_.rows;
     Destination to = destination(p_, sequence, slot, rows.first + row, row < rows.count);
     to.out = static_cast<u16*>(to.out) + half_ * HALF * (to.is_partial ? 2 : 1);
     to.lse = nullptr;  // The scorer has stored it.
     store_query<Config::ELEMENT, R>(to, HALF, out_, 0);
+    __syncwarp();  // Or ptxas would take the whole loop for divergent.
   }
 
   const MlaParams& p_;
