@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import click
 
-from sparge.bench.cli import plain_errors
+from sparge.bench.command import plain_errors
 from sparge.bench.machine import MEANINGLESS, find_machine
 from sparge.files import write_atomically
 
@@ -32,7 +32,9 @@ class Part(NamedTuple):
 def parts(interpreted: bool) -> list[Part]:
     """The interpreter gets the same parts, at sizes that it can finish."""
     tests, short, long, sweep = "-m gpu", "8k", "8k,32k,128k", ""
+    latents = product = ""
     if interpreted:
+        latents, product = "--seqlen 64 --topk 32 --heads 16", "--rows 40 --d-in 16"
         tests, short, long = "-m interpreted -k grouped", "200 --heads 1", "64,200 --heads 1"
         sweep = "--seqlen 128 --heads 1 --head-dim 64 --blkq 128"
     return [
@@ -47,6 +49,9 @@ def parts(interpreted: bool) -> list[Part]:
         Part("Head size 64", f"{BENCH} --seqlen {long} --topk 0.25 --head-dim 64 --dtype fp16"),
         Part("8 bits", f"{BENCH} --seqlen {long} --topk 0.25 --precision int8_fp8"),
         Part("Budget", f"{BENCH} --seqlen {long} --density 0.25"),
+        Part("MLA decoding", f"sparge.bench mla --backend hip {latents}"),
+        Part("MLA prefill", f"sparge.bench mla --backend hip --prefill {latents}"),
+        Part("Segment GEMM", f"sparge.bench segment-gemm --backend hip {product}"),
         Part("Tile configurations", f"sparge.bench.tiles {sweep}"),
     ]
 

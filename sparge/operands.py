@@ -31,11 +31,11 @@ class Operand(NamedTuple):
 def describe_with(
     check: Callable[..., Description],
     names: Sequence[str],
-    arrays: Sequence[Array | None],
+    arrays: Sequence[Array],
     *options: Any,
     required: int = 3,
 ) -> Description:
-    """Calls `check(*options, *signatures)`, which can be cached, and `named` makes operands of those.
+    """Calls `check(*options, *signatures)`, which can be cached. `named` makes them operands.
 
     All but the first `required` may be None. This runs on every call, so it only collects.
     """

@@ -8,7 +8,7 @@
 
 namespace sparge::gemm {
 
-constexpr int THREADS = 4 * WAVE, TILE_SIDE = 128;
+constexpr int THREADS = 4 * WAVE, TILE_SIDE = 128, BAND = 8;
 
 template <class Config>
 class TileProduct {
@@ -50,7 +50,8 @@ class TileProduct {
   }
 
   DEVICE static Cell operand(int side, int first, int depth) {
-    return __builtin_bit_cast(Cell, staged()[side][chunk_index(first + mma_row(), depth + mma_half())]);
+    const u32 index = chunk_index(first + mma_row(), depth + mma_half());
+    return __builtin_bit_cast(Cell, staged()[side][index]);
   }
 
   DEVICE void multiply() {

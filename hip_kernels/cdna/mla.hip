@@ -1,8 +1,7 @@
 // MLA on CDNA, with one workgroup on each compute unit.
-// sparge/mla/plan.py describes the fields of Config and chooses them.
 #include "cdna/launch.h"
 #include "cdna/mla/main_loop.h"
-#include "common/mla/schedule.h"
+#include "common/mla/helpers.hip"
 
 using namespace sparge;
 
@@ -13,7 +12,3 @@ MAIN_LOOP(mla::THREADS, 1) attend_to_latents(const MlaParams p) {
   for (mla::Pieces pieces(p, ticket / p.row_groups); pieces.any_left();)
     mla::MainLoop<Config>(p, rows, pieces.take()).run();
 }
-
-KERNEL(WAVE) schedule_pieces(const MlaParams p) { mla::write_schedule(p); }
-
-KERNEL(COMBINE_THREADS) combine_pieces(const MlaParams p) { mla::combine_row<Config::ELEMENT>(p); }

@@ -23,10 +23,10 @@ struct Combined {
 
 // One workgroup joins the parts of one query, the first of which is at `first` in `split`.
 // `finish(share, lse)` may change the factor of the output, and the LSE.
-template <Element ELEMENT, int WIDEST, class Finish>
+template <Element ELEMENT, int WIDEST, int THREADS, class Finish>
 DEVICE void combine_query(const Split& split, i64 first, int v_dim, const Destination& to,
                           Finish finish) {
-  constexpr int CHUNKS = WIDEST / CHUNK, TEAMS = COMBINE_THREADS / CHUNKS;
+  constexpr int CHUNKS = WIDEST / CHUNK, TEAMS = THREADS / CHUNKS;
   SHARED Combined of_team[TEAMS][CHUNKS];
   const int chunk = thread_index() % CHUNKS, team = thread_index() / CHUNKS;
   const bool has_columns = chunk * CHUNK < v_dim;
@@ -36,8 +36,10 @@ DEVICE void combine_query(const Split& split, i64 first, int v_dim, const Destin
     own.add(reinterpret_cast<const Vector<float, CHUNK>*>(split.out + at * v_dim)[chunk],
             split.lse[at]);
   }
-  of_team[team][chunk] = own;
-  group_barrier();
+  if constexpr (TEAMS > 1) {
+    of_team[team][chunk] = own;
+    group_barrier();
+  }
   if (team > 0 || !has_columns) return;
 
   UNROLL for (int other = 1; other < TEAMS; ++other) {
@@ -61,7 +63,8 @@ DEVICE void combine_row_parts(const AttentionParams& p) {
   const auto to = Destination::of<Config>(p, Row::at(p.geometry, row), query);
   const i64 first = i64(row) * split.parts * split.queries + query;
   if (to.exists)
-    combine_query<Config::ELEMENT, 256>(split, first, p.v_dim, to, [](float&, float&) {});
+    combine_query<Config::ELEMENT, 256, COMBINE_THREADS>(split, first, p.v_dim, to,
+                                                         [](float&, float&) {});
 }
 
 }  // namespace sparge

@@ -6,9 +6,6 @@ namespace sparge {
 
 DEVICE u32 shared_address(const void* x) { return u32(__cvta_generic_to_shared(x)); }
 
-// In a cluster that has the workgroup's rank in its top byte, which would spoil a wgmma descriptor.
-DEVICE u32 own_address(const void* x) { return shared_address(x) & 0xffffff; }
-
 // True in one lane of the warp.
 DEVICE bool elected() {
   u32 is_elected;
@@ -114,8 +111,6 @@ template <int STILL_RUNNING>
 DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(STILL_RUNNING) : "memory");
 }
-
-DEVICE void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 // Copies a multiple of 16 bytes, and makes the barrier expect them. An arrival must follow.
 DEVICE void load_bytes(u32 to, const void* from, int bytes, Barrier& done) {

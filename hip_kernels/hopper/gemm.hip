@@ -1,5 +1,5 @@
 // Segment GEMM on Hopper. Workgroups stay on the chip and take tiles in turn.
-// sparge/gemm/plan.py describes the fields of Config and chooses them.
+// sparge/gemm/plan.py chooses the fields of Config.
 #include "hopper/gemm/consumer.h"
 #include "hopper/gemm/producer.h"
 

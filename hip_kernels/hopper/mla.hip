@@ -1,6 +1,5 @@
 // MLA on Hopper: a gatherer, a scorer and two summers, each a warpgroup.
-// sparge/mla/plan.py describes the fields of Config and chooses them.
-#include "common/mla/schedule.h"
+#include "common/mla/helpers.hip"
 #include "hopper/mla/gatherer.h"
 #include "hopper/mla/scorer.h"
 #include "hopper/mla/summer.h"
@@ -8,6 +7,11 @@
 using namespace sparge;
 
 static_assert(sizeof(mla::Pipeline) <= Config::SHARED_BYTES);
+
+// A summer needs 154 registers. What the gatherer can spare of the rest holds queries.
+constexpr int SUMMER_REGISTERS = 160, GATHERER_REGISTERS = Config::FP8_CACHE ? 56 : 32;
+constexpr int SCORER_REGISTERS = 512 - mla::HALVES * SUMMER_REGISTERS - GATHERER_REGISTERS;
+constexpr int HELD_COLUMNS = Config::FP8_CACHE ? 256 : 384;
 
 extern "C" __global__ __launch_bounds__((mla::HALVES + 2) * WARPGROUP, 1) void attend_to_latents(
     const __grid_constant__ MlaParams p) {
@@ -19,17 +23,13 @@ extern "C" __global__ __launch_bounds__((mla::HALVES + 2) * WARPGROUP, 1) void a
 
   const int warpgroup = shuffle(thread_index() / WARPGROUP, 0);
   if (warpgroup < mla::HALVES) {
-    grow_registers<Config::SUMMER_REGISTERS>();
+    grow_registers<SUMMER_REGISTERS>();
     mla::Summer<Config>(p, *pipeline, warpgroup).run();
   } else if (warpgroup == mla::HALVES) {
-    if (Config::SCORER_REGISTERS > 128) grow_registers<Config::SCORER_REGISTERS>(); else shrink_registers<Config::SCORER_REGISTERS>();
-    mla::Scorer<Config>(p, *pipeline).run();
+    grow_registers<SCORER_REGISTERS>();
+    mla::Scorer<Config, HELD_COLUMNS>(p, *pipeline).run();
   } else {
-    shrink_registers<Config::GATHERER_REGISTERS>();
+    shrink_registers<GATHERER_REGISTERS>();
     mla::Gatherer<Config>(p, *pipeline).run(pieces);
   }
 }
-
-KERNEL(WAVE) schedule_pieces(const MlaParams p) { mla::write_schedule(p); }
-
-KERNEL(COMBINE_THREADS) combine_pieces(const MlaParams p) { mla::combine_row<Config::ELEMENT>(p); }

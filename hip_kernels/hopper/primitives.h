@@ -65,8 +65,10 @@ DEVICE u32 pack_fp8(float a, float b, float c, float d) {
 // Two of four OCP e4m3 numbers, as float16. HALF is 0 for the first two.
 template <int HALF>
 DEVICE u32 e4m3_to_halves(u32 bytes) {
+  u16 parts[2];
   u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(bytes >> 16 * HALF)));
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(parts[0]), "=h"(parts[1]) : "r"(bytes));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(parts[HALF]));
   return pair;
 }
 

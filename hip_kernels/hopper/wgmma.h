@@ -106,6 +106,14 @@ struct SharedMatrix {
   }
 };
 
+// In a cluster, an address has its workgroup's rank in the top byte, and a descriptor must not.
+template <int ROWS>
+struct ClusterMatrix : SharedMatrix<ROWS> {
+  DEVICE u64 descriptor(int row, int column) const {
+    return SharedMatrix<ROWS>{this->address & 0xffffff}.descriptor(row, column);
+  }
+};
+
 // An 8-bit matrix in shared memory, as common/cells.h lays it out.
 template <int ROW_BYTES>
 struct CellMatrix {

@@ -1,7 +1,6 @@
 """The `sparge-bench` command."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -12,30 +11,18 @@ from click.core import ParameterSource
 
 import sparge
 from sparge.arrays import numpy_dtype
-from sparge.bench import inputs, report
+from sparge.bench import gemm, inputs, mla, report
+from sparge.bench.command import POSITIVE, parse_lengths, plain_errors
 from sparge.bench.frontier import measure_frontier, plot_frontier
 from sparge.bench.machine import Machine, find_machine
 from sparge.bench.measure import Selector, Subject, measure
 from sparge.operands import BACKENDS
-from sparge.problem import HOST_DTYPES, LAYOUTS, MAX_TOKENS, describe, to_bhsd
+from sparge.problem import HOST_DTYPES, LAYOUTS, describe, to_bhsd
 from sparge.variants import PRECISIONS
 
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"} | {x: x for x in HOST_DTYPES}
 SYNTHETIC_OPTIONS = ("seqlen", "batch", "heads", "kv_heads", "head_dim", "seed")
 RULE_OPTIONS = [x.name for x in fields(sparge.MeanSim) if x.name != "dense_ranges"]
-POSITIVE = click.IntRange(1, 2**20)
-
-
-def _parse_lengths(context: click.Context, option: click.Parameter, given: list[str]) -> list[int]:
-    lengths = []
-    for word in (word.strip() for text in given for word in text.split(",")):
-        digits = word[:-1] if word[-1:] in ("k", "K") else word
-        if not digits.isdecimal() or int(digits) == 0:
-            raise click.BadParameter(f"{word!r} is not a length. Write 8192, 8k or 4k,8k,16k.")
-        lengths.append(int(digits) * (1 if digits == word else 1024))
-        if lengths[-1] > MAX_TOKENS:
-            raise click.BadParameter(f"{word} is too large: the limit is {MAX_TOKENS:,} tokens.")
-    return lengths
 
 
 def _parse_ranges(context: click.Context, option: click.Parameter, given: list[str]) -> list[Any]:
@@ -49,21 +36,17 @@ def _parse_ranges(context: click.Context, option: click.Parameter, given: list[s
     return ranges
 
 
-@contextmanager
-def plain_errors() -> Iterator[None]:
-    """Shows what a user can mend as one message, without a traceback."""
-    try:
-        yield
-    except (ValueError, TypeError, RuntimeError, MemoryError, OSError) as error:
-        raise click.ClickException(str(error) or type(error).__name__) from error
-
-
-@click.command(context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[mla.command, gemm.command],
+    invoke_without_command=True,
+    subcommand_metavar="[COMMAND [OPTIONS]]",
+    context_settings={"show_default": True, "help_option_names": ["-h", "--help"]},
+)
 @click.option(
     "--seqlen",
     multiple=True,
     default=["8192"],
-    callback=_parse_lengths,
+    callback=parse_lengths,
     metavar="N[,N]",
     help="Tokens. Repeat it, or write 4k,8k,16k, for a sweep.",
 )
@@ -128,6 +111,9 @@ def plain_errors() -> Iterator[None]:
 @click.version_option(sparge.__version__)
 def main(**args: Any) -> None:  # fmt: skip
     """Measure the speed and the error of block-sparse attention on this machine."""
+    if command := click.get_current_context().invoked_subcommand:
+        _refuse([*args], f"stands before {command}. Put that command first.")
+        return
     results: list[dict[str, Any]] = []
     with plain_errors():
         selector, frontier = _selector(args), args["frontier"] is not None
@@ -175,9 +161,11 @@ def _selector(args: dict[str, Any]) -> Selector:
 
 
 def _refuse(names: Sequence[str], reason: str) -> None:
+    context = click.get_current_context()
+    flags = {option.name: option.opts[0] for option in context.command.params}
     for name in names:
-        if click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT:
-            raise click.UsageError(f"--{name.replace('_', '-')} {reason}")
+        if context.get_parameter_source(name) != ParameterSource.DEFAULT:
+            raise click.UsageError(f"{flags[name]} {reason}")
 
 
 def _from_file(args: dict[str, Any]) -> Iterator[inputs.Inputs]:

@@ -36,6 +36,10 @@ def as_text(f: dict[str, Any]) -> str:
     if f["interpreted"]:
         lines = [(name, text + " [meaningless]" * (name in TIMES)) for name, text in lines]
     lines += [("note", note) for note in f["notes"]]
+    return as_table(lines)
+
+
+def as_table(lines: list[tuple[str, str]]) -> str:
     return "\n".join(f"{name:<15}{value}" for name, value in lines)
 
 

@@ -17,23 +17,19 @@ from sparge.runtime.source import Program
 
 HOPPER_THREADS, HOPPER_COLUMNS, HOPPER_SHARED_BYTES = 384, 256, 193 * 1024
 CDNA_THREADS, CDNA_GROUPS_PER_UNIT = 256, 2
-TUNE: dict = {}
 
 
 def gemm_program(
     target: str, dtype: str, out_dtype: str, readings: Sequence[Reading], cluster: int = 1
 ) -> Program:
-    constants: dict[str, int | str] = {
-        "input": dtype,
-        **dict(
-            zip(("x_reading", "weight_reading", "out_reading"), map(int, readings), strict=True)
-        ),
-        "band": 16 if target == "sm_90a" else 8,  # Tiles that tickets go down before they go across
-    }
+    """`readings` are those of x, the weights and the result."""
+    names = "x_reading", "weight_reading", "out_reading"
+    constants: tuple[tuple[str, int | str], ...] = (("input", dtype),)
+    constants += tuple(zip(names, map(int, readings), strict=True))
     if target != "sm_90a":
-        return Program("cdna/gemm.hip", out_dtype, tuple(constants.items()))
-    constants |= {"defers": 1, "cluster": cluster, "shared_bytes": HOPPER_SHARED_BYTES} | TUNE
-    return Program("hopper/gemm.hip", out_dtype, tuple(constants.items()))
+        return Program("cdna/gemm.hip", out_dtype, constants)
+    more = ("cluster", cluster), ("shared_bytes", HOPPER_SHARED_BYTES)
+    return Program("hopper/gemm.hip", out_dtype, constants + more)
 
 
 class GemmPlan:
@@ -66,7 +62,7 @@ class GemmPlan:
             if 1 not in self._tensor_maps and readings[1] == Reading.ALONG_ROWS:
                 self.slow_paths.append(_TRANSPOSING)
             pairs = len(self._tensor_maps) == 2 and count_blocks(p.columns, HOPPER_COLUMNS) % 2 == 0
-            cluster = TUNE.get("cluster", 1 + pairs)
+            cluster = 1 + pairs  # Two workgroups with tiles side by side share x.
             p.workers = device.compute_units // cluster
             grid = p.workers * cluster, HOPPER_THREADS, HOPPER_SHARED_BYTES
         else:

@@ -133,10 +133,8 @@ def _check_dtypes(
     x: Operand, weights: Operand, out: Operand | None, asked: str | None
 ) -> tuple[str, str]:
     dtype, of_out = dtype_name(x.dtype), dtype_name(out.dtype) if out else None
-    if dtype_name(weights.dtype) != dtype:
-        raise TypeError(
-            f"x is {dtype} and weights is {dtype_name(weights.dtype)}, but they must have one dtype."
-        )
+    if (other := dtype_name(weights.dtype)) != dtype:
+        raise TypeError(f"x is {dtype} and weights is {other}, but they must have one dtype.")
     if asked and of_out and asked != of_out:
         raise TypeError(f"out is {of_out}, but out_dtype is {asked}. Leave out_dtype out.")
     out_dtype = result_dtype(dtype, asked, of_out)

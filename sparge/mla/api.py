@@ -85,7 +85,7 @@ def flash_mla_with_kvcache(
     if not (extra_k_cache is extra_indices_in_kvcache is extra_topk_length is None):
         raise ValueError(
             "extra_k_cache, extra_indices_in_kvcache and extra_topk_length belong to FlashMLA's "
-            "512-wide format, which sparge lacks. Keep all tokens in one cache, and join the indices."
+            "512-wide format, which sparge lacks. Keep one cache, and join the indices."
         )
     is_causal = as_flag("causal", causal)
     if not _uses_table(indices, as_flag("indices_are_positions", indices_are_positions), is_causal):
@@ -108,8 +108,8 @@ def flash_mla_with_kvcache(
             meta.config = config
         elif meta.config != config:
             raise ValueError(
-                "tile_scheduler_metadata was made for q's shape, top-k, the device and the back end "
-                f"{meta.config}, but this call has {config}. Call get_mla_metadata() again."
+                f"tile_scheduler_metadata was made for {meta.config}, but this call has {config}: "
+                "q's shape, top-k, the device and the back end. Call get_mla_metadata() again."
             )
         schedule = meta.tile_scheduler_metadata
     return operations.attend(inputs, settings, schedule)[:2]
@@ -155,8 +155,8 @@ def _uses_table(indices: Array | None, are_positions: bool, is_causal: bool) -> 
         raise ValueError("indices_are_positions is set, but indices is None. Pass the indices.")
     if indices is not None and is_causal and not are_positions:
         raise ValueError(
-            "causal is set, but the indices are slots of the cache, which have no order. Leave later "
-            "tokens out of them, or pass positions and indices_are_positions=True."
+            "causal is set, but the indices are slots of the cache, which have no order. Leave "
+            "later tokens out of them, or pass positions and indices_are_positions=True."
         )
     return indices is None or are_positions
 

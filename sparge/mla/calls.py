@@ -1,4 +1,4 @@
-"""MLA when it runs at once, on the host or on a GPU. `torch_ops` has the same for torch to trace."""
+"""MLA that runs at once, on the host or on a GPU."""
 
 import numpy as np
 

@@ -18,10 +18,8 @@ def pack_fp8_cache(tokens: Array) -> Array:
     values in bfloat16. Each scale is a power of two, so the values widen exactly.
     """
     check_strided("tokens", tokens)
-    if dtype_name(tokens.dtype) not in HOST_DTYPES:
-        raise TypeError(
-            f"tokens is {dtype_name(tokens.dtype)}, but must be {' or '.join(HOST_DTYPES)}. Cast it."
-        )
+    if (dtype := dtype_name(tokens.dtype)) not in HOST_DTYPES:
+        raise TypeError(f"tokens is {dtype}, but must be {' or '.join(HOST_DTYPES)}. Cast it.")
     if tuple(tokens.shape[-1:]) != (QK_DIM,):
         raise ValueError(
             f"tokens has shape {list(tokens.shape)}, but its last axis must have {QK_DIM} values: "

@@ -7,7 +7,7 @@ from functools import lru_cache
 from host_ref.geometry import count_blocks
 from host_ref.mla import V_DIM
 from sparge.mla.problem import MlaProblem, count_row_groups
-from sparge.plans.attention import COMBINE_THREADS, require_main_loop
+from sparge.plans.attention import require_main_loop
 from sparge.plans.cdna import count_chiplets
 from sparge.plans.fields import Workspace
 from sparge.runtime.device import Device
@@ -17,25 +17,13 @@ from sparge.runtime.source import Program
 HOPPER_THREADS, CDNA_THREADS = 512, 256
 HOPPER_SHARED_BYTES = 226 * 1024
 INPUTS = ("q.data", "cache", "indices", "topk_length", "block_table", "lengths", "sinks")
-TUNE: dict = {}
 
 
 def mla_program(target: str, dtype: str, is_fp8: bool) -> Program:
     if target != "sm_90a":
         return Program("cdna/mla.hip", dtype, (("fp8_cache", is_fp8),))
-    constants = {
-        "fp8_cache": is_fp8,
-        "prefetches": is_fp8,  # Whether a tile's tokens are called into L2 a tile early
-        "held_columns": 256 if is_fp8 else 384,  # Of the queries, in the scorer's registers
-        "first_handover": 16,  # The step of a product at which each summer gets the weights
-        "second_handover": 24,
-        "fences": not is_fp8,
-        "summer_registers": 160,
-        "scorer_registers": 136 if is_fp8 else 160,
-        "gatherer_registers": 56 if is_fp8 else 32,
-        "shared_bytes": HOPPER_SHARED_BYTES,
-    } | TUNE
-    return Program("hopper/mla.hip", dtype, tuple(constants.items()))
+    constants = ("fp8_cache", is_fp8), ("shared_bytes", HOPPER_SHARED_BYTES)
+    return Program("hopper/mla.hip", dtype, constants)
 
 
 def count_partitions(device: Device, row_groups: int) -> int:
@@ -78,9 +66,9 @@ class MlaPlan:
         self._schedule = device.bind(program, "schedule_pieces", p, 1, device.wave)
         groups = p.partitions * p.row_groups
         self._attend = device.bind(program, "attend_to_latents", p, groups, threads, shared)
-        self._combine = device.bind(
-            program, "combine_pieces", p, most_split * rows, COMBINE_THREADS
-        )
+        few = 4 * problem.batch >= p.partitions
+        kernel, threads = ("combine_few_pieces", 64) if few else ("combine_many_pieces", 512)
+        self._combine = device.bind(program, kernel, p, most_split * rows, threads)
 
     def schedule(self, stream: int, lists: Sequence[int], schedule: int, num_splits: int) -> None:
         """`lists` are the addresses of all inputs but q and the cache."""

@@ -139,8 +139,9 @@ def _check_dtypes(q: Operand, cache: Operand, is_fp8: bool, backend: str) -> str
     allowed = ("bfloat16",) if is_fp8 else HOST_DTYPES if backend == "host" else GPU_DTYPES
     if is_fp8 and stored not in BYTE_DTYPES:
         raise TypeError(
-            f"is_fp8_kvcache is set, but {cache.name} is {stored} and not {' or '.join(BYTE_DTYPES)}."
-            " The format holds OCP values on every GPU. Make it with sparge.mla.pack_fp8_cache."
+            f"is_fp8_kvcache is set, but {cache.name} is {stored} and not one of "
+            f"{', '.join(BYTE_DTYPES)}. The format holds OCP values on every GPU. Make it with "
+            "sparge.mla.pack_fp8_cache."
         )
     if dtype not in allowed:
         where = "with an FP8 cache it" if is_fp8 else f"on the {backend} back end it"
@@ -188,9 +189,10 @@ def _check_sizes(batch: int, rows: int, tokens: int, topk: int) -> None:
     cost = batch * (count_blocks(topk or tokens, TILE_KEYS) + OPENING_COST + 1)
     if rows > MAX_ROWS or max(tokens, topk, cost, batch * rows) > MAX_TOKENS:
         raise ValueError(
-            f"{batch:,} sequences with {rows:,} queries times heads and up to {topk or tokens:,} keys "
-            f"are too large. The limits are {MAX_ROWS:,} queries times heads in a sequence, and "
-            f"{MAX_TOKENS:,} for its tokens and for all rows or tiles. Split the call."
+            f"{batch:,} sequences with {rows:,} queries times heads and up to "
+            f"{max(topk, tokens):,} tokens are too large. The limits are {MAX_ROWS:,} queries "
+            f"times heads in a sequence, and {MAX_TOKENS:,} for its tokens and for all rows or "
+            "tiles. Split the call."
         )
 
 

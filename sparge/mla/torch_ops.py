@@ -1,4 +1,4 @@
-"""The functions of `sparge.mla.calls` as torch custom ops, for torch.compile and autograd to see."""
+"""`sparge.mla.calls` as torch custom ops, for torch.compile and autograd to see."""
 
 from typing import Any
 

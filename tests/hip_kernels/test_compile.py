@@ -6,7 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from sparge.gemm.plan import gemm_program
+from sparge.gemm.problem import Reading
 from sparge.hooks import ScoreMod
+from sparge.mla.plan import mla_program
 from sparge.plans import cdna, hopper
 from sparge.plans.blockmap import blockmap_program
 from sparge.plans.budget import budget_program
@@ -18,10 +21,11 @@ from sparge.runtime import hiprtc, nvrtc
 from sparge.runtime.params import struct_types
 from sparge.runtime.source import Program
 from tests.compilers import clang, run_clang
-from tests.isa.code_object import read_descriptors, read_notes
+from tests.isa.code_object import read_descriptors, read_kernels, read_notes
 from tests.isa.loop_report import waves_per_simd
 
 SMALL_SPILL = 160  # Bytes
+MULTIPLYING = "attend_to_latents", "segment_gemm"
 DIMS = [64, 128, 192, 256]
 DTYPES = dict(zip(DIMS, ["float16", "bfloat16"] * 2, strict=True))
 
@@ -76,6 +80,7 @@ def assert_fits_cdna(compiler, program, target, spills=0):
     A scalar that spills goes to a vector register, which only the tuned target must limit.
     """
     scalars = {"select_blocks": 8, "select_as_spargeattn": 8, "quantise_blocks": 24}
+    scalars |= {"attend_to_latents": 32, "segment_gemm": 8}
     scalars["attention"] = 48 * (("masked", True) in program.constants)
     image = compiler(program, target)
     kernels, descriptors = read_notes(image), read_descriptors(image)
@@ -188,6 +193,49 @@ def test_variants_for_hopper(name, dim, blkq):
     assert_clean(
         nvrtc.build(config.program(DTYPES[dim]), "sm_90a")[1], spill=SMALL_SPILL * is_crowded
     )
+
+
+def long_context_programs(target):
+    """MLA's, and those of the segment GEMM with each way to read each width of element."""
+    depth, rows, one_by_one = Reading
+    programs = [
+        mla_program(target, *x)
+        for x in (("bfloat16", True), ("bfloat16", False), ("float16", False))
+    ]
+    for dtypes in (("bfloat16",) * 2, ("float8_e4m3fn", "float16"))[
+        : 1 if target == "gfx90a" else 2
+    ]:
+        for readings in (
+            (depth,) * 3,
+            (depth, rows, depth),
+            (one_by_one,) * 3,
+            (one_by_one, rows, depth),
+        ):
+            programs.append(gemm_program(target, *dtypes, readings))
+    return programs
+
+
+@pytest.mark.parametrize("program", long_context_programs("gfx942"), ids=str)
+def test_mla_and_gemm_for_gfx942(compiler, program):
+    assert_fits_cdna(compiler, program, "gfx942")
+    (kernel,) = (
+        x for name, x in read_kernels(compiler(program, "gfx942")).items() if name in MULTIPLYING
+    )
+    assert sum("v_mfma" in x.text for x in kernel.instructions) >= 32
+
+
+@pytest.mark.parametrize("target", ["gfx90a", "gfx950"])
+def test_mla_and_gemm_for_other_cdna(amd_tools, target):
+    for program in long_context_programs(target):
+        assert_fits_cdna(clang, program, target)
+
+
+def test_mla_and_gemm_for_hopper():
+    pairs = [
+        gemm_program("sm_90a", x, "bfloat16", (0, 0, 0), 2) for x in ("bfloat16", "float8_e5m2")
+    ]
+    for program in (*long_context_programs("sm_90a"), *pairs):
+        assert_clean(nvrtc.build(program, "sm_90a")[1])
 
 
 def test_a_compile_error_shows_nvrtcs_words():

@@ -9,7 +9,7 @@ import numpy as np
 
 import sparge
 from sparge.arrays import numpy_dtype
-from sparge.bench.cli import plain_errors
+from sparge.bench.command import plain_errors
 from sparge.plans.cdna import choose_config
 from sparge.runtime import hiprtc
 from sparge.runtime.device import open_device

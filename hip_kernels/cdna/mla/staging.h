@@ -58,7 +58,8 @@ class Tokens {
                                                               [first_column / CELL + mma_row()];
     UNROLL for (int group = 0; group < GROUPS; ++group)
       UNROLL for (int i = 0; i < CELL; i += 2)
-        operands[group][i / 2] = join_halves(of_key[i][group / 2], of_key[i + 1][group / 2], group % 2);
+        operands[group][i / 2] =
+            join_halves(of_key[i][group / 2], of_key[i + 1][group / 2], group % 2);
   }
 
  private:

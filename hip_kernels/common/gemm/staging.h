@@ -25,7 +25,7 @@ DEVICE u32 as_fnuz(u32 bytes) {
 }
 
 template <class Config>
-constexpr bool IS_HALVED = FP8_IS_FNUZ && is_byte(Config::INPUT) && Config::INPUT < Element::E4M3_FNUZ;
+constexpr bool IS_HALVED = FP8_IS_FNUZ && is_byte(Config::INPUT) && !is_fnuz(Config::INPUT);
 
 // One step of the depth, of the rows of a tile.
 struct Slab {
@@ -72,7 +72,8 @@ class Piece {
     using Words = Vector<u32, BYTES>;  // One depth of four rows
     const int first = row(piece, 0), depth = chunk() * IN_CHUNK;
     if constexpr (READING == ALONG_DEPTH)
-      from.read<Chunk, CHUNKS, true>(first, depth, AT_ONCE, [&](int i, Chunk x) { chunks_[i] = x; });
+      from.read<Chunk, CHUNKS, true>(first, depth, AT_ONCE,
+                                     [&](int i, Chunk x) { chunks_[i] = x; });
     if constexpr (READING == ALONG_ROWS)
       from.read<Words, IN_CHUNK, false>(first, depth, 1, [&](int at, Words x) {
         UNROLL for (int i = 0; i < BYTES; ++i) chunks_[at * BYTES / 4][at * BYTES % 4 + i] = x[i];
@@ -81,7 +82,8 @@ class Piece {
 
   DEVICE void store(int piece, const Slab& from, Chunk* tile) const {
     if constexpr (READING == ONE_BY_ONE) {
-      UNROLL_BY(1) for (int i = 0; i < CHUNKS; ++i) put(tile, row(piece, i), gather(from, piece, i));
+      UNROLL_BY(1) for (int i = 0; i < CHUNKS; ++i)
+        put(tile, row(piece, i), gather(from, piece, i));
     } else if constexpr (READING == ALONG_DEPTH) {
       UNROLL for (int i = 0; i < CHUNKS; ++i) put(tile, row(piece, i), chunks_[i]);
     } else {

@@ -70,7 +70,8 @@ class TileWalk {
     const u32 end_before = shuffle(end_row_, (lane_index() - 1) & (WAVE - 1));
     first_row_ = lane_index() ? end_before : before;
 
-    const i64 weight = is_real && p_.weight_indices.data ? read(p_.weight_indices, segment) : segment;
+    const Integers& indices = p_.weight_indices;
+    const i64 weight = is_real && indices.data ? read(indices, segment) : segment;
     weight_ = is_real && weight >= 0 && weight < p_.weight_count ? weight : NO_WEIGHT;
     const u32 down = is_real || p_.clears_gaps ? ceil_div(end_row_ - first_row_, ROWS) : 0;
     end_ticket_ = read_lane(end_ticket_, WAVE - 1) + prefix_sum(down * across());

@@ -36,15 +36,16 @@ DEVICE float store_totals(const MlaParams& p, int sequence, int slot, u32 row, b
 }
 
 // A workgroup joins one row of one split sequence.
-template <Element ELEMENT>
+template <Element ELEMENT, int THREADS>
 DEVICE void combine_row(const MlaParams& p) {
   const u32 rows = p.split.queries, row = group_index() % rows;
   const Partition listed = p.schedule[group_index() / rows];
   if (listed.parts == 0) return;
   const Split split = {p.split.out, p.split.lse, listed.parts, int(rows)};
   const Destination to = destination(p, listed.split_sequence, WHOLE, row, true);
-  combine_query<ELEMENT, V_DIM>(split, i64(listed.first_slot) * rows + row, V_DIM, to,
-                                [&](float& share, float& lse) { finish_row(p, row, share, lse); });
+  const auto finish = [&](float& share, float& lse) { finish_row(p, row, share, lse); };
+  const i64 first = i64(listed.first_slot) * rows + row;
+  combine_query<ELEMENT, V_DIM, THREADS>(split, first, V_DIM, to, finish);
 }
 
 }  // namespace sparge::mla

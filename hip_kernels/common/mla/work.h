@@ -1,7 +1,7 @@
 // Which rows and which keys a workgroup computes.
 //
 // The keys of all sequences, one after another, are cut into partitions. A partition's share of a
-// sequence is a piece. Each of a partition's workgroups takes all its pieces, for one group of rows.
+// sequence is a piece. Each of a partition's workgroups takes all its pieces, for some of the rows.
 #pragma once
 #include "common/params.h"
 #include "common/wave.h"

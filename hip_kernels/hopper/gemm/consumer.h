@@ -11,7 +11,7 @@ class Consumer {
   using Layout = AccumulatorLayout;
   static constexpr bool TRANSPOSED = Ring::WEIGHTS_ARE_TRANSPOSED;
   // Whether a tile is stored under the next one's first products. FP8 has no registers for that.
-  static constexpr bool DEFERS = Config::DEFERS && !is_byte(Config::INPUT) && Config::OUT_READING == ALONG_DEPTH;
+  static constexpr bool DEFERS = !is_byte(Config::INPUT) && Config::OUT_READING == ALONG_DEPTH;
   static constexpr int WORDS = STEP_BYTES / sizeof(u16);
 
  public:
@@ -52,8 +52,8 @@ class Consumer {
 
   template <int N, bool ACCUMULATE>
   DEVICE void start(float (&sums)[N / 2], int slot, int column) const {
-    const SharedMatrix<TILE_ROWS> x = {own_address(pipeline_.x) + slot * u32(sizeof(*pipeline_.x)) + first_row_ * STEP_BYTES};
-    const SharedMatrix<WORDS> weights = {own_address(pipeline_.weights) + slot * u32(sizeof(*pipeline_.weights))};
+    const ClusterMatrix<TILE_ROWS> x = {shared_address(pipeline_.x[slot] + first_row_ * ROW_CHUNKS)};
+    const ClusterMatrix<WORDS> weights = {shared_address(pipeline_.weights[slot])};
     const auto of_weights = [&](int depth) {
       return TRANSPOSED ? weights.descriptor(depth, column) : weights.descriptor(column, depth);
     };
@@ -122,8 +122,8 @@ class Consumer {
     } else {
       const int first = opaque(Layout::first_column());
       UNROLL for (int i = 0; i < TILE_COLUMNS / 2; ++i)
-        if (const int column = first + Layout::column_of(i); Layout::row_of(i) == R && column < columns)
-          store_element(p_, row, column, held_[i / 2] >> i % 2 * 16);
+        if (Layout::row_of(i) == R && first + Layout::column_of(i) < columns)
+          store_element(p_, row, first + Layout::column_of(i), held_[i / 2] >> i % 2 * 16);
     }
     __syncwarp();
   }

@@ -16,7 +16,8 @@ struct alignas(1024) Pipeline {
   static constexpr bool WEIGHTS_ARE_TRANSPOSED =
       Config::WEIGHT_READING == ALONG_ROWS && !is_byte(Config::INPUT);
   static constexpr bool X_BY_TMA = Config::X_READING == ALONG_DEPTH;
-  static constexpr bool WEIGHTS_BY_TMA = Config::WEIGHT_READING == ALONG_DEPTH || WEIGHTS_ARE_TRANSPOSED;
+  static constexpr bool WEIGHTS_BY_TMA =
+      Config::WEIGHT_READING == ALONG_DEPTH || WEIGHTS_ARE_TRANSPOSED;
   static constexpr int PRODUCER_WARPS = X_BY_TMA && WEIGHTS_BY_TMA ? 1 : WARPGROUP / WAVE;
   static_assert(Config::CLUSTER == 1 || PRODUCER_WARPS == 1);
 

@@ -10,13 +10,14 @@ template <class Config>
 class Producer {
   using Ring = Pipeline<Config>;
   static constexpr int CLUSTER = Config::CLUSTER, BOX = 64, BOX_BYTES = BOX * STEP_BYTES;
+  static constexpr int BAND = 16;
 
  public:
   DEVICE Producer(const HopperGemmParams& params, Ring& pipeline)
       : params_(params), p_(params.common), pipeline_(pipeline) {}
 
   DEVICE void run() {
-    TileWalk<TILE_ROWS, CLUSTER * TILE_COLUMNS, Config::BAND> walk(p_);
+    TileWalk<TILE_ROWS, CLUSTER * TILE_COLUMNS, BAND> walk(p_);
     for (u32 ticket = group_index() / CLUSTER;; ticket += p_.workers) {
       Tile tile = walk.find(ticket);
       tile.first_column += rank() * TILE_COLUMNS;

@@ -28,6 +28,8 @@ struct alignas(16) Notes {
   // For the two rows of each four lanes: the factor of the output so far, and that of the whole
   Vector<float, 2> corrections[GROUP_ROWS / 2], shares[GROUP_ROWS / 2];
   Barrier weighed[HALVES];
+
+  DEVICE u64 all_found() const { return *reinterpret_cast<const u64*>(found); }
 };
 
 struct alignas(1024) Pipeline {

@@ -1,6 +1,6 @@
 // The warpgroup that holds the queries, partly in its registers, and turns each tile into weights.
 //
-// It holds a tile's weights back until the next tile's product is nearly through. The summers then
+// It holds a tile's weights back until the next tile's product is half through. The summers then
 // have the tensor cores while it computes the next softmax.
 #pragma once
 #include "common/mla/keys.h"
@@ -10,11 +10,13 @@
 
 namespace sparge::mla {
 
-template <class Config>
+template <class Config, int HELD_COLUMNS>
 class Scorer {
   static constexpr Element ELEMENT = Config::ELEMENT;
   static constexpr int HALF_STEPS = HALF / MMA_DEPTH, ROPE_STEPS = ROPE_DIM / MMA_DEPTH;
-  static constexpr int HELD_STEPS = Config::HELD_COLUMNS / MMA_DEPTH, OWN_BARRIER = 1;
+  static constexpr int HELD_STEPS = HELD_COLUMNS / MMA_DEPTH, OWN_BARRIER = 1;
+  // Later, the gatherer would get its slots too late. Earlier, the summers would slow the product.
+  static constexpr int FIRST_HANDOVER = 16, SECOND_HANDOVER = 24;
   static_assert(HELD_STEPS >= HALF_STEPS);
   using Scores = float[TILE_KEYS / 2];
 
@@ -23,16 +25,22 @@ class Scorer {
       : p_(params), pipeline_(pipeline), softmax_(params.scale) {}
 
   DEVICE void run() {
-    for (Ending ends = PIECE; any_lane(ends == PIECE);) {
+    for (bool more = true; more;) {
       load_queries(ropes_.take().slot);
-      int slot;
-      do {
-        slot = ropes_.take().slot;
+      for (bool is_last = false; !is_last;) {
+        const int slot = ropes_.take().slot;
         Scores scores;
-        multiply(scores, slot);
-        ends = weigh(scores, slot);
-      } while (any_lane(ends == NOTHING));
-      store_totals(pipeline_.notes[slot]);
+        start_dots(scores, slot);
+        const Notes& notes = pipeline_.notes[slot];
+        const bool needs_mask = any_lane(~notes.all_found() || notes.room < TILE_KEYS);
+        is_last = any_lane(notes.ends != NOTHING);
+        await_multiplies<0>(scores);
+        if (needs_mask)
+          mask<Layout>(scores, notes.all_found(), notes.room, pipeline_.rows.first, p_.heads);
+        weigh(scores, slot);
+      }
+      more = any_lane(pipeline_.notes[held_].ends == PIECE);
+      store_totals(pipeline_.notes[held_]);
       pass_on_all();
     }
   }
@@ -46,7 +54,7 @@ class Scorer {
       pass_on_all();
       filled.wait(at.parity);
     }
-    if (Config::FENCES) fence_for_async_reads();
+    fence_for_async_reads();
     return at.slot;
   }
 
@@ -95,7 +103,7 @@ class Scorer {
     UNROLL for (float& top : top_) top = minus_infinity();
   }
 
-  DEVICE void multiply(Scores& scores, int rope) {
+  DEVICE void start_dots(Scores& scores, int rope) {
     using Add = Mma<ELEMENT, TILE_KEYS, true, false>;
     const Matrix q = pipeline_.q(), k_rope = pipeline_.rope(rope);
     UNROLL for (int half = 0; half < HALVES; ++half) {
@@ -109,22 +117,16 @@ class Scorer {
       }
       UNROLL for (int column = 0; column < HALF; column += MMA_DEPTH) {
         const int step = (half * HALF + column) / MMA_DEPTH;
-        if (step == Config::FIRST_HANDOVER) pass_on(0);
-        if (step == Config::SECOND_HANDOVER) pass_on(1);
+        if (step == FIRST_HANDOVER) pass_on(0);
+        if (step == SECOND_HANDOVER) pass_on(1);
         if (step < HELD_STEPS) Add::run(scores, q_[step], k.descriptor(0, column));
         else Add::run(scores, q.descriptor(0, column), k.descriptor(0, column));
       }
       commit_multiplies();
     }
-    await_multiplies<0>(scores);
-    pass_on_all();
   }
 
-  DEVICE Ending weigh(Scores& scores, int slot) {
-    Notes& notes = pipeline_.notes[slot];
-    const u64 found = *reinterpret_cast<const u64*>(notes.found);
-    if (any_lane(~found || notes.room < TILE_KEYS))
-      mask<Layout>(scores, found, notes.room, pipeline_.rows.first, p_.heads);
+  DEVICE void weigh(Scores& scores, int slot) {
     float own_top[Layout::ROWS], offset[Layout::ROWS];
     find_own_maxima<Layout>(scores, own_top);
     UNROLL for (int row = 0; row < Layout::ROWS; ++row)
@@ -132,7 +134,7 @@ class Scorer {
     softmax_.follow_maxima(scores, offset);
     Vector<float, 2> corrections = {1, 1};
     if (softmax_.must_rescale()) corrections = {softmax_.correction(0), softmax_.correction(1)};
-    notes.corrections[Layout::pair_of_rows()] = corrections;
+    pipeline_.notes[slot].corrections[Layout::pair_of_rows()] = corrections;
     UNROLL for (int i = 0; i < TILE_KEYS / 2; ++i)
       softmax_.weigh(scores[i], Layout::row_of(i), offset);
 
@@ -147,7 +149,6 @@ class Scorer {
     fence_for_async_reads();
     __syncwarp();
     hold(slot);
-    return notes.ends;
   }
 
   DEVICE void store_totals(Notes& notes) {

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 import click
 
 from sparge.arrays import is_gpu
-from sparge.bench.cli import plain_errors
+from sparge.bench.command import plain_errors
 from sparge.bench.machine import Machine, find_machine
 from sparge.bench.targets.compare import Result
+from sparge.bench.targets.long_context import mla, segment_gemm
 from sparge.bench.targets.models import patch, wan
 from sparge.bench.targets.plain import blockmap, budget, dense, host, python, rates, whole
 from sparge.bench.targets.variants import decoding, eight_bit, variants
@@ -24,6 +25,8 @@ GROUPS: dict[str, Callable[[Machine], Iterator[Result]]] = {
         eight_bit,
         variants,
         decoding,
+        mla,
+        segment_gemm,
         patch,
         wan,
         host,

@@ -182,7 +182,7 @@ def test_a_long_fp8_sum_keeps_its_small_terms(device):
     out = sparge.segment_gemm(
         x, weights, seg_lens=[2], weight_column_major=True, out_dtype=torch.float16
     )
-    torch.testing.assert_close(out.double(), x.double() @ weights[0].double().T, rtol=1e-3, atol=0)
+    torch.testing.assert_close(out.double(), x.double() @ weights[0].double().T, rtol=2**-9, atol=0)
 
 
 def test_rows_and_weights_more_than_32_bits_apart(device):

@@ -22,7 +22,8 @@ def as_fp8(tokens, generator):
 
 class Decoding:
     def __init__(self, device, lengths, mode="slots", form="bfloat16", *, sq=1, heads=16, topk=96,
-                 page_size=64, causal=False, topk_length=None, sinks=False, scale=None, seed=0):  # fmt: skip
+                 page_size=64, causal=False, topk_length=None, sinks=False, scale=None,
+                 seed=0):  # fmt: skip
         rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
         batch, width = len(lengths), max(-(-max(lengths) // page_size), 1) + seed % 2
         pages = batch * width + 1
@@ -86,7 +87,7 @@ class Decoding:
         return out, lse
 
     def prefill_arguments(self):
-        """Of `flash_mla_sparse_fwd`, where each sequence has one query and the indices are slots."""
+        """Of `flash_mla_sparse_fwd`, for one query in each sequence and indices that are slots."""
         indices, sinks, lengths = map(self.options.get, ("indices", "attn_sink", "topk_length"))
         return self.q[:, 0], self.cache.flatten(0, 1), indices, 0.05, 512, sinks, lengths
 

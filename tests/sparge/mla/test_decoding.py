@@ -61,7 +61,7 @@ def test_random_decoding(device, seed):
 
 @pytest.mark.parametrize("form", FORMATS)
 def test_prefill(device, form):
-    queries, topk = sized(device, (150, 200), (3, 70))
+    queries, topk = (150, 200) if device == "cuda" else (3, 70)
     lengths = [0, *range(topk + 20, topk + 19 + queries)]
     shortened = [topk - i % 5 * 30 for i in range(queries)]
     Decoding(device, lengths, form=form, topk=topk, heads=sized(device, 128, 16)).check_prefill()
@@ -188,7 +188,7 @@ def test_numpy_arrays_on_the_host_and_staged(hip_runtime):
         )
         assert all(isinstance(x, np.ndarray) for x in results)
         case.check([from_numpy(x, case.q.device) for x in results])
-    assert hip_runtime.launches[-1].kernel == "combine_pieces"
+    assert hip_runtime.launches[-1].kernel == "combine_few_pieces"
 
 
 def test_the_size_of_deepseek(gpu):

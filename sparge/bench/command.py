@@ -1,0 +1,33 @@
+"""What the commands share."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import click
+
+from sparge.problem import MAX_TOKENS
+
+POSITIVE = click.IntRange(1, 2**20)
+
+
+def parse_lengths(
+    context: click.Context, option: click.Parameter, given: Sequence[str]
+) -> list[int]:
+    lengths = []
+    for word in (word.strip() for text in given for word in text.split(",")):
+        digits = word[:-1] if word[-1:] in ("k", "K") else word
+        if not digits.isdecimal() or int(digits) == 0:
+            raise click.BadParameter(f"{word!r} is not a length. Write 8192, 8k or 4k,8k,16k.")
+        lengths.append(int(digits) * (1 if digits == word else 1024))
+        if lengths[-1] > MAX_TOKENS:
+            raise click.BadParameter(f"{word} is too large: the limit is {MAX_TOKENS:,} tokens.")
+    return lengths
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Shows what a user can mend as one message, without a traceback."""
+    try:
+        yield
+    except (ValueError, TypeError, RuntimeError, MemoryError, OSError) as error:
+        raise click.ClickException(str(error) or type(error).__name__) from error

@@ -1,0 +1,160 @@
+"""`sparge-bench mla`: random inputs for MLA, and its peers."""
+
+import importlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import click
+
+from host_ref.geometry import count_blocks
+from host_ref.mla import QK_DIM, ROPE_AT, SCALES, V_DIM
+from sparge import mla
+from sparge.arrays import is_gpu, to_numpy
+from sparge.bench.check import relative_l1
+from sparge.bench.command import POSITIVE, parse_lengths
+from sparge.bench.contest import OURS, Contest, common_options, hold
+from sparge.bench.machine import Machine
+from sparge.memory import require_host_memory
+
+PAGE_SIZE, SCALE = 64, QK_DIM**-0.5
+CACHES = ("bf16", "fp16", "fp8")
+AT_ONCE = 2**19  # Tokens that are made or gathered in one step
+SAMPLED_QUERIES = 4
+
+
+@dataclass(frozen=True)
+class Shape:
+    prefill: bool
+    batch: int
+    queries: int
+    heads: int
+    seqlen: int
+    topk: int  # 0 takes every token.
+    cache: str
+
+
+class Case:
+    """Each sequence's pages lie in random places, and each query picks its tokens at random."""
+
+    def __init__(self, machine: Machine, shape: Shape) -> None:
+        import torch
+
+        self.shape, self._backend, device = shape, machine.backend, machine.place or "cpu"
+        batch, width = shape.batch, count_blocks(shape.seqlen, PAGE_SIZE)
+        if not is_gpu(machine.place):
+            rows = batch * (width * PAGE_SIZE + shape.queries * shape.heads)
+            require_host_memory(4 * QK_DIM * rows + 8 * batch * shape.queries * shape.topk, "MLA")
+        dtype = torch.float16 if shape.cache == "fp16" else torch.bfloat16
+        normal = partial(torch.randn, dtype=dtype, device=device)
+        self.q = normal(batch, shape.queries, shape.heads, QK_DIM)
+        self.table = torch.randperm(batch * width, device=device).int().view(batch, width)
+        self.lengths = torch.full((batch,), shape.seqlen, dtype=torch.int32, device=device)
+        store = mla.pack_fp8_cache if shape.cache == "fp8" else lambda x: x
+        runs = self.table.flatten().split(AT_ONCE // PAGE_SIZE)
+        self.cache = torch.cat([store(normal(len(run), PAGE_SIZE, 1, QK_DIM)) for run in runs])
+
+        positions = torch.arange(shape.seqlen, device=device)
+        slots = (self.table[:, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE).int()
+        self.slots = slots[:, None].expand(-1, shape.queries, -1)
+        if shape.topk:
+            picks = [
+                rows.gather(1, torch.rand_like(rows, dtype=torch.float32).topk(shape.topk).indices)
+                for sequence in self.slots
+                for rows in sequence.split(max(64 * AT_ONCE // shape.seqlen, 1))
+            ]
+            self.slots = torch.cat(picks).view(batch, shape.queries, shape.topk)
+        self.flop = 2 * self.slots.numel() * shape.heads * (QK_DIM + V_DIM)
+
+    def through(self, module: Any, **options: Any) -> Any:
+        """A call of FlashMLA's interface."""
+        if module is mla:
+            options["backend"] = self._backend
+        if self.shape.prefill:
+            given = self.q[0], self.cache.flatten(0, 1), self.slots[0, :, None], SCALE
+            return partial(module.flash_mla_sparse_fwd, *given, **options)
+        return partial(
+            module.flash_mla_with_kvcache,
+            *(self.q, self.cache, self.table, self.lengths, V_DIM, *module.get_mla_metadata()),
+            is_fp8_kvcache=self.shape.cache == "fp8",
+            indices=self.slots if self.shape.topk else None,
+            **options,
+        )
+
+    def in_torch(self, dtype: Any, queries: int | None = None) -> Any:
+        """Gathers the tokens, and multiplies twice. The result is `[queries, heads, 512]`."""
+        import torch
+
+        q, step = self.q.flatten(0, 1)[:queries], max(AT_ONCE // self.slots.shape[2], 1)
+        results, all_slots = [], self.slots.flatten(0, 1)[:queries]
+        for rows, slots in zip(q.split(step), all_slots.split(step), strict=True):
+            keys = self.cache.flatten(0, 2)[slots]
+            if self.shape.cache == "fp8":
+                values = keys[..., :V_DIM].view(torch.float8_e4m3fn).unflatten(-1, (SCALES, -1))
+                scales = keys[..., V_DIM:ROPE_AT].view(torch.float32)[..., None]
+                latents = (values.to(q.dtype) * scales.to(q.dtype)).flatten(-2)
+                keys = torch.cat([latents, keys[..., ROPE_AT:].view(q.dtype)], -1)
+            keys = keys.to(dtype)
+            results.append((rows.to(dtype) @ keys.mT * SCALE).softmax(-1) @ keys[..., :V_DIM])
+        return torch.cat(results)
+
+    def contest(self) -> Contest:
+        import torch
+
+        ours = self.through(mla)
+
+        def measure_error() -> float:
+            out = ours()[0].view(-1, self.shape.heads, V_DIM)[:SAMPLED_QUERIES]
+            return relative_l1(
+                to_numpy(out), to_numpy(self.in_torch(torch.float32, SAMPLED_QUERIES))
+            )
+
+        contest = Contest(asdict(self.shape), self.flop, {OURS: ours}, measure_error)
+        plain = self.q.dtype if self.q.is_cuda else torch.float32  # Most CPUs are quicker so.
+        contest.enter("torch, gather and matmul", partial(self.in_torch, plain))
+        try:
+            contest.enter("FlashMLA", self.through(importlib.import_module("flash_mla")))
+        except (ImportError, TypeError) as error:
+            contest.notes.append(f"FlashMLA was left out: {error}")
+        return contest
+
+
+@click.command("mla")
+@click.option("--prefill", is_flag=True, help="Time flash_mla_sparse_fwd, and not decoding.")
+@click.option("--batch", type=POSITIVE, help="Sequences.  [default: 128 on a GPU, else 1]")
+@click.option(
+    "--queries", type=POSITIVE, help="Of each sequence.  [default: 2; prefill on a GPU: 4096]"
+)
+@click.option("--heads", type=POSITIVE, default=128)
+@click.option(
+    "--seqlen",
+    multiple=True,
+    default=["8k"],
+    callback=parse_lengths,
+    metavar="N[,N]",
+    help="Tokens of each sequence. Write 8k,32k for a sweep.",
+)
+@click.option("--topk", type=click.IntRange(0), default=2048, help="0 decodes over every token.")
+@click.option("--cache", type=click.Choice(CACHES), help="[default: fp8; prefill: bf16]")
+@common_options
+def command(**args: Any) -> None:  # fmt: skip
+    """Measure sparse MLA beside torch, and beside FlashMLA where it is installed."""
+    prefill, topk = args["prefill"], args["topk"]
+    if topk > min(args["seqlen"]):
+        raise click.UsageError(
+            f"--topk is {topk}, but there are only {min(args['seqlen'])} tokens."
+        )
+    if prefill and (not topk or args["batch"] not in (None, 1)):
+        raise click.UsageError("--prefill takes one sequence, and a --topk of 1 or more.")
+
+    def contests(machine: Machine) -> Iterator[Contest]:
+        on_gpu = is_gpu(machine.place)
+        batch = args["batch"] or (128 if on_gpu and not prefill else 1)
+        queries = args["queries"] or (4096 if on_gpu and prefill else 2)
+        cache = args["cache"] or ("bf16" if prefill else "fp8")
+        for seqlen in args["seqlen"]:
+            shape = Shape(prefill, batch, queries, args["heads"], seqlen, topk, cache)
+            yield Case(machine, shape).contest()
+
+    hold(args, contests)
