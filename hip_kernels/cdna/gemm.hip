@@ -11,6 +11,6 @@ MAIN_LOOP(gemm::THREADS, 2) segment_gemm(const GemmParams p) {
   for (u32 ticket = first;; ticket += p.workers) {
     const gemm::Tile tile = walk.find(ticket);
     if (!tile.rows) return;
-    gemm::TileProduct<Config>(p, tile).run();
+    gemm::TileProduct<Config>(read_again<GemmParams>(), tile).run();
   }
 }

@@ -71,7 +71,7 @@ class TileProduct {
     constexpr int N = Layout::NEIGHBOURS;
     const int row = first_row() + group * MMA_SIDE + mma_row();
     if (row >= tile_.rows) return;
-    u8* const start = p_.out.data + (tile_.first_row + row) * p_.out.row_stride;
+    u8* const start = in_memory(p_.out.data) + (tile_.first_row + row) * p_.out.row_stride;
     const int first = opaque(tile_.first_column + first_column() + Layout::first_column());
     UNROLL for (int i = 0; i < GROUPS * MMA_REGISTERS; i += N) {
       const int column = first + Layout::column_of(i);

@@ -1,4 +1,4 @@
-// How a main loop's workgroups are placed on the chip.
+// How a main loop's workgroups are placed on the chip, and find their parameters.
 #pragma once
 #include "common/platform.h"
 
@@ -8,6 +8,16 @@
                             amdgpu_waves_per_eu(WAVES_PER_SIMD, WAVES_PER_SIMD))) void
 
 namespace sparge {
+
+// The kernel's parameters, from an address that the compiler cannot recognise. What is read through
+// it is read again, and does not wait in a scalar register from the kernel's start.
+template <class Params>
+DEVICE const Params& read_again() {
+  using InConstants = const __attribute__((address_space(4))) Params*;
+  auto params = InConstants(__builtin_amdgcn_kernarg_segment_ptr());
+  asm volatile("" : "+s"(params));
+  return *(const Params*)params;
+}
 
 // The hardware deals workgroups to the chiplets in turn, and each has an L2 cache of its own. So
 // that neighbours share their operands there, a chiplet takes runs of neighbouring tickets. Odd

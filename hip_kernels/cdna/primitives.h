@@ -85,6 +85,13 @@ DEVICE u32 e4m3_to_halves(u32 bytes) {
   return __builtin_bit_cast(u32, __builtin_bit_cast(Halves, pair) * _Float16(256));
 }
 
+// Says that an address is not in LDS. Otherwise a wait for LDS might also wait for a load from it.
+template <class T>
+DEVICE T* in_memory(T* x) {
+  using Global = __attribute__((address_space(1))) T*;
+  return (T*)Global(u64(x));
+}
+
 // For memory that nothing writes while the kernel runs, so that like loads may be merged.
 template <class T>
 DEVICE T load_constant(const T* x) {

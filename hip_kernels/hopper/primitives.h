@@ -72,6 +72,9 @@ DEVICE u32 e4m3_to_halves(u32 bytes) {
   return pair;
 }
 
+template <class T>
+DEVICE T* in_memory(T* x) { return x; }  // A hint that only CDNA needs
+
 // For memory that nothing writes while the kernel runs, so that like loads may be merged.
 template <class T>
 DEVICE T load_constant(const T* x) { return __ldg(x); }

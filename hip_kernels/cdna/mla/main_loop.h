@@ -3,6 +3,7 @@
 // A wave could not hold the whole queries and outputs of 32 rows. So two waves share them: each has
 // half of the columns of both. They add their dot products through LDS, and take the same softmax.
 #pragma once
+#include "cdna/launch.h"
 #include "cdna/mla/staging.h"
 #include "cdna/output.h"
 #include "common/mla/results.h"
@@ -27,36 +28,41 @@ class MainLoop {
       : p_(params), rows_(rows), piece_(piece),
         softmax_(params.scale, LOG_GAIN_FOR<ELEMENT>) {}
 
-  // A tile is looked up while the one before it is loaded, and the one before that multiplied.
+  // While a tile is multiplied, three loads are on their way: the next tile's tokens, the pages of
+  // the one after it, and the entries of the one after that. So a turn waits for memory only once.
   DEVICE void run() {
     const KeyList keys(p_, piece_, rows_.list);
-    const auto entry = [&](int first) { return keys.entry(first + Tile::own_key()); };
+    const auto entry_in = [&](int first) { return keys.entry(first + Tile::own_key()); };
     const bool has_rows = Layout::first_row() < rows_.count;
+    const int first_entry = entry_in(piece_.first_key);
+    int entry = entry_in(piece_.first_key + KEYS), later = entry_in(piece_.first_key + 2 * KEYS);
+    int page = keys.page(entry);
     Tile tile;
-    tile.load(keys.find(entry(piece_.first_key)));
-    const u8* next = keys.find(entry(piece_.first_key + KEYS));
+    tile.load(keys.find(first_entry));
     load_queries();
     for (int first = piece_.first_key; first < piece_.end_key; first += KEYS) {
       tile.store();
-      const int after_next = entry(first + 2 * KEYS);
-      tile.load(next);
+      const u8* const token = keys.token(entry, page);
+      entry = opaque(later);
+      page = keys.page(entry);
+      later = entry_in(first + 3 * KEYS);
+      tile.load(token);
       group_barrier();
       Scores scores;
       if (has_rows) multiply_keys(scores);
       group_barrier();
-      next = keys.find(after_next);
       if (has_rows) {
         add_partner(scores);
         add_values(scores, keys.room(first));
       }
       group_barrier();
     }
-    store();
+    store(read_again<MlaParams>());
   }
 
  private:
   DEVICE static int half() { return uniform(thread_index() / WAVE) % 2; }
-  DEVICE static int column_of_step(int step) { return half() * QK_DIM / 2 + step * MMA_DEPTH; }
+  DEVICE static int first_depth() { return half() * QK_DIM / 2; }
 
   DEVICE static auto& partial_dots() {
     SHARED Vector<float, 4> of_threads[MMA_REGISTERS / 4][THREADS];
@@ -69,13 +75,21 @@ class MainLoop {
     const Cell* const cells =
         reinterpret_cast<const Cell*>(query_address(p_, piece_.sequence, rows_.first + row));
     UNROLL for (int step = 0; step < Q_STEPS; ++step)
-      q_[step] = cells[column_of_step(step) / CELL + mma_half()];
+      q_[step] = in_memory(cells + first_depth() / CELL + mma_half())[2 * step];
+    // Waited for in the loop, they would take the next tile's loads along in every turn.
+    UNROLL for (Cell& cell : q_) asm volatile("" : "+v"(cell));
   }
 
   DEVICE void multiply_keys(Scores& scores) const {
+    constexpr int AHEAD = 4;  // Operands on their way from LDS
     Accumulator sums = {};
-    UNROLL for (int step = 0; step < Q_STEPS; ++step)
-      multiply_add<ELEMENT>(sums, Tile::keys(column_of_step(step)), q_[step]);
+    Cell keys[AHEAD];
+    UNROLL for (int step = -AHEAD; step < Q_STEPS; ++step) {
+      Cell& operand = keys[(step + AHEAD) % AHEAD];
+      if (step >= 0) multiply_add<ELEMENT>(sums, operand, q_[step]);
+      if (step + AHEAD < Q_STEPS) operand = Tile::keys(first_depth(), step + AHEAD);
+      end_batch();
+    }
     UNROLL for (int i = 0; i < MMA_REGISTERS; ++i)
       partial_dots()[i / 4][thread_index()][i % 4] = scores[i] = sums[i];
   }
@@ -106,15 +120,15 @@ class MainLoop {
     }
   }
 
-  DEVICE void store() {
+  DEVICE void store(const MlaParams& p) {
     const auto totals = softmax_.finish();
     const int row = rows_.first + Layout::query(0);
     const bool exists = Layout::query(0) < rows_.count;
-    const float share = store_totals(p_, piece_.sequence, piece_.slot, row,
+    const float share = store_totals(p, piece_.sequence, piece_.slot, row,
                                      exists && half() == 0 && mma_half() == 0,
                                      totals.inverse_sum[0], totals.lse[0],
                                      Layout::across_row<Top>(top_));
-    const Destination to = destination(p_, piece_.sequence, piece_.slot, row, exists);
+    const Destination to = destination(p, piece_.sequence, piece_.slot, row, exists);
     if (!exists) return;
     UNROLL for (int i = 0; i < MMA_REGISTERS; ++i) {
       const int chunk = half() * HALF / CELL + Layout::first_column() + Layout::column_of(i);

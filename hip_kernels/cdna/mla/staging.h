@@ -23,30 +23,35 @@ class Tokens {
     is_found_ = token;
     UNROLL for (Cell& words : own_) words = Cell{};
     if (!token) return;
-    using InMemory = const __attribute__((address_space(1))) Cell*;
-    UNROLL for (int i = 0; i < LOADS; ++i) own_[i] = *InMemory(token + offset(i));
+    UNROLL for (int i = 0; i < LOADS; ++i)
+      own_[i] = *in_memory(reinterpret_cast<const Cell*>(token + offset(i)));
   }
 
   // A barrier must follow.
   DEVICE void store() const {
     Cell* const row = cells()[own_key()];
     if constexpr (Config::FP8_CACHE) {
+      const bool is_swapped = part() >= LANES / 2;  // That spreads the stores over the banks.
       UNROLL for (int run = 0; run < SCALES; ++run)
-        UNROLL for (int i = 0; i < 2; ++i)
-          row[(run * LANES + part()) * 2 + i] = __builtin_bit_cast(
-              Cell, widen<Config::ELEMENT>(own_[run][2 * i], own_[run][2 * i + 1],
-                                           bits_to_float(own_[SCALES][run])));
+        UNROLL for (int i = 0; i < 2; ++i) {
+          const auto bytes = i ^ is_swapped ? own_[run].hi : own_[run].lo;
+          const float scale = bits_to_float(own_[SCALES][run]);
+          const Chunk words = widen<Config::ELEMENT>(bytes[0], bytes[1], scale);
+          row[(run * LANES + part()) * 2 + (i ^ is_swapped)] = __builtin_bit_cast(Cell, words);
+        }
       row[V_DIM / CELL + part()] = own_[SCALES + 1];
     } else {
       UNROLL for (int i = 0; i < LOADS; ++i) row[i * LANES + part()] = own_[i];
     }
-    if (part() == 0) cells()[own_key()][CELLS][0] = is_found_;
+    if (part() == 0) flag(own_key()) = is_found_;
   }
 
   // A bit for each key in LDS.
-  DEVICE static u32 found() { return ballot(cells()[mma_row()][CELLS][0]); }
+  DEVICE static u32 found() { return ballot(flag(mma_row())); }
 
-  DEVICE static Cell keys(int column) { return cells()[mma_row()][column / CELL + mma_half()]; }
+  DEVICE static Cell keys(int first_column, int step) {
+    return (&cells()[mma_row()][first_column / CELL + mma_half()])[2 * step];
+  }
 
   // For 16 keys, in the order in which lanes hold their weights. Row `m` of operand `group` is
   // column `8 * m + group` from the first.
@@ -75,6 +80,8 @@ class Tokens {
     SHARED Cell of_tokens[KEYS][CELLS + 1];
     return of_tokens;
   }
+
+  DEVICE static u32& flag(u32 key) { return reinterpret_cast<u32*>(&cells()[key][CELLS])[key / 8]; }
 
   Cell own_[LOADS];
   bool is_found_;

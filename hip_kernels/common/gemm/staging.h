@@ -50,7 +50,7 @@ struct Slab {
     const int room = DOWN_ROWS ? (at < depth ? rows - row : 0) : (row < rows ? depth - at : 0);
     UNROLL for (int i = 0; i < COUNT; ++i) {
       T item = {};
-      if (i * step < room) item = *reinterpret_cast<const T*>(address);
+      if (i * step < room) item = *in_memory(reinterpret_cast<const T*>(address));
       take(i, item);
       address += step * (DOWN_ROWS ? row_stride : depth_stride);
     }

@@ -29,43 +29,51 @@ DEVICE const u8* query_address(const MlaParams& p, int sequence, u32 row) {
   return reinterpret_cast<const u8*>(start);
 }
 
-// The keys of one piece. `entry` and `find` are apart so that work can go between their loads.
+// The keys of one piece. Each step from a key to its token's address may load one number, so the
+// steps are apart, and work can go between them.
 class KeyList {
  public:
   DEVICE KeyList(const MlaParams& p, const Piece& piece, int list)
-      : p_(p), sequence_(piece.sequence), list_(list), end_key_(piece.end_key) {}
+      : p_(p), sequence_(piece.sequence), list_(list), end_key_(piece.end_key),
+        end_entry_(count_visible(p, sequence_, p.topk ? list : p.sq - 1)) {}
 
   // A slot of the cache, or with a block table a position in the sequence.
   DEVICE int entry(int key) const {
-    if (key >= end_key_) return -1;
-    if (!p_.topk) return key;
-    return load_constant(p_.indices + i64(sequence_ * p_.sq + list_) * p_.topk + key);
+    const int* const list = p_.indices + i64(sequence_ * p_.sq + list_) * p_.topk;
+    int found = key < end_key_ ? key : -1;
+    if ((key < end_key_) & (p_.topk > 0)) found = load_constant(list + key);
+    return found;
+  }
+
+  DEVICE int page(int entry) const {
+    if (entry < 0 || entry >= end_entry_) return -1;
+    const u32 index = u32(entry) / p_.page_size;
+    if (!p_.block_table) return index;
+    return load_constant(p_.block_table + i64(sequence_) * p_.table_width + index);
   }
 
   // Null for an entry that is empty, hidden or out of range.
-  DEVICE const u8* find(int entry) const {
-    if (entry < 0) return nullptr;
-    u32 page = u32(entry) / p_.page_size;
-    const u32 token = entry - page * p_.page_size;
-    if (p_.block_table) {
-      const int later_queries = p_.is_causal && p_.topk ? p_.sq - 1 - list_ : 0;
-      if (entry >= count_tokens(p_, sequence_) - later_queries) return nullptr;
-      page = load_constant(p_.block_table + i64(sequence_) * p_.table_width + page);
-    }
-    if (page >= u32(p_.pages)) return nullptr;
-    return p_.cache + page * p_.page_stride + token * p_.token_stride;
+  DEVICE const u8* token(int entry, int page) const {
+    if (u32(page) >= u32(p_.pages)) return nullptr;
+    return p_.cache + page * p_.page_stride + u32(entry) % p_.page_size * p_.token_stride;
   }
+
+  DEVICE const u8* find(int entry) const { return token(entry, page(entry)); }
 
   // How many keys from this one on the first query sees. Only without indices do queries share a
   // list, and so need a causal mask on their scores.
   DEVICE int room(int key) const {
-    if (p_.topk || !p_.is_causal) return TILE_KEYS;
-    return count_tokens(p_, sequence_) - (p_.sq - 1) - key;
+    return p_.topk || !p_.is_causal ? TILE_KEYS : end_entry_ - (p_.sq - 1) - key;
   }
 
  private:
+  DEVICE static int count_visible(const MlaParams& p, int sequence, int query) {
+    if (!p.block_table) return 0x7fffffff;
+    return count_tokens(p, sequence) - (p.is_causal ? p.sq - 1 - query : 0);
+  }
+
   const MlaParams& p_;
-  const int sequence_, list_, end_key_;
+  const int sequence_, list_, end_key_, end_entry_;
 };
 
 // `found` has a bit for each key of the tile.
