@@ -33,8 +33,10 @@ prepare_hiprtc() {
   export ROCM_PATH=$venv/rocm
 }
 
-# The interpreter is proven on this version's kernels. It stands apart, as torch pins its own.
+# The interpreter is proven on this version's kernels. It stands apart, as torch pins its own, and
+# comes last on the path, for a torch that brings none.
 prepare_triton() {
+  echo "$venv/triton" >"$(python -c 'import site; print(site.getsitepackages()[0])')/triton.pth"
   [ ! -e "$venv/triton.installed" ] || return 0
   echo "Installing Triton in $venv/triton" >&2
   python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \

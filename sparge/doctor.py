@@ -15,10 +15,12 @@ import sparge
 from sparge.arrays import from_numpy, is_gpu, to_numpy
 from sparge.bench import inputs, machine
 from sparge.bench.check import check
-from sparge.operands import BACKENDS
-from sparge.plans.attention import require_main_loop
+from sparge.gpus import PORTABLE_FEATURES
+from sparge.operands import BACKENDS, asks_for_triton
+from sparge.plans.attention import uses_triton
+from sparge.runtime import triton
 from sparge.runtime.cache import cache_directory
-from sparge.runtime.device import open_device
+from sparge.runtime.device import AMD_DRIVER, open_device, present_backend
 
 Probe = Callable[[], str]  # Says what it found, or raises an error that names the cure.
 PLATFORMS = {"hip": "ROCm", "cuda": "CUDA"}
@@ -78,19 +80,32 @@ def _compiler(backend: str) -> str:
 
 
 def _gpu(backend: str) -> str:
-    driver = machine.AMD_DRIVER
-    if backend == "hip" and driver.exists() and not os.access(driver, os.R_OK | os.W_OK):
+    if backend == "hip" and AMD_DRIVER.exists() and not os.access(AMD_DRIVER, os.R_OK | os.W_OK):
         raise RuntimeError(
-            f"You may not open {driver}. Join the groups render and video, and log in again."
+            f"You may not open {AMD_DRIVER}. Join the groups render and video, and log in again."
         )
     device = open_device(backend, 0)
-    require_main_loop(device)
     return f"{device.name} ({device.target}), with {device.compute_units} compute units"
+
+
+def _support(vendor: str, backend: str) -> str:
+    """The GPU's row in the docs' table."""
+    device = open_device(vendor, 0)
+    family = device.family
+    row = (
+        f"{family.name}: the {family.backend} back end, {family.state}. Features: {family.features}"
+    )
+    if not uses_triton(device, asks_for_triton(backend)):
+        return row
+    if family.backend != "triton":
+        row += f". The triton back end is asked for, with {PORTABLE_FEATURES}"
+    return f"{row}. Triton {triton.version()}"
 
 
 def _self_test(backend: str) -> str:
     """Both dtypes and block heights, with grouped heads, a ragged tail and a causal mask."""
-    place = machine.find_machine(backend).place
+    found = machine.find_machine(backend)
+    place, backend = found.place, found.backend
     errors = []
     for dtype, dim, blkq, is_causal in (("bfloat16", 128, 128, True), ("float16", 64, 64, False)):
         arrays = inputs.synthetic(1, 2, 1, 300, dim, dtype, "BHSD", 0).arrays
@@ -126,34 +141,38 @@ def _show(name: str, probe: Probe, backend: str) -> bool:
         text, well = probe(), True
     except ImportError as error:
         text, well = f'{error}. Install sparge with its "{backend}" extra.', False
-    except (RuntimeError, OSError) as error:
+    except (RuntimeError, OSError, ValueError) as error:
         text, well = str(error), False
     click.echo(f"{name:<11}{'' if well else 'PROBLEM: '}{text}")
     return well
 
 
-def _choose_backend() -> str:
+def _choose_vendor(backend: str) -> str:
+    if backend not in ("auto", "triton"):
+        return backend
     try:
         place = machine.torch_place()
     except (ImportError, OSError):
         place = None  # `_torch` reports it.
-    return machine.present_backend(place) or "host"
+    return present_backend(place) or ("host" if backend == "auto" else "cuda")
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("--backend", type=click.Choice(BACKENDS), default="auto", show_default=True)
 def main(backend: str) -> None:
     """Show what sparge finds on this machine, and test it. The exit status is 1 on a problem."""
-    backend = _choose_backend() if backend == "auto" else backend
-    failed = {name for name, probe in _probes(backend) if not _show(name, probe, backend)}
-    if failed - {"cache"}:
+    vendor = _choose_vendor(backend)
+    failed = {name for name, probe in _probes(vendor) if not _show(name, probe, vendor)}
+    is_usable = not failed - {"cache"}
+    if is_usable and vendor != "host":
+        is_usable = _show("support", partial(_support, vendor, backend), vendor)
+    if not is_usable:
         click.echo(f"{'self-test':<11}not run")
-    else:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", sparge.SlowPathWarning)  # `_cache` has said it.
-            if not _show("self-test", partial(_self_test, backend), backend):
-                failed.add("self-test")
-    sys.exit(bool(failed))
+        sys.exit(1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", sparge.SlowPathWarning)  # `_cache` has said it.
+        passed = _show("self-test", partial(_self_test, backend), vendor)
+    sys.exit(bool(failed) or not passed)
 
 
 if __name__ == "__main__":

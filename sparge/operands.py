@@ -1,13 +1,16 @@
 """What the checks of any operation need to know of its arrays, and where it then runs."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from sparge.arrays import Array, Place, check_strided, describe_place, is_gpu, native_backend
+from sparge.options import check_choice
+from sparge.runtime.device import present_backend
 
-BACKENDS = ("auto", "host", "hip", "cuda")
+BACKENDS = ("auto", "host", "hip", "cuda", "triton")
 ALIGNMENT = 16  # Bytes that a kernel reads at once.
 Description = TypeVar("Description")
 
@@ -62,6 +65,7 @@ def named(names: Sequence[str], signatures: Sequence[Any]) -> dict[str, Operand]
 
 
 def choose_backend(operands: Sequence[Operand], backend: str) -> str:
+    """The host, or a GPU's vendor: "triton" names a main loop, which runs on either's."""
     first, place = operands[0].name, operands[0].place
     for x in operands:
         if x.place != place:
@@ -71,8 +75,27 @@ def choose_backend(operands: Sequence[Operand], backend: str) -> str:
                 "but they must be of one kind and on one device."
             )
     native = native_backend(place)
+    if backend == "triton":
+        return native if is_gpu(place) else present_backend(place) or "cuda"
     if is_gpu(place) and backend not in ("auto", "host", native):
         raise ValueError(
             f'backend is "{backend}", but the tensors are on a {native} GPU. Pass backend="auto".'
         )
     return native if backend == "auto" else backend
+
+
+def asks_for_triton(backend: str) -> bool:
+    """`SPARGE_BACKEND` speaks for the calls that leave the choice to sparge."""
+    if backend == "auto":
+        backend = os.environ.get("SPARGE_BACKEND") or backend
+        check_choice("SPARGE_BACKEND", backend, ("auto", "triton"))
+    return backend == "triton"
+
+
+def check_tuned_backend(backend: str, what: str, others: Sequence[str] = ()) -> None:
+    if backend == "triton":
+        raise ValueError(
+            f'The Triton back end does not take {what}. Pass backend="auto" on Hopper, MI200, '
+            'MI300 or MI350, and otherwise backend="host".'
+        )
+    check_choice("backend", backend, (*(x for x in BACKENDS if x != "triton"), *others))

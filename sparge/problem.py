@@ -14,7 +14,15 @@ from sparge.arrays import (
     native_backend,
 )
 from sparge.hooks import Hook
-from sparge.operands import ALIGNMENT, BACKENDS, Operand, choose_backend, describe_with, named
+from sparge.operands import (
+    ALIGNMENT,
+    BACKENDS,
+    Operand,
+    asks_for_triton,
+    choose_backend,
+    describe_with,
+    named,
+)
 from sparge.options import as_real, check_choice
 from sparge.shapes import (
     Strides,
@@ -55,7 +63,8 @@ class Problem:
     is_causal: bool
     scale: float
     place: Place
-    backend: str  # Never "auto"
+    backend: str  # "host", "hip" or "cuda"
+    asks_for_triton: bool
     in_place: tuple[bool, ...]  # For q, k and v: whether a GPU kernel can read it as it lies.
     strides: tuple[Strides, ...]  # Theirs if so, and otherwise those of a packed copy.
     stand_ins: bool = False  # Whether the blocks of K and V are followed by their means
@@ -151,7 +160,7 @@ def _describe(
 ) -> Problem:
     _check_options(layout, scale, backend)
     operands = [*named("qkv", signatures).values()]
-    backend = choose_backend(operands, backend)
+    triton, backend = asks_for_triton(backend), choose_backend(operands, backend)
     shapes = [check_shape(x.name, x.shape, layout) for x in operands]
     for x, shape in zip(operands, shapes, strict=True):
         check_size(f"{x.name} has shape {list(x.shape)}", *shape[:3])
@@ -172,6 +181,7 @@ def _describe(
         scale=dim**-0.5 if scale is None else float(scale),
         place=operands[0].place,
         backend=backend,
+        asks_for_triton=triton,
         in_place=tuple(usable is not None for usable in strides),
         strides=tuple(
             usable or packed_strides(operand.shape, layout)

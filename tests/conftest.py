@@ -1,5 +1,6 @@
 import ctypes
 import os
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import torch
 from safetensors import safe_open
 
 import sparge
-from sparge.plans.attention import require_main_loop
+from sparge.dropin.call import runs_triton
 from sparge.runtime import hiprtc, rocm
 from sparge.runtime.device import open_device
 from sparge.runtime.libraries import loaded_copies
@@ -22,6 +23,14 @@ pytest.register_assert_rewrite("tests.truth")
 ROOT = Path(__file__).parents[1]
 CAPTURE_FOLDERS = ROOT / "tests/data", Path(os.environ.get("SPARGE_CAPTURES", os.devnull))
 CAPTURES = [path for folder in CAPTURE_FOLDERS for path in sorted(folder.glob("*.safetensors"))]
+LACK = re.compile(
+    r"The Triton back end does not take (FP8|precision|score_mod|pvthreshd|MLA|the segment GEMM)"
+    r"|The Triton back end has no pvthreshd|(MLA|The segment GEMM) has no kernel"
+)
+if target := os.environ.get("SPARGE_TEST_TARGET"):
+    from tests.disguise import pose_as
+
+    pose_as(target)
 
 
 def pytest_itemcollected(item):
@@ -42,6 +51,18 @@ def pytest_collection_modifyitems(items):
     ]
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Where the whole run is on the Triton back end, a test ends at what that is known to lack."""
+    try:
+        return (yield)
+    except (ValueError, RuntimeError, AssertionError, sparge.SlowPathWarning) as error:
+        lack = LACK.search(f"{error} {error.__context__}")
+        if lack and item.get_closest_marker("gpu") and runs_triton(torch.device("cuda:0")):
+            pytest.skip(lack[0])
+        raise
+
+
 def _chosen(item):
     return item.callspec.params if hasattr(item, "callspec") else {}
 
@@ -51,7 +72,7 @@ def gpu():
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU, and torch finds none")
     try:
-        require_main_loop(open_device(BACKEND["cuda"], 0))
+        open_device(BACKEND["cuda"], 0)
     except RuntimeError as error:
         if "sparge has no" not in str(error):
             raise

@@ -2,7 +2,6 @@
 // sparge/plans/cdna.py describes the fields of Config and chooses them.
 #include "cdna/launch.h"
 #include "cdna/main_loop.h"
-#include "common/combine.h"
 
 using namespace sparge;
 
@@ -11,5 +10,3 @@ MAIN_LOOP(Config::WAVES* WAVE, Config::WAVES_PER_SIMD) attention(const CdnaAtten
   const int ticket = own_ticket(count_tickets(p), params.operands.chiplets, Config::ROWS_IN_RUN);
   MainLoop<Config>(params, {uniform(scheduled_work(p, ticket).index)}).run();
 }
-
-KERNEL(COMBINE_THREADS) combine_parts(const AttentionParams p) { combine_row_parts<Config>(p); }

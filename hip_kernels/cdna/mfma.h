@@ -4,9 +4,6 @@
 
 namespace sparge {
 
-template <class T, int N>
-using Registers = T __attribute__((ext_vector_type(N)));
-
 // Eight 16-bit elements: one load, and one lane's share of an operand of `multiply_add`.
 using Cell = Registers<u32, 4>;
 constexpr int CELL = 8;
@@ -84,29 +81,6 @@ struct AccumulatorLayout {
   template <class Op>
   DEVICE static float across_row(float x) { return Op{}(x, exchange(x, MMA_SIDE)); }
 };
-
-// The lower (0) or upper (1) 16 bits of two words, as one word.
-DEVICE u32 join_halves(u32 first, u32 second, int half) {
-  return half ? pick_bytes<2, 3, 6, 7>(first, second) : pick_bytes<0, 1, 4, 5>(first, second);
-}
-
-// Rounds two numbers to the nearest elements. Before gfx950 no instruction does that for bfloat16.
-// ROUGH then takes one instruction for each: it rounds ties away from zero, and may lose a NaN.
-template <Element ELEMENT, bool ROUGH = false>
-DEVICE u32 pack(float first, float second) {
-  if constexpr (ELEMENT == Element::F16)
-    return __builtin_bit_cast(u32, Registers<_Float16, 2>{_Float16(first), _Float16(second)});
-#ifdef __gfx950__
-  return __builtin_bit_cast(u32, Registers<__bf16, 2>{__bf16(first), __bf16(second)});
-#else
-  const auto round = [](float x) {
-    const u32 bits = float_to_bits(x);
-    if (ROUGH) return bits + 0x8000;
-    return x != x ? 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1);
-  };
-  return join_halves(round(first), round(second), 1);
-#endif
-}
 
 // Ends a stretch of code with one `multiply_add` in it. The compiler moves nothing out of the
 // stretch, and puts up to VECTOR_OPS vector instructions under its first MFMA, the rest after.

@@ -1,6 +1,6 @@
 // What common/budget/products.h needs of CDNA.
 #pragma once
-#include "cdna/mfma.h"
+#include "common/wave.h"
 
 namespace sparge {
 
@@ -27,27 +27,5 @@ DEVICE void multiply_strip(float (&sums)[OWN][4], const Chunk (&x)[OWN], Chunk y
 }
 
 constexpr int SLOT_STRIDE = 1, QUARTER_STRIDE = 16;
-
-template <int DIM>
-struct StagedTile {
-  static constexpr int ROWS = 64, STEPS = DIM / (4 * CHUNK);
-  Chunk chunks[ROWS][DIM / CHUNK + 1];  // LDS serves one chunk of eight rows at once.
-
-  DEVICE Chunk& at(int row, int chunk) { return chunks[row][chunk]; }
-  DEVICE static void end_writing() {}
-  DEVICE static Chunk to_operand(Chunk chunk) { return chunk; }
-
-  template <Element ELEMENT, int OWN>
-  DEVICE void multiply(float (&products)[OWN][ROWS / 4], const Chunk (&x)[STEPS][OWN]) const {
-    UNROLL for (auto& row : products)
-      UNROLL for (float& product : row) product = 0;
-    UNROLL for (int step = 0; step < STEPS; ++step)
-      UNROLL for (int strip = 0; strip < ROWS / 16; ++strip) {
-        const Chunk y = chunks[strip * 16 + lane_index() % 16][step * 4 + lane_index() / 16];
-        UNROLL for (int row = 0; row < OWN; ++row)
-          multiply_add_16<ELEMENT>(products[row] + 4 * strip, x[step][row], y);
-      }
-  }
-};
 
 }  // namespace sparge

@@ -1,6 +1,5 @@
 // Joins results over parts of the keys. Each is a weighted mean, and its LSE gives its share.
 #pragma once
-#include "common/matrix.h"
 #include "common/results.h"
 
 namespace sparge {

@@ -279,6 +279,17 @@ struct CdnaAttentionParams {
   AttentionParams common;
 };
 
+struct TritonOperands {
+  Tensor q;
+  Tensor k;
+  Tensor v;
+};
+
+struct TritonAttentionParams {
+  TritonOperands operands;
+  AttentionParams common;
+};
+
 // One row of MLA's schedule: where a partition starts, and one of the sequences that are split.
 struct Partition {
   int sequence;

@@ -11,15 +11,17 @@ using i64 = long long;
 #define SPARGE_PRAGMA(TEXT) _Pragma(#TEXT)
 #define UNROLL_BY(N) SPARGE_PRAGMA(unroll N)
 
+namespace sparge {
+enum class Element { F16, BF16, INT8, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ };
+}
+
 #ifdef __AMDGCN__
-#include "cdna/primitives.h"
+#include "amd/primitives.h"
 #else
-#include "hopper/primitives.h"
+#include "nvidia/primitives.h"
 #endif
 
 namespace sparge {
-
-enum class Element { F16, BF16, INT8, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ };
 
 DEVICE constexpr bool is_byte(Element x) { return x != Element::F16 && x != Element::BF16; }
 DEVICE constexpr bool is_fnuz(Element x) { return x >= Element::E4M3_FNUZ; }

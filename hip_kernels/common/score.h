@@ -80,6 +80,7 @@ DEVICE void score_tile(const BlockMapParams& p) {
         UNROLL for (int d = 0; d < 4; ++d)
           UNROLL for (int j = 0; j < EACH_K; ++j) dots[i][j] += a[d] * b[j][d];
       }
+      end_batch();
     }
     group_barrier();
   }

@@ -1,6 +1,5 @@
 // Sparse attention on Hopper. Workgroups stay on the chip and take rows from the queue.
 // sparge/plans/hopper.py describes the fields of Config and chooses them.
-#include "common/combine.h"
 #include "hopper/consumer.h"
 #include "hopper/producer.h"
 
@@ -25,5 +24,3 @@ extern "C" __global__ __launch_bounds__(THREADS, Config::GROUPS_PER_SM) void att
     Consumer<Config>(params.common, *pipeline, warpgroup).run();
   }
 }
-
-KERNEL(COMBINE_THREADS) combine_parts(const AttentionParams p) { combine_row_parts<Config>(p); }

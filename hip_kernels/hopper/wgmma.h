@@ -67,16 +67,6 @@ DEVICE void transpose_among_lanes(Chunk& words) {
   }
 }
 
-template <Element ELEMENT>
-DEVICE u32 pack(float first, float second) {
-  u32 pair;
-  if constexpr (ELEMENT == Element::BF16)
-    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
-  else
-    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
-  return pair;
-}
-
 // A ROWS-row matrix in shared memory, as TMA writes it: panels of 64 columns, one after another.
 // A panel's row is 128 bytes, and its 16-byte pieces are swizzled by XOR with the row's number.
 template <int ROWS>

@@ -7,7 +7,7 @@ from sparge.backends.sending import send, send_options
 from sparge.backends.session import Buffer, Session, open_session
 from sparge.order import TokenOrder
 from sparge.plans import support
-from sparge.plans.attention import plan_attention, with_heads_as_queries
+from sparge.plans.attention import choose_main_loop, plan_attention, with_heads_as_queries
 from sparge.plans.blockmap import BlockMapPlan, plan_blockmap
 from sparge.plans.budget import plan_budget
 from sparge.plans.order import plan_order
@@ -94,6 +94,7 @@ def budget_attention(
     want_blocks: bool,
 ) -> BudgetResults:
     with open_session(problem.backend, problem.place) as session:
+        choose_main_loop(session.device, problem)  # It may refuse FP8, which widening would hide.
         widening = plan_widening(session.device, problem) if problem.is_fp8 else None
         wide = widening.problem if widening else problem
         plan = plan_budget(session.device, wide, request.aim, request.dense_ranges)

@@ -9,14 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sparge.arrays import Place, is_gpu, native_backend
+from sparge.arrays import Place, is_gpu
 from sparge.bench.timing import TURN_MS, Call, Key, device_ms, time_in_turns, wall_ms
-from sparge.plans.attention import require_main_loop
-from sparge.runtime import rocm
-from sparge.runtime.device import open_device
-from sparge.runtime.libraries import loaded_copies
+from sparge.operands import asks_for_triton
+from sparge.plans.attention import uses_triton
+from sparge.runtime import triton
+from sparge.runtime.device import open_device, present_backend
 
-AMD_DRIVER, NVIDIA_DRIVER = Path("/dev/kfd"), Path("/dev/nvidiactl")
 WITH_COPIES = "Without a GPU build of torch, times include the copies to and from the GPU."
 MEANINGLESS = "Times are meaningless: the kernels ran in an interpreter, not on a GPU."
 
@@ -50,32 +49,24 @@ def torch_place() -> Place:
     return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
-def present_backend(place: Place) -> str | None:
-    """The back end of the GPU that this machine seems to have, usable or not."""
-    if is_gpu(place):
-        return native_backend(place)
-    if AMD_DRIVER.exists():
-        return "hip"
-    if NVIDIA_DRIVER.exists():
-        return "cuda"
-    return "hip" if loaded_copies(rocm.RUNTIME) else None
-
-
 def find_machine(backend: str) -> Machine:
     """With "auto", a GPU that sparge can use, or else the CPU and the reason."""
     place = torch_place()
     if backend == "host":
         return _host()
     present = present_backend(place)
-    chosen = backend if backend != "auto" else present or "cuda"
+    vendor = backend if backend in ("hip", "cuda") else present or "cuda"
+    is_asked_for = asks_for_triton(backend)
     try:
-        device = open_device(chosen, 0)
-        require_main_loop(device)
+        device = open_device(vendor, 0)
+        if is_triton := uses_triton(device, is_asked_for):
+            triton.version()
     except RuntimeError as error:
         if backend != "auto":
             raise
         return _host(f"Running on the CPU: {error}" if present else "No GPU was found.")
-    if is_gpu(place) and chosen == present:
+    chosen = "triton" if is_triton and backend in ("auto", "triton") else vendor
+    if is_gpu(place) and vendor == present:
         return Machine(chosen, device.name, place)
     machine = Machine(chosen, device.name, None)
     return replace(machine, notes=(MEANINGLESS if machine.interpreted else WITH_COPIES,))

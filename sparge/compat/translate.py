@@ -1,5 +1,6 @@
 """From SpargeAttn's arguments to sparge's, and back."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from host_ref.geometry import count_blocks
 from sparge.api import blockmap
 from sparge.block_map import BlockMap
 from sparge.dropin.attn_mask import Reading, read_mask
-from sparge.dropin.call import Call, Served, serve
+from sparge.dropin.call import Call, Served, runs_triton, serve
+from sparge.errors import SlowPathWarning
 from sparge.options import check_choice
 from sparge.selectors import MeanSim
 
@@ -114,11 +116,26 @@ def _serve(
     if isinstance(blocks, MeanSim) and call.scale not in (None, q.shape[3] ** -0.5):
         blocks = map_of(q, k, blocks, **reading.options)  # There a map ignores the scale.
     options = dict(reading.options)
+    is_tuned = not runs_triton(q.device)
     if not isinstance(pvthreshd, (int, float)) or pvthreshd < NO_SKIPPING:
-        options["pvthreshd"] = beside(q, pvthreshd)
-    if may_round and min(q.shape[2], k.shape[2]) >= FEWEST_8_BIT_TOKENS and _has_fp8(q.device):
+        if is_tuned:
+            options["pvthreshd"] = beside(q, pvthreshd)
+        else:
+            _warn_of_pvthreshd()
+    is_long = min(q.shape[2], k.shape[2]) >= FEWEST_8_BIT_TOKENS
+    if may_round and is_long and is_tuned and _has_fp8(q.device):
         options["precision"] = "int8_fp8"
     return serve(call, blocks, options, reading.queries, want_stats=want_stats)
+
+
+@torch.compiler.assume_constant_result
+def _warn_of_pvthreshd() -> None:
+    warnings.warn(
+        "The Triton back end has no pvthreshd, so it computes every tile of the kept blocks. Pass "
+        "pvthreshd=50 to say so.",
+        SlowPathWarning,
+        stacklevel=1,
+    )
 
 
 def _read_mask(call: Call) -> Reading:

@@ -10,9 +10,11 @@ from torch import Tensor
 import sparge.api
 from sparge.arrays import dtype_name, native_backend
 from sparge.errors import SlowPathWarning
-from sparge.plans.attention import require_main_loop
+from sparge.operands import asks_for_triton
+from sparge.plans.attention import uses_triton
 from sparge.problem import GPU_DTYPES, HOST_DTYPES
 from sparge.routing import autocast
+from sparge.runtime import triton
 from sparge.runtime.device import open_device
 from sparge.shapes import MAX_DIM
 
@@ -89,13 +91,20 @@ def _device_obstacle(device: torch.device) -> str | None:
     return _examine(device)
 
 
+@torch.compiler.assume_constant_result
+def runs_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and uses_triton(
+        open_device(native_backend(device), device.index), asks_for_triton("auto")
+    )
+
+
 @cache
 def _examine(device: torch.device) -> str | None:
     if device.type not in ("cpu", "cuda"):
         return f"sparge cannot compute on {device.type}"
     try:
-        if device.type == "cuda":
-            require_main_loop(open_device(native_backend(device), device.index))
+        if runs_triton(device):
+            triton.version()
     except RuntimeError as error:
         return f"this GPU cannot be used ({str(error).partition('. ')[0]}). Run sparge-doctor"
     return None

@@ -5,8 +5,8 @@ from typing import Any
 from sparge.arrays import Array, check_strided, is_tensor
 from sparge.gemm import calls
 from sparge.gemm.problem import Segments, Settings
-from sparge.operands import BACKENDS
-from sparge.options import Series, as_flag, as_integer, as_integers, check_choice, series_length
+from sparge.operands import check_tuned_backend
+from sparge.options import Series, as_flag, as_integer, as_integers, series_length
 from sparge.routing import needs_dispatcher
 from sparge.variants import as_out_dtype
 
@@ -46,7 +46,7 @@ def segment_gemm(
         _as_list("seg_lens", seg_lens) if are_lengths else _as_list("seg_indptr", seg_indptr),
         None if weight_indices is None else _as_list("weight_indices", weight_indices),
     )
-    check_choice("backend", backend, BACKENDS)
+    check_tuned_backend(backend, "the segment GEMM")
     column_major = as_flag("weight_column_major", weight_column_major)
     settings = Settings(are_lengths, column_major, as_out_dtype(out_dtype), backend)
     operations: Any = calls
@@ -59,7 +59,7 @@ class SegmentGEMMWrapper:
     """FlashInfer's class. sparge needs no workspace, and picks the kernel for the GPU itself."""
 
     def __init__(self, float_workspace_buffer: Array | None = None, backend: str = "auto") -> None:
-        check_choice("backend", backend, BACKENDS + FLASHINFER_BACKENDS)
+        check_tuned_backend(backend, "the segment GEMM", FLASHINFER_BACKENDS)
         self.backend = backend
 
     def reset_workspace_buffer(

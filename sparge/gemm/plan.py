@@ -7,7 +7,7 @@ from typing import Any
 
 from host_ref.geometry import count_blocks
 from sparge.gemm.problem import NAMES, GemmProblem, Reading
-from sparge.plans.attention import require_main_loop
+from sparge.gpus import require_tuned
 from sparge.plans.cdna import count_chiplets
 from sparge.plans.features import check_fp8
 from sparge.problem import FP8_DTYPES
@@ -36,7 +36,7 @@ class GemmPlan:
     """For bounds and weight indices with so many bytes each."""
 
     def __init__(self, device: Device, problem: GemmProblem, *integer_bytes: int) -> None:
-        require_main_loop(device)
+        require_tuned(device.target, device.name, "The segment GEMM")
         if problem.dtype in FP8_DTYPES:
             check_fp8(device, "x", problem.dtype)
         is_hopper = device.target == "sm_90a"

@@ -7,8 +7,8 @@ from host_ref.mla import QK_DIM, V_DIM
 from sparge.arrays import Array, place_of
 from sparge.mla import calls
 from sparge.mla.problem import Inputs, Settings
-from sparge.operands import BACKENDS
-from sparge.options import as_flag, as_integer, as_real, check_choice
+from sparge.operands import check_tuned_backend
+from sparge.options import as_flag, as_integer, as_real
 from sparge.routing import needs_dispatcher
 
 
@@ -95,7 +95,7 @@ def flash_mla_with_kvcache(
         raise ValueError(f"{cause}, block_table and cache_seqlens are needed. Pass both.")
     _check_v_dim("head_dim_v", head_dim_v)
     scale = QK_DIM**-0.5 if softmax_scale is None else as_real("softmax_scale", softmax_scale)
-    check_choice("backend", backend, BACKENDS)
+    check_tuned_backend(backend, "MLA")
     is_fp8 = as_flag("is_fp8_kvcache", is_fp8_kvcache)
     settings = Settings(scale, is_causal, is_fp8, False, backend)
     inputs = Inputs(q, k_cache, indices, topk_length, block_table, cache_seqlens, attn_sink)
@@ -143,7 +143,7 @@ def flash_mla_sparse_fwd(
     """
     _check_v_dim("d_v", d_v)
     place_of("indices", indices)
-    check_choice("backend", backend, BACKENDS)
+    check_tuned_backend(backend, "MLA")
     settings = Settings(as_real("sm_scale", sm_scale), False, False, True, backend)
     inputs = Inputs(q, kv, indices, topk_length, None, None, attn_sink)
     out, lse, max_logits = _operations(inputs).attend(inputs, settings, None)

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from host_ref.geometry import count_blocks
 from host_ref.mla import V_DIM
+from sparge.gpus import require_tuned
 from sparge.mla.problem import MlaProblem, count_row_groups
-from sparge.plans.attention import require_main_loop
 from sparge.plans.cdna import count_chiplets
 from sparge.plans.fields import Workspace
 from sparge.runtime.device import Device
@@ -39,7 +39,7 @@ def count_partitions(device: Device, row_groups: int) -> int:
 
 class MlaPlan:
     def __init__(self, device: Device, problem: MlaProblem) -> None:
-        require_main_loop(device)
+        require_tuned(device.target, device.name, "MLA")
         self._params = p = new_params("MlaParams")
         for name in ("batch", "sq", "heads", "table_width", "topk", "is_causal", "scale"):
             setattr(p, name, getattr(problem, name))

@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import lru_cache
 
 from host_ref.geometry import count_blocks
-from sparge.plans.cdna import UNITS_IN_CHIPLET, CdnaLoop
+from sparge.plans.cdna import CdnaLoop
+from sparge.plans.features import Features
 from sparge.plans.fields import (
     MASK_FIELDS,
     Sent,
@@ -19,12 +20,14 @@ from sparge.plans.fields import (
 from sparge.plans.hopper import HopperLoop
 from sparge.plans.quantise import NO_POOLING, QUANTISED, QuantisePlan
 from sparge.plans.support import SUPPORT
+from sparge.plans.triton import TritonLoop
 from sparge.problem import MAX_HIP_TOKEN_STRIDE, Problem, Strides
 from sparge.runtime.device import Device
 from sparge.runtime.params import field_writer
+from sparge.runtime.source import Program
 
-MainLoop = Callable[[Device, Problem, int], HopperLoop | CdnaLoop]
-MAIN_LOOPS: dict[str, MainLoop] = {"sm_90a": HopperLoop} | dict.fromkeys(UNITS_IN_CHIPLET, CdnaLoop)
+MainLoop = Callable[[Device, Problem, int, int], HopperLoop | CdnaLoop | TritonLoop]
+TUNED_LOOPS: dict[str, MainLoop] = {"cuda": HopperLoop, "hip": CdnaLoop}
 SCHEDULE_THREADS, COMBINE_THREADS = 512, 256  # As in schedule.h and combine.h
 FEWEST_KEYS_IN_PART, MOST_PARTS = 1024, 256
 # What a head's K and V can count on in Hopper, whose two halves of L2 hold copies. CDNA has less,
@@ -32,13 +35,30 @@ FEWEST_KEYS_IN_PART, MOST_PARTS = 1024, 256
 L2_BYTES = 24 * 2**20
 
 
-def require_main_loop(device: Device) -> MainLoop:
-    if device.target not in MAIN_LOOPS:
-        raise RuntimeError(
-            f"sparge has no attention kernel for {device.name} ({device.target}), only for "
-            f'{", ".join(MAIN_LOOPS)}. Pass backend="host" to compute on the CPU.'
-        )
-    return MAIN_LOOPS[device.target]
+def uses_triton(device: Device, is_asked_for: bool) -> bool:
+    return is_asked_for or device.family.backend == "triton"
+
+
+def choose_main_loop(device: Device, problem: Problem) -> MainLoop:
+    if not uses_triton(device, problem.asks_for_triton):
+        return TUNED_LOOPS[device.family.backend]
+    for is_given, what, cure in (
+        (problem.is_fp8, "FP8 inputs", "Cast them to 16 bits"),
+        (problem.precision, f'precision="{problem.precision}"', "Leave it out"),
+        (problem.hook, "score_mod", 'Leave it out, or pass backend="host"'),
+        (problem.skips, "pvthreshd", "Leave it out"),
+    ):
+        if is_given:
+            why = f"{device.name} ({device.target}) has no other"
+            if device.family.backend != "triton":
+                why = f'backend="{device.family.backend}" has it on this GPU'
+            raise ValueError(f"The Triton back end does not take {what}, and {why}. {cure}.")
+    return TritonLoop
+
+
+def combine_program(dtype: str, features: Features) -> Program:
+    constants = ("masked", features.masked), ("stand_ins", features.stand_ins)
+    return Program("combine.hip", dtype, constants)
 
 
 @lru_cache(maxsize=256)
@@ -86,7 +106,7 @@ class AttentionPlan:
     ) -> None:
         batch, heads, nq, nk = problem.map_shape(blkq, blkk)
         rows = batch * heads * nq
-        self._loop = (loop or require_main_loop(device))(device, problem, blkq)
+        self._loop = (loop or choose_main_loop(device, problem))(device, problem, blkq, blkk)
         self.parts = parts = count_parts(problem, rows, self._loop.workers)
 
         p = self._loop.params
@@ -131,13 +151,13 @@ class AttentionPlan:
             *(f"quantised.{name}" for name in QUANTISED if self._quantiser),
             *sizes,
         )
-        # Bound even where it is not launched, so that no later length causes a compile.
+        # Two are bound even where they are not launched, so that no later length causes a compile.
         groups = 1 + p.queue.sorts_windows * count_blocks(rows, SCHEDULE_THREADS)
         self._schedule = device.bind(SUPPORT, "schedule_rows", p, groups, SCHEDULE_THREADS)
+        program = combine_program(problem.out_dtype, Features.of(problem))
+        queries = rows * p.split.queries if parts > 1 else 1
+        self._combine = device.bind(program, "combine_parts", p, queries, COMBINE_THREADS)
         self._attend = self._loop.bind(rows * parts)
-        if parts > 1:
-            program, queries = self._loop.program, rows * p.split.queries
-            self._combine = device.bind(program, "combine_parts", p, queries, COMBINE_THREADS)
 
     @property
     def quantises(self) -> bool:

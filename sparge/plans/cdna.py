@@ -90,13 +90,18 @@ class CdnaLoop:
     """`params` is the `AttentionParams` that the caller fills in."""
 
     def __init__(
-        self, device: Device, problem: Problem, blkq: int, config: CdnaConfig | None = None
+        self,
+        device: Device,
+        problem: Problem,
+        blkq: int,
+        blkk: int,
+        config: CdnaConfig | None = None,
     ) -> None:
         config = config or choose_config(problem.dim, problem.v_dim, blkq, Features.of(problem))
         self._device, self._threads = device, config.waves * WAVE
         self._whole = new_params("CdnaAttentionParams")
         self.params = self._whole.common
-        self.program = config.program(problem.out_dtype)
+        self._program = config.program(problem.out_dtype)
         self.workers = device.compute_units * config.groups_per_unit
         operands = self._whole.operands
         operands.dim = problem.dim
@@ -111,7 +116,7 @@ class CdnaLoop:
         self._write = field_writer(operands, "q.data", "k.data", "v.data")
 
     def bind(self, tickets: int) -> Launch:
-        return self._device.bind(self.program, "attention", self._whole, tickets, self._threads)
+        return self._device.bind(self._program, "attention", self._whole, tickets, self._threads)
 
     def point_at(self, operands: Sequence[int]) -> None:
         self._write(*operands)

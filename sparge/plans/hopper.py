@@ -96,14 +96,14 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
 class HopperLoop:
     """`params` is the `AttentionParams` that the caller fills in."""
 
-    def __init__(self, device: Device, problem: Problem, blkq: int) -> None:
+    def __init__(self, device: Device, problem: Problem, blkq: int, blkk: int) -> None:
         self._device = device
         self._config = config = choose_config(
             problem.dim, problem.v_dim, blkq, Features.of(problem)
         )
         self._whole = whole = new_params("HopperAttentionParams")
         self.params = whole.common
-        self.program = config.program(problem.out_dtype)
+        self._program = config.program(problem.out_dtype)
         self.workers = device.compute_units * config.groups_per_sm
         whole.q_is_packed, whole.kv_is_packed, _ = (x.is_packed for x in problem.strides)
         if not config.features.byte_elements:
@@ -112,7 +112,7 @@ class HopperLoop:
     def bind(self, tickets: int) -> Launch:
         threads = (self._config.warpgroups + 1) * WARPGROUP
         grid = min(tickets, self.workers), threads, self._config.shared_bytes
-        return self._device.bind(self.program, "attention", self._whole, *grid)
+        return self._device.bind(self._program, "attention", self._whole, *grid)
 
     def point_at(self, operands: Sequence[int]) -> None:
         for tensor_map, address in zip(self._tensor_maps, operands, strict=True):

@@ -8,9 +8,11 @@ from typing import Any
 from cuda.bindings import driver
 
 from sparge.errors import OutOfMemoryError
+from sparge.gpus import family_of
 from sparge.runtime import log, nvrtc
 from sparge.runtime.device import Launch
-from sparge.runtime.source import Program
+from sparge.runtime.params import argument_list
+from sparge.runtime.source import Code, Prebuilt
 
 _ATTRIBUTE = driver.CUdevice_attribute
 
@@ -53,11 +55,12 @@ class CudaDevice:
         major = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
         minor = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
         self.target = "sm_90a" if major == 9 else f"sm_{major}{minor}"
+        self.family = family_of(self.target, self.name)
         self.compute_units = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(self._handle), "opening a context")
         self._context_address = int(self._context)
         # Never unloaded: a captured graph may launch their kernels at any time.
-        self._modules: dict[Program, Any] = {}
+        self._modules: dict[Code, Any] = {}
         self._loading = threading.Lock()
 
     def enter(self) -> bool:
@@ -70,7 +73,7 @@ class CudaDevice:
         _checked(driver.cuCtxPopCurrent(), "restoring the context")
 
     def bind(
-        self, program: Program, kernel: str, params: Any, groups: int, threads: int, shared: int = 0
+        self, program: Code, kernel: str, params: Any, groups: int, threads: int, shared: int = 0
     ) -> Launch:
         module = self._module(program)
         function = _checked(
@@ -79,7 +82,7 @@ class CudaDevice:
         if shared > 48 * 1024:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(function, limit, shared), f"preparing {kernel}")
-        arguments = ctypes.pointer(params)  # An array of one pointer, which keeps params alive.
+        arguments = argument_list(params, program.argument_offsets)
         doing = f"launching {kernel} with {groups} groups of {threads} threads"
 
         fixed = function, groups, 1, 1, threads, 1, 1, shared
@@ -108,12 +111,17 @@ class CudaDevice:
     def _attribute(self, attribute: Any) -> int:
         return int(_checked(driver.cuDeviceGetAttribute(attribute, self._handle), "querying"))
 
-    def _module(self, program: Program) -> Any:
+    def _module(self, program: Code) -> Any:
         with self._loading:
             if program not in self._modules:
+                image = (
+                    program.image
+                    if isinstance(program, Prebuilt)
+                    else nvrtc.binary(program, self.target)
+                )
                 self._modules[program] = _checked(
-                    driver.cuModuleLoadData(nvrtc.binary(program, self.target)),
-                    f"loading {program}. The driver must be no older than NVRTC's major version",
+                    driver.cuModuleLoadData(image),
+                    f"loading {program}. The driver must be no older than its compiler's CUDA",
                 )
             return self._modules[program]
 

@@ -2,16 +2,23 @@
 
 from collections.abc import Callable, Hashable
 from functools import cache
+from pathlib import Path
 from typing import Any, Protocol
 
-from sparge.runtime.source import Program
+from sparge.arrays import Place, is_gpu, native_backend
+from sparge.gpus import Family
+from sparge.runtime import rocm
+from sparge.runtime.libraries import loaded_copies
+from sparge.runtime.source import Code
 
+AMD_DRIVER, NVIDIA_DRIVER = Path("/dev/kfd"), Path("/dev/nvidiactl")
 Launch = Callable[[int], None]  # Takes a stream.
 
 
 class Device(Hashable, Protocol):
     name: str
     target: str  # Such as "gfx942" or "sm_90a"
+    family: Family
     wave: int
     compute_units: int
 
@@ -21,7 +28,7 @@ class Device(Hashable, Protocol):
     def leave(self) -> None: ...
 
     def bind(
-        self, program: Program, kernel: str, params: Any, groups: int, threads: int, shared: int = 0
+        self, program: Code, kernel: str, params: Any, groups: int, threads: int, shared: int = 0
     ) -> Launch:
         """Compile if need be. The result launches `kernel` with what `params` holds by then."""
 
@@ -33,6 +40,17 @@ class Device(Hashable, Protocol):
 
     def download(self, host_address: int, source: int, size: int) -> None:
         """Waits for the work on the default stream."""
+
+
+def present_backend(place: Place) -> str | None:
+    """The back end of the GPU that this machine seems to have, usable or not."""
+    if is_gpu(place):
+        return native_backend(place)
+    if AMD_DRIVER.exists():
+        return "hip"
+    if NVIDIA_DRIVER.exists():
+        return "cuda"
+    return "hip" if loaded_copies(rocm.RUNTIME) else None
 
 
 @cache

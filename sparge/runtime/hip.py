@@ -7,13 +7,13 @@ from typing import Any
 from hip import hip
 
 from sparge.errors import OutOfMemoryError
+from sparge.gpus import family_of
 from sparge.runtime import hiprtc, log, rocm
 from sparge.runtime.device import Launch
-from sparge.runtime.source import Program
+from sparge.runtime.params import argument_list
+from sparge.runtime.source import Code, Prebuilt
 
-TARGETS = {"gfx90a": "MI200", "gfx942": "MI300", "gfx950": "MI350"}
 MAX_THREADS = 2**32 - 1  # In one launch
-_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3  # HIP_LAUNCH_PARAM_*
 
 
 def _checked(result: tuple[Any, ...], doing: str) -> Any:
@@ -42,8 +42,6 @@ def load_runtime() -> str:
 class HipDevice:
     """One GPU. See `Device`."""
 
-    wave = 64
-
     def __init__(self, index: int) -> None:
         load_runtime()
         try:
@@ -57,18 +55,14 @@ class HipDevice:
         # Code for the bare target runs whatever features, such as ":sramecc+", follow it.
         self.target: str = found.gcnArchName.partition(":")[0]
         self.name: str = found.name or "an AMD GPU"
-        if self.target not in TARGETS:
-            supported = ", ".join(f"{target} ({family})" for target, family in TARGETS.items())
-            raise RuntimeError(
-                f"sparge has no kernels for {self.name} ({self.target}). Of AMD's GPUs it supports "
-                f'{supported}. Pass backend="host" to compute on the CPU.'
-            )
+        self.family = family_of(self.target, self.name)
+        self.wave = self.family.wave
         self.compute_units: int = found.multiProcessorCount
         self._index = index
         self._thread = threading.local()
         # Never unloaded: a captured graph may launch their kernels at any time. HIP may read a
         # module's image as late as its first launch, so that is kept too.
-        self._modules: dict[Program, tuple[Any, bytes]] = {}
+        self._modules: dict[Code, tuple[Any, bytes]] = {}
         self._loading = threading.Lock()
 
     def enter(self) -> bool:
@@ -83,7 +77,7 @@ class HipDevice:
         _checked(hip.hipSetDevice(self._thread.before), "restoring the current GPU")
 
     def bind(
-        self, program: Program, kernel: str, params: Any, groups: int, threads: int, shared: int = 0
+        self, program: Code, kernel: str, params: Any, groups: int, threads: int, shared: int = 0
     ) -> Launch:
         doing = f"launching {kernel} with {groups} groups of {threads} threads"
         if groups * threads > MAX_THREADS:
@@ -93,14 +87,14 @@ class HipDevice:
             )
         module = self._module(program)
         function = _checked(hip.hipModuleGetFunction(module, kernel.encode()), f"finding {kernel}")
-        arguments = _Arguments(params)
+        arguments = argument_list(params, program.argument_offsets)
 
         fixed = function, groups, 1, 1, threads, 1, 1, shared
 
         def launch(stream: int) -> None:
             if log.ENABLED:
                 log.log(doing)
-            result = hip.hipModuleLaunchKernel(*fixed, stream, None, arguments.address)
+            result = hip.hipModuleLaunchKernel(*fixed, stream, ctypes.addressof(arguments), None)
             if result[0]:
                 _checked(result, doing)
 
@@ -118,20 +112,14 @@ class HipDevice:
     def download(self, host_address: int, source: int, size: int) -> None:
         _checked(hip.hipMemcpyDtoH(host_address, source, size), "copying from the GPU")
 
-    def _module(self, program: Program) -> Any:
+    def _module(self, program: Code) -> Any:
         with self._loading:
             if program not in self._modules:
-                image = hiprtc.binary(program, self.target)
+                image = (
+                    program.image
+                    if isinstance(program, Prebuilt)
+                    else hiprtc.binary(program, self.target)
+                )
                 module = _checked(hip.hipModuleLoadData(image), f"loading {program}")
                 self._modules[program] = module, image
             return self._modules[program][0]
-
-
-class _Arguments:
-    """A launch's `extra` list, which points at `params` and keeps it alive."""
-
-    def __init__(self, params: Any) -> None:
-        self._params, self._size = params, ctypes.c_size_t(ctypes.sizeof(params))
-        pointer, size = ctypes.addressof(params), ctypes.addressof(self._size)
-        self._list = (ctypes.c_void_p * 5)(_BUFFER_POINTER, pointer, _BUFFER_SIZE, size, _END)
-        self.address = ctypes.addressof(self._list)

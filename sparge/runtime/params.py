@@ -3,7 +3,7 @@
 import ctypes
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from operator import itemgetter
 from typing import Any
@@ -27,7 +27,7 @@ def struct_types() -> dict[str, Any]:
     text = re.sub("//.*", "", kernel_files()["common/params.h"])
     structs: dict[str, Any] = {}
     for name, body in _STRUCT.findall(text):
-        fields = []
+        fields, pointees = [], dict[str, str]()
         for declaration in body.split(";")[:-1]:
             match = _FIELD.fullmatch(declaration.strip())
             if not match:
@@ -35,16 +35,27 @@ def struct_types() -> dict[str, Any]:
             kind, pointer, field, length = match.groups()
             item: Any = ctypes.c_uint64 if pointer else (_SCALARS | structs)[kind]
             fields.append((field, item * int(length) if length else item))
+            pointees |= {field: kind} if pointer else {}
         # Empty slots make a misspelt field an error.
-        structs[name] = type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+        members = {"_fields_": fields, "pointees": pointees, "__slots__": ()}
+        structs[name] = type(name, (ctypes.Structure,), members)
     return structs
 
 
 def new_params(name: str) -> Any:
-    """A zeroed struct. Pointers are integers."""
+    """A zeroed struct, with more zeros behind it. Pointers are integers."""
     kind = struct_types()[name]
     memory = (ctypes.c_char * (ctypes.sizeof(kind) + 2 * _ALIGNMENT))()
     return kind.from_buffer(memory, -ctypes.addressof(memory) % _ALIGNMENT)
+
+
+def argument_list(params: Any, offsets: Sequence[int]) -> Any:
+    """A launch's pointers to its arguments, which lie at these offsets. It keeps `params` alive."""
+    pointers: Any = (ctypes.c_void_p * len(offsets))(
+        *map(ctypes.addressof(params).__add__, offsets)
+    )
+    pointers.params = params
+    return pointers
 
 
 def field_writer(params: Any, *paths: str) -> Callable[..., None]:

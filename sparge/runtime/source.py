@@ -36,6 +36,8 @@ class Program:
     exact: bool = False  # Forbid FMA contraction.
     preamble: str = ""  # Generated source that comes before the entry file
 
+    argument_offsets = (0,)  # Each of its kernels takes the whole struct.
+
     def text(self) -> str:
         fields = [
             f"auto {name.upper()} = sparge::Element::{ELEMENTS[value]}"
@@ -51,3 +53,18 @@ class Program:
     def __str__(self) -> str:
         constants = [f"{name}={value}" for name, value in self.constants if value is not False]
         return " ".join(filter(None, [self.file, self.element, *constants]))
+
+
+@dataclass(frozen=True)
+class Prebuilt:
+    """The binary of a kernel from another compiler, which takes a struct's fields one by one."""
+
+    name: str
+    image: bytes
+    argument_offsets: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Code = Program | Prebuilt

@@ -12,6 +12,7 @@ import numpy as np
 
 from tests.isa import matrix, narrow, transfers, vector  # noqa: F401  They fill DECODERS.
 from tests.isa.code_object import EXEC, FIRST_VECTOR, Fault
+from tests.isa.dpp import decode_dpp
 from tests.isa.memory import Lds
 from tests.isa.operands import signed
 from tests.isa.scalar import BRANCHES
@@ -86,10 +87,13 @@ def _decode(instruction, index_of):
         distance = 4 + 4 * signed(instruction.operands[0].constant, 16)
         target, taken = index_of[instruction.address + distance], BRANCHES[name]
         return lambda w: taken(w) and setattr(w, "next", target)
-    if name not in DECODERS:
-        raise Fault("unknown opcode")
     modifiers = dict(instruction.modifiers)
-    execute = DECODERS[name](instruction.operands, modifiers)
+    if name.endswith("_dpp"):
+        execute = decode_dpp(name.removesuffix("_dpp"), instruction.operands, modifiers)
+    elif name in DECODERS:
+        execute = DECODERS[name](instruction.operands, modifiers)
+    else:
+        raise Fault("unknown opcode")
     if modifiers:
         raise Fault(f"unknown modifier {', '.join(modifiers)}")
     return execute

@@ -31,6 +31,18 @@ def _store(address, kind, value):
     kind.from_address(address).value = value
 
 
+def _gather_arguments(kernel, parameters):
+    """As HIP does: one pointer for each argument that the kernel's notes list."""
+    segment = bytearray(kernel.descriptor["kernarg_size"])
+    own = [x for x in kernel.notes[".args"] if not x[".value_kind"].startswith("hidden")]
+    for note, address in zip(
+        own, (ctypes.c_uint64 * len(own)).from_address(parameters), strict=True
+    ):
+        start, size = note[".offset"], note[".size"]
+        segment[start : start + size] = ctypes.string_at(address, size)
+    return bytes(segment)
+
+
 class Runtime:
     """Methods are named after HIP's functions, and return an error code or None.
 
@@ -113,10 +125,9 @@ class Runtime:
             return INVALID_DEVICE
         if grid[1:] + block[1:] != (1,) * 4 or not 0 < grid[0] * block[0] < 2**32:
             return INVALID_CONFIGURATION
-        words = (ctypes.c_uint64 * 5).from_address(extra)
-        if parameters or words[::2] != [1, 2, 3]:
+        if extra or not parameters:
             return INVALID_VALUE
-        arguments = ctypes.string_at(words[1], ctypes.c_size_t.from_address(words[3]).value)
+        arguments = _gather_arguments(kernel, parameters)
         traces = launch(kernel, self.memory, arguments, grid[0], block[0], shared, self.tracing)
         self.launches.append(Launch(kernel.name, device, stream, traces))
 

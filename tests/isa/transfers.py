@@ -160,7 +160,7 @@ def define_lds(form, suffix, size, stride):
         DECODERS[f"ds_write_b{8 * size}_d16_hi"] = partial(decode_write, shift=16)
 
 
-for suffix in ("u8", "i8", "u16", "i16", "b32", "b64", "b128"):
+for suffix in ("u8", "i8", "u16", "i16", "b32", "b64", "b96", "b128"):
     size = int(suffix[1:]) // 8
     define_lds("", suffix, size, 0)
     if size in (4, 8):

@@ -10,6 +10,7 @@ from tests.isa.code_object import EXEC, Fault, Instruction
 
 LANES = 64
 ALL_LANES = 2**LANES - 1
+SPARE_ROW = 512  # Behind the vector registers, of which the second half are the AGPRs
 GARBAGE = 0x7FFDFFEE  # In registers that nothing set: a NaN in every format, and a wild address
 
 # For each opcode, a function `decode(operands, modifiers)` that returns `execute(wave)`. It takes
@@ -56,7 +57,7 @@ class Wave:
     def __init__(self, memory, lds, tracing):
         self.memory, self.lds = memory, lds
         self.s = [GARBAGE] * 128
-        self.v = np.full((512, LANES), GARBAGE, np.uint32)  # The second half are the AGPRs.
+        self.v = np.full((SPARE_ROW + 1, LANES), GARBAGE, np.uint32)
         self.views = {kind: self.v.view(kind) for kind in (np.uint32, np.int32, np.float32)}
         self.scc = False
         self.saturates = False  # FP16_OVFL, which only the conversions to 8 bits heed here

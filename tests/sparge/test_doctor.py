@@ -7,7 +7,6 @@ import torch
 from click.testing import CliRunner
 
 from sparge import doctor
-from sparge.bench import machine
 from tests.inputs import BACKEND
 
 
@@ -27,7 +26,6 @@ def test_a_healthy_machine(device):
 
 
 def test_what_is_found_of_rocm(hip_runtime, stand_in_library, monkeypatch):
-    monkeypatch.setattr(machine, "present_backend", lambda place: "hip")
     lines, _ = findings()
     assert lines["ROCm"] == f"HIP 6.3 from {stand_in_library}"
     assert lines["GPU"] == "gfx942 interpreter (gfx942), with 2 compute units"
@@ -37,7 +35,7 @@ def test_what_is_found_of_rocm(hip_runtime, stand_in_library, monkeypatch):
 
 @pytest.mark.parametrize(
     ("change", "cure"),
-    [({"target": "gfx1030"}, "it supports gfx90a"), ({"devices": 0}, "rocminfo")],
+    [({"target": "gfx1030"}, "RDNA 3 or RDNA 4"), ({"devices": 0}, "rocminfo")],
 )
 def test_a_gpu_that_cannot_be_used(hip_runtime, change, cure):
     vars(hip_runtime).update(change)
@@ -47,7 +45,7 @@ def test_a_gpu_that_cannot_be_used(hip_runtime, change, cure):
 
 
 def test_a_driver_that_may_not_be_opened(hip_runtime, monkeypatch, tmp_path):
-    monkeypatch.setattr(machine, "AMD_DRIVER", tmp_path)
+    monkeypatch.setattr(doctor, "AMD_DRIVER", tmp_path)
     monkeypatch.setattr(os, "access", lambda *_: False)
     assert "groups render and video" in findings("--backend", "hip")[1]["GPU"]
 

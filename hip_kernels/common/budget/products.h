@@ -5,13 +5,17 @@
 // neighbours. An architecture gives:
 //   SLOT_STRIDE, QUARTER_STRIDE   how far apart those lanes lie
 //   multiply_strip(sums, x, y)    sums += x y^T over 32 columns, with the strip y in registers
-//   StagedTile<DIM>               64 rows in shared memory, and their products with rows x
+// Hopper also has a StagedTile of its own.
 #pragma once
 #include "common/geometry.h"
-#ifdef __AMDGCN__
+#if defined(SPARGE_RDNA)
+#include "rdna/products.h"
+#elif defined(__AMDGCN__)
 #include "cdna/products.h"
-#else
+#elif defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #include "hopper/products.h"
+#else
+#include "nvidia/products.h"
 #endif
 
 namespace sparge {
@@ -33,6 +37,32 @@ DEVICE float across_quarters(float x) { return reduce<Op, 4, QUARTER_STRIDE>(x);
 
 template <class Op>
 DEVICE float across_slots(float x) { return reduce<Op, SLOTS, SLOT_STRIDE>(x); }
+
+#ifndef __CUDA_ARCH_FEAT_SM90_ALL
+// Rows in shared memory, and their products with rows x.
+template <int DIM>
+struct StagedTile {
+  static constexpr int STEPS = DIM / (4 * CHUNK);
+  Chunk chunks[STAGED_ROWS][DIM / CHUNK + 1];  // The padding spreads a column over the banks.
+
+  DEVICE Chunk& at(int row, int chunk) { return chunks[row][chunk]; }
+  DEVICE static void end_writing() {}
+  DEVICE static Chunk to_operand(Chunk chunk) { return chunk; }
+
+  template <Element ELEMENT, int OWN>
+  DEVICE void multiply(float (&products)[OWN][OWN_COLUMNS], const Chunk (&x)[STEPS][OWN]) const {
+    float sums[STAGED_ROWS / SLOTS][OWN][IN_STRIP] = {};
+    UNROLL for (int step = 0; step < STEPS; ++step)
+      UNROLL for (int strip = 0; strip < STAGED_ROWS / SLOTS; ++strip) {
+        const Chunk y = chunks[strip * SLOTS + own_slot()][step * 4 + own_quarter()];
+        multiply_strip<ELEMENT>(sums[strip], x[step], y);
+      }
+    UNROLL for (int own = 0; own < OWN; ++own)
+      UNROLL for (int i = 0; i < OWN_COLUMNS; ++i)
+        products[own][i] = sums[i / IN_STRIP][own][i % IN_STRIP];
+  }
+};
+#endif
 
 // Columns from `dim` on are zeros, and are not read.
 DEVICE Chunk load_chunk(const u16* row, int chunk, int dim) {

@@ -43,8 +43,10 @@ def main(groups: Sequence[str]) -> None:
         machine = find_machine("auto")
         if set(groups) != {"host"} and not is_gpu(machine.place):
             raise RuntimeError(f'Only the "host" group runs here. {" ".join(machine.notes)}')
-        if set(groups) != {"host"} and machine.backend == "hip":
-            raise RuntimeError("These targets are for Hopper. On AMD, run scripts/check-mi300.")
+        if set(groups) != {"host"} and machine.backend != "cuda":
+            raise RuntimeError(
+                "These targets are for Hopper's tuned kernels. Elsewhere, run sparge-bench --peers."
+            )
         click.echo(machine.name)
         for name in groups or GROUPS:
             for result in GROUPS[name](machine):

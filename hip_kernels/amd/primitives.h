@@ -1,5 +1,9 @@
-// AMD CDNA, wave64. Compiler builtins only: hipRTC may come without vendor headers.
+// AMD's CDNA and RDNA. Compiler builtins only: hipRTC may come without vendor headers.
 #pragma once
+
+#if defined(__GFX11__) || defined(__GFX12__)
+#define SPARGE_RDNA
+#endif
 
 #define DEVICE __attribute__((device, always_inline)) inline
 #define SHARED __attribute__((shared))
@@ -9,14 +13,23 @@
 
 namespace sparge {
 
-constexpr int WAVE = 64;
+#ifdef SPARGE_RDNA
+using LaneMask = u32;
+DEVICE LaneMask ballot(bool condition) { return __builtin_amdgcn_ballot_w32(condition); }
+#else
+using LaneMask = u64;
+DEVICE LaneMask ballot(bool condition) { return __builtin_amdgcn_ballot_w64(condition); }
+#endif
+constexpr int WAVE = 8 * sizeof(LaneMask);
 enum { SHARED_KIB = 64 };  // Of one compute unit, at the least
 #ifdef __gfx942__
 constexpr bool FP8_IS_FNUZ = true;
 #else
 constexpr bool FP8_IS_FNUZ = false;
 #endif
-using LaneMask = u64;
+
+template <class T, int N>
+using Registers = T __attribute__((ext_vector_type(N)));
 
 DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE int group_index() { return __builtin_amdgcn_workgroup_id_x(); }
@@ -29,7 +42,6 @@ DEVICE void group_barrier() {
 
 DEVICE u32 shuffle(u32 x, int lane) { return __builtin_amdgcn_ds_bpermute(lane * 4, x); }
 DEVICE u32 shuffle_xor(u32 x, int mask) { return shuffle(x, (thread_index() % WAVE) ^ mask); }
-DEVICE LaneMask ballot(bool condition) { return __builtin_amdgcn_ballot_w64(condition); }
 DEVICE bool any_lane(bool condition) { return ballot(condition) != 0; }
 DEVICE int count_lanes(LaneMask lanes) { return __builtin_popcountll(lanes); }
 DEVICE int highest_lane(LaneMask lanes) { return 63 - __builtin_clzll(lanes); }
@@ -54,8 +66,19 @@ DEVICE int opaque(int x) {
 // Keeps later work from starting early, where its operands would use up the registers.
 DEVICE void end_batch() { __builtin_amdgcn_sched_barrier(0); }
 
+DEVICE void memcpy(void* to, const void* from, u64 bytes) { __builtin_memcpy(to, from, bytes); }
+DEVICE float bits_to_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+DEVICE u32 float_to_bits(float x) { return __builtin_bit_cast(u32, x); }
+DEVICE float half_to_float(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+
 // `sum` plus the products of four pairs of signed bytes.
-DEVICE int dot_bytes(u32 a, u32 b, int sum) { return __builtin_amdgcn_sdot4(a, b, sum, false); }
+DEVICE int dot_bytes(u32 a, u32 b, int sum) {
+#ifdef SPARGE_RDNA
+  return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
+#else
+  return __builtin_amdgcn_sdot4(a, b, sum, false);
+#endif
+}
 
 // Bytes 0 to 3 are those of `low`, and 4 to 7 those of `high`.
 template <int A, int B, int C, int D>
@@ -63,9 +86,32 @@ DEVICE u32 pick_bytes(u32 low, u32 high) {
   return __builtin_amdgcn_perm(high, low, A | B << 8 | C << 16 | D << 24);
 }
 
-// Rounds to this GPU's e4m3. The numbers must lie within its range. gfx90a has no such format.
+// The lower (0) or upper (1) 16 bits of two words, as one word.
+DEVICE u32 join_halves(u32 first, u32 second, int half) {
+  return half ? pick_bytes<2, 3, 6, 7>(first, second) : pick_bytes<0, 1, 4, 5>(first, second);
+}
+
+// Rounds two numbers to the nearest elements. Before gfx950 no instruction does that for bfloat16.
+// ROUGH then takes one instruction for each: it rounds ties away from zero, and may lose a NaN.
+template <Element ELEMENT, bool ROUGH = false>
+DEVICE u32 pack(float first, float second) {
+  if constexpr (ELEMENT == Element::F16)
+    return __builtin_bit_cast(u32, Registers<_Float16, 2>{_Float16(first), _Float16(second)});
+#ifdef __gfx950__
+  return __builtin_bit_cast(u32, Registers<__bf16, 2>{__bf16(first), __bf16(second)});
+#else
+  const auto round = [](float x) {
+    const u32 bits = float_to_bits(x);
+    if (ROUGH) return bits + 0x8000;
+    return x != x ? 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1);
+  };
+  return join_halves(round(first), round(second), 1);
+#endif
+}
+
+// Rounds to this GPU's e4m3. The numbers must lie within its range. Only 8-bit kernels use it.
 DEVICE u32 pack_fp8(float a, float b, float c, float d) {
-#ifdef __gfx90a__
+#if defined(__gfx90a__) || defined(SPARGE_RDNA)
   __builtin_trap();
 #else
   const u32 low = __builtin_amdgcn_cvt_pk_fp8_f32(a, b, __builtin_bit_cast(u32, a), false);
@@ -98,11 +144,6 @@ DEVICE T load_constant(const T* x) {
   using Constant = const __attribute__((address_space(4))) T*;
   return *Constant(x);
 }
-
-DEVICE void memcpy(void* to, const void* from, u64 bytes) { __builtin_memcpy(to, from, bytes); }
-DEVICE float bits_to_float(u32 bits) { return __builtin_bit_cast(float, bits); }
-DEVICE u32 float_to_bits(float x) { return __builtin_bit_cast(u32, x); }
-DEVICE float half_to_float(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 
 // Exact, or correctly rounded.
 DEVICE float round_down(float x) { return __builtin_floorf(x); }

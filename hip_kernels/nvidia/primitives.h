@@ -1,4 +1,4 @@
-// NVIDIA, warp32. Built-in functions and PTX only: NVRTC comes without headers.
+// NVIDIA, from Ampere on. Built-in functions and PTX only: NVRTC comes without headers.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
@@ -11,7 +11,7 @@
 namespace sparge {
 
 constexpr int WAVE = 32;
-enum { SHARED_KIB = 228 };  // Of one SM
+enum { SHARED_KIB = 100 };  // Of one SM, at the least
 constexpr bool FP8_IS_FNUZ = false;
 using LaneMask = u32;
 constexpr LaneMask ALL_LANES = 0xffffffffu;
@@ -50,6 +50,17 @@ DEVICE int dot_bytes(u32 a, u32 b, int sum) {
 template <int A, int B, int C, int D>
 DEVICE u32 pick_bytes(u32 low, u32 high) {
   return __byte_perm(low, high, A | B << 4 | C << 8 | D << 12);
+}
+
+// Rounds two numbers to the nearest elements.
+template <Element ELEMENT>
+DEVICE u32 pack(float first, float second) {
+  u32 pair;
+  if constexpr (ELEMENT == Element::BF16)
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  else
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
 }
 
 // Rounds to this GPU's e4m3. The numbers must lie within its range.
