@@ -49,6 +49,7 @@ def parts(interpreted: bool) -> list[Part]:
         Part("Head size 64", f"{BENCH} --seqlen {long} --topk 0.25 --head-dim 64 --dtype fp16"),
         Part("8 bits", f"{BENCH} --seqlen {long} --topk 0.25 --precision int8_fp8"),
         Part("Budget", f"{BENCH} --seqlen {long} --density 0.25"),
+        Part("Triton", f"sparge.bench --backend triton --seqlen {short} --topk 0.25 --check"),
         Part("MLA decoding", f"sparge.bench mla --backend hip {latents}"),
         Part("MLA prefill", f"sparge.bench mla --backend hip --prefill {latents}"),
         Part("Segment GEMM", f"sparge.bench segment-gemm --backend hip {product}"),

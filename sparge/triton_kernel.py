@@ -104,6 +104,20 @@ def _end_of_run(
 
 
 @triton.jit
+def _without_holes(
+    is_kept: tl.tensor, key_bits: tl.tensor, start: tl.tensor, end_key: tl.tensor
+) -> tl.tuple:
+    """Applies `key_bits` to the tile of keys at `start`. Also tells if any of its bits is set."""
+    key, union = tl.arange(0, is_kept.shape[0]), 0
+    for word in tl.static_range(is_kept.shape[0] // 32):
+        exists = start + 32 * word < end_key
+        bits = tl.load(key_bits + start // 32 + word, exists & _is_set(key_bits), -1)
+        is_kept &= (key // 32 != word) | (bits >> key % 32 & 1 != 0)
+        union |= tl.where(exists, bits, 0)
+    return is_kept, union != 0
+
+
+@triton.jit
 def attention(
     params: tl.tuple,
     DIM: tl.constexpr,
@@ -185,23 +199,23 @@ def attention(
         for step in range(entry * STEPS, stop * STEPS):
             start = block * BLKK + step % STEPS * KEYS
             key = start + tl.arange(0, KEYS)
-            is_kept = tl.full((KEYS,), 1, tl.int1)
+            is_kept, keeps_any = tl.full((KEYS,), 1, tl.int1), True
             if run != 1:
                 is_kept = (key >= first_key) & (key < end_key)
-                for word in tl.static_range(KEYS // 32 if MASKED else 0):
-                    has_bits = _is_set(key_bits) & (start + 32 * word < end_key)
-                    bits = tl.load(key_bits + start // 32 + word, has_bits, -1)
-                    is_kept &= (tl.arange(0, KEYS) // 32 != word) | (bits >> key % 32 & 1 != 0)
-            k = _load(keys + start * k_stride, k_stride, is_kept, DIM)
-            logits = _logits(q, k, p, CAPPED, POSITIVE)
-            if run != 1:
-                distance = key[None, :] - own[:, None]
-                is_seen = is_kept[None, :] & (distance <= diagonal)
                 if MASKED:
-                    is_seen &= distance >= lowest
-                logits = tl.where(is_seen, logits, HIDDEN)
-            v = _load(values + start * v_stride, v_stride, is_kept, V_DIM)
-            out, top, mass = _accumulate(out, top, mass, logits, v, to_exponent)
+                    is_kept, keeps_any = _without_holes(is_kept, key_bits, start, end_key)
+                    keeps_any &= start + KEYS > first_key
+            if keeps_any:
+                k = _load(keys + start * k_stride, k_stride, is_kept, DIM)
+                logits = _logits(q, k, p, CAPPED, POSITIVE)
+                if run != 1:
+                    distance = key[None, :] - own[:, None]
+                    is_seen = is_kept[None, :] & (distance <= diagonal)
+                    if MASKED:
+                        is_seen &= distance >= lowest
+                    logits = tl.where(is_seen, logits, HIDDEN)
+                v = _load(values + start * v_stride, v_stride, is_kept, V_DIM)
+                out, top, mass = _accumulate(out, top, mass, logits, v, to_exponent)
             following = step // STEPS + 1
             block += _steps(lut, following, (step % STEPS == STEPS - 1) & (following < end))
         entry = stop
@@ -232,7 +246,8 @@ def attention(
         token = first_query + own
         if _is_set(p.stand_ins.q_order):
             order = p.stand_ins.q_order + batch_head.to(tl.int64) * g.sq
-            token = _clamp(tl.load(order + token, exists), 0, sq - 1)
+            token = tl.load(order + token, exists)
+            token = tl.where(token < 0, sq - 1, tl.minimum(token, sq - 1))
         rows = _head(p.out, batch, head, q_start) + token[:, None] * p.out.token_stride
         tl.store(rows + columns, out.to(q.dtype), is_stored)
         lses = p.lse + batch * p.lse_batch_stride + head * p.lse_head_stride + q_start

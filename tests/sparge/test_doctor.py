@@ -33,6 +33,25 @@ def test_what_is_found_of_rocm(hip_runtime, stand_in_library, monkeypatch):
     assert "install its ROCm build" in lines["torch"]
 
 
+def test_the_triton_back_end(any_gpu):
+    lines, problems = findings("--backend", "triton")
+    assert not problems
+    assert "Triton 3." in lines["support"]
+    assert lines["self-test"].startswith("passed on the triton back end")
+
+
+@pytest.mark.parametrize(
+    ("target", "row"),
+    [
+        ("gfx942", "AMD MI300: the hip back end, tested in an interpreter"),
+        ("gfx1201", "AMD RDNA 4: the triton back end, only compiled, never run. Features: all but"),
+    ],
+)
+def test_the_gpus_row_is_shown(hip_runtime, target, row):
+    hip_runtime.target = target
+    assert findings("--backend", "hip")[0]["support"].startswith(row)
+
+
 @pytest.mark.parametrize(
     ("change", "cure"),
     [({"target": "gfx1030"}, "RDNA 3 or RDNA 4"), ({"devices": 0}, "rocminfo")],

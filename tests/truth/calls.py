@@ -16,11 +16,17 @@ def assert_result(out, q, k, v, used, **options):
     check(out, q, k, v, used, **options)
 
 
-def checked_attention(q, k, v, blocks=None, *, layout="BHSD", **options):
+def checked_attention(q, k, v, blocks=None, *, layout="BHSD", backend="auto", **options):
     """The output and the stats. The tensors here are BHSD, and the call gets them in `layout`."""
     given = [x if layout == "BHSD" else x.transpose(1, 2).contiguous() for x in (q, k, v)]
     out, lse, stats = sparge.attention(
-        *given, blocks, layout=layout, return_lse=True, return_stats=True, **options
+        *given,
+        blocks,
+        layout=layout,
+        backend=backend,
+        return_lse=True,
+        return_stats=True,
+        **options,
     )
     assert out.is_contiguous()
     out, used = out if layout == "BHSD" else out.transpose(1, 2), stats.blocks

@@ -11,6 +11,7 @@ from sparge.bench.targets.compare import Result
 from sparge.bench.targets.long_context import mla, segment_gemm
 from sparge.bench.targets.models import patch, wan
 from sparge.bench.targets.plain import blockmap, budget, dense, host, python, rates, whole
+from sparge.bench.targets.portable import triton
 from sparge.bench.targets.variants import decoding, eight_bit, variants
 
 GROUPS: dict[str, Callable[[Machine], Iterator[Result]]] = {
@@ -27,6 +28,7 @@ GROUPS: dict[str, Callable[[Machine], Iterator[Result]]] = {
         decoding,
         mla,
         segment_gemm,
+        triton,
         patch,
         wan,
         host,

@@ -76,11 +76,11 @@ def test_running_out_of_memory(hip_runtime):
         sparge.attention(X, *[np.ones((1, 1, 80, 8), np.float16)] * 2, backend="hip")
 
 
-@pytest.mark.parametrize("target", ["gfx1100", "gfx908:sramecc+:xnack-"])
+@pytest.mark.parametrize("target", ["gfx1030", "gfx908:sramecc+:xnack-"])
 def test_an_unsupported_gpu_is_named_with_those_that_we_support(hip_runtime, target):
     hip_runtime.target = target
     found = rf"gfx942 interpreter \({target.partition(':')[0]}\)"
-    with pytest.raises(RuntimeError, match=rf'{found}.*gfx90a.*gfx942.*gfx950.*backend="host"'):
+    with pytest.raises(RuntimeError, match=rf'{found}.*MI200.*RDNA 4.*backend="host"'):
         sparge.blockmap(X, X, backend="hip")
 
 

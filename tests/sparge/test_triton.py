@@ -1,0 +1,166 @@
+"""The Triton back end. With SPARGE_BACKEND=triton, all other tests of attention run on it too."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import sparge
+from sparge import gpus, mla
+from sparge.plans import triton as plan
+from sparge.plans.features import PLAIN
+from tests.inputs import make_qkv, random_map, sized
+from tests.truth import assert_attention, assert_same_map, checked_attention
+from tests.variant_inputs import alibi, make_blocks, masked_qkv
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Grows with each launch of the Triton kernel."""
+    seen, point_at = [], plan.TritonLoop.point_at
+    monkeypatch.setattr(plan.TritonLoop, "point_at", lambda *x: seen.append(point_at(*x)))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("mask", "kind", "shape", "options"),
+    [
+        ("holes", "128x64", {}, {"layout": "BSHD"}),
+        ("causal window", "dense", {}, {}),
+        ("all at once", "64x128", {"dim": 72, "v_dim": 40, "dtype": torch.float16}, {"scale": -1}),
+        ("left padding", "Budget", {}, {"softcap": 5.0}),
+        ("a static cache", "MeanSim", {"dim": 192, "v_dim": 128}, {}),
+    ],
+)
+def test_masks_shapes_and_blocks(any_gpu, launches, mask, kind, shape, options):
+    (q, k, v), masks = masked_qkv(any_gpu, mask, **shape)
+    checked_attention(q, k, v, make_blocks(kind, q, k), backend="triton", **masks, **options)
+    assert launches
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("blocks", [sparge.MeanSim(topk=0.5), sparge.Budget(0.5)], ids=str)
+def test_selectors(any_gpu, launches, blocks, is_causal):
+    qkv = make_qkv(any_gpu, sized(any_gpu, 1000, 300), kv_heads=1, dim=128)
+    checked_attention(*qkv, blocks, is_causal=is_causal, backend="triton")
+    assert len(launches) == 1
+
+
+def test_a_long_row_is_split_and_its_lut_scanned_in_turns(any_gpu, launches):
+    q, k, v = make_qkv(any_gpu, 2, 64 * 400 + 3, heads=1)
+    blocks = random_map(q, k, 64, seed=1)
+    assert blocks.valid_block_num.min() > 256
+    checked_attention(q, k, v, blocks, backend="triton")
+    assert launches
+
+
+@pytest.mark.parametrize("hidden_by", ["key_padding_mask", "window_size"])
+def test_hidden_tiles_are_not_multiplied(gfx942, hip_runtime, hidden_by):
+    qkv, hip_runtime.tracing = make_qkv(gfx942, 64, 1024, heads=1), True
+
+    def products(**options):
+        sparge.attention(*qkv, backend="triton", **options)
+        waves = hip_runtime.launches[-1].traces
+        return sum("mfma" in x.instruction.name for trace in waves for x in trace)
+
+    options = {
+        "key_padding_mask": {"key_padding_mask": (torch.arange(1024) // 64 % 8 == 5)[None]},
+        "window_size": {"window_size": (64, 0), "q_offset": 512},
+    }
+    assert 0 < products(**options[hidden_by]) <= products() * 2 / 16
+
+
+def test_auto_picks_it_only_without_a_tuned_loop(gfx942, launches, monkeypatch):
+    monkeypatch.delenv("SPARGE_BACKEND", raising=False)
+    q, k, v = make_qkv(gfx942, 70, heads=1)
+    sparge.attention(q, k, v)
+    assert not launches
+    monkeypatch.setattr(gpus, "FAMILIES", [gpus.family_of("gfx942")._replace(backend="triton")])
+    sparge.runtime.device.open_device.cache_clear()
+    assert_attention(sparge.attention(q, k, v), q, k, v)
+    assert launches
+
+
+def test_the_environment_speaks_for_auto_alone(gfx942, launches, monkeypatch):
+    monkeypatch.setenv("SPARGE_BACKEND", "triton")
+    qkv = make_qkv(gfx942, 70, heads=1)
+    sparge.attention(*qkv, backend="hip")
+    assert not launches
+    sparge.attention(*qkv)
+    assert launches
+    monkeypatch.setenv("SPARGE_BACKEND", "Triton")
+    with pytest.raises(ValueError, match=r"SPARGE_BACKEND.*triton"):
+        sparge.attention(*qkv, scale=2)
+
+
+def test_numpy_arrays_go_to_the_gpu_that_is_present(hip_runtime, launches):
+    q, k, v = make_qkv("cpu", 200, heads=1, dtype=torch.float16)
+    arrays = [x.numpy() for x in (q, k, v)]
+    blocks = sparge.blockmap(*arrays[:2], topk=0.5, backend="triton")
+    out = sparge.attention(*arrays, blocks, backend="triton")
+    assert_same_map(blocks.to("cpu"), sparge.blockmap(q, k, topk=0.5))
+    assert_attention(torch.from_numpy(out), q, k, v, blocks.to("cpu"))
+    assert launches
+
+
+@pytest.mark.parametrize("lack", ["FP8", "precision", "score_mod", "pvthreshd"])
+@pytest.mark.parametrize(
+    ("target", "backend", "cure"),
+    [("gfx942", "triton", 'backend="hip" has it'), ("gfx1100", "auto", r"gfx1100\) has no other")],
+)
+def test_what_attention_lacks_is_named(gfx942, hip_runtime, lack, target, backend, cure):
+    hip_runtime.target, qkv = target, make_qkv(gfx942, 70)
+    options = {"precision": "int8_fp8", "score_mod": alibi(qkv[0]), "pvthreshd": 10}
+    given = {lack: options[lack]} if lack in options else {}
+    qkv = qkv if given else [x.to(torch.float8_e4m3fn) for x in qkv]
+    with pytest.raises(ValueError, match=f"Triton back end does not take {lack}.*{cure}"):
+        sparge.attention(*qkv, backend=backend, **given)
+    assert not hip_runtime.launches
+
+
+@pytest.mark.parametrize(
+    ("backend", "error", "words"),
+    [("triton", ValueError, "does not take"), ("auto", RuntimeError, r"no kernel.*gfx1100")],
+)
+def test_mla_and_the_gemm_are_refused(gfx942, hip_runtime, backend, error, words):
+    hip_runtime.target = "gfx1100"
+    latents, indices = torch.ones(4, 16, 576).half(), torch.zeros(4, 1, 8).int()
+    with pytest.raises(error, match=f'{words}.*backend="host"'):
+        mla.flash_mla_sparse_fwd(latents, latents[:, :1], indices, 1.0, backend=backend)
+    with pytest.raises(error, match=f'{words}.*backend="host"'):
+        sparge.segment_gemm(latents[0], latents.mT, seg_lens=indices[:, 0, 0], backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("module", "words"),
+    [("None", '"triton" extra'), ("types.SimpleNamespace(__version__='3.2.0')", "3.3 or later")],
+)
+def test_a_triton_that_is_missing_or_old(hip_runtime, module, words):
+    code = f"import sys, types; sys.modules.update(torch=None, triton={module})\n"
+    code += "import numpy, sparge; x = numpy.ones((1, 1, 8, 8), 'float16')\n"
+    code += "sparge.attention(x, x, x, backend='hip'); print('tuned')\n"
+    code += "sparge.attention(x, x, x, backend='triton')"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout == "tuned\n"
+    assert re.match(f"RuntimeError: The Triton .*{words}", result.stderr.splitlines()[-1])
+
+
+def test_tiles_shrink_until_they_fit(amd_tools, monkeypatch):
+    def fit_in(kib):
+        monkeypatch.setattr(gpus, "FAMILIES", [gpus.family_of("gfx942")._replace(shared_kib=kib)])
+        return plan.fitting_kernel.__wrapped__("gfx942", "float16", 64, 64, 64, 64, PLAIN)
+
+    roomy = fit_in(64)
+    assert fit_in(roomy.shared_bytes / 1024 - 1).shared_bytes < roomy.shared_bytes
+    with pytest.raises(RuntimeError, match="no kernel that fits the shared memory of gfx942"):
+        fit_in(0)
+
+
+def test_the_docs_table_is_the_one_in_the_code():
+    page = (Path(__file__).parents[2] / "docs/gpus.md").read_text()
+    rows = [line.strip("| ").split(" | ") for line in page.splitlines() if line.startswith("| ")]
+    listed = [(name, *rest) for name, _, *rest in rows if name.split()[0] not in ("family", "---")]
+    assert listed == [(x.name, f"`{x.backend}`", x.features, x.state) for x in gpus.FAMILIES]
