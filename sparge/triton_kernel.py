@@ -29,7 +29,8 @@ def _head(x: tl.tuple, batch: tl.tensor, head: tl.tensor, start: tl.tensor) -> t
 
 @triton.jit
 def _columns(DIM: tl.constexpr) -> tl.tensor:
-    return tl.arange(0, 32 << (DIM > 32) + (DIM > 64) + (DIM > 128))[None, :]
+    """Never fewer than 64: on Hopper, Triton 3.6 makes wrong code for a V tile of 32."""
+    return tl.arange(0, 64 << (DIM > 64) + (DIM > 128))[None, :]
 
 
 @triton.jit
@@ -147,7 +148,8 @@ def attention(
     if MASKED:
         if _is_set(g.sequences):
             sequence = g.sequences + 6 * batch
-            q_start, k_start, sq = tl.load(sequence), tl.load(sequence + 1), tl.load(sequence + 2)
+            q_start, k_start = tl.load(sequence), tl.load(sequence + 1)
+            sq = tl.load(sequence + 2, g.is_packed != 0, sq)
             if g.keys_are_ordered == 0:
                 first_key, end_key = tl.load(sequence + 3), tl.load(sequence + 4)
         owner = tl.where(g.keys_are_ordered != 0, batch * g.kv_heads + kv_head, batch)
@@ -209,10 +211,9 @@ def attention(
                 k = _load(keys + start * k_stride, k_stride, is_kept, DIM)
                 logits = _logits(q, k, p, CAPPED, POSITIVE)
                 if run != 1:
-                    distance = key[None, :] - own[:, None]
-                    is_seen = is_kept[None, :] & (distance <= diagonal)
+                    is_seen = key[None, :] <= tl.minimum(diagonal + own, end_key - 1)[:, None]
                     if MASKED:
-                        is_seen &= distance >= lowest
+                        is_seen &= is_kept[None, :] & (key[None, :] >= (lowest + own)[:, None])
                     logits = tl.where(is_seen, logits, HIDDEN)
                 v = _load(values + start * v_stride, v_stride, is_kept, V_DIM)
                 out, top, mass = _accumulate(out, top, mass, logits, v, to_exponent)

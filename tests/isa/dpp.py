@@ -11,7 +11,7 @@ from tests.isa.wave import DECODERS, LANES, SPARE_ROW, mask_of
 LANE = np.arange(LANES)
 PATTERNS = {  # The lane that each reads, or -1
     "quad_perm": lambda picks: LANE // 4 * 4 + np.take(picks, LANE % 4),
-    "row_shr": lambda by: np.where(LANE % 16 >= by, LANE - by, -1),
+    "row_shr": lambda by: np.where(by <= LANE % 16, LANE - by, -1),
     "row_shl": lambda by: np.where(LANE % 16 + by < 16, LANE + by, -1),
     "row_ror": lambda by: LANE // 16 * 16 + (LANE - by) % 16,
     "row_bcast": lambda last: LANE // (last + 1) * (last + 1) - 1,

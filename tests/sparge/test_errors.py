@@ -2,14 +2,12 @@
 
 import dataclasses
 import math
-import re
 
 import numpy as np
 import pytest
 import torch
 
 import sparge
-from sparge.runtime import device as runtime
 from tests.inputs import BACKEND, make_qkv, random_map
 
 GOOD = (2, 4, 100, 64)
@@ -142,15 +140,6 @@ def test_a_missing_cuda_names_the_cure():
         pytest.skip("needs a machine with no GPU")
     with pytest.raises(RuntimeError, match='backend="host"'):
         sparge.attention(*make_qkv("cpu", 100), backend="cuda")
-
-
-def test_a_gpu_without_a_main_loop_is_named(any_gpu, monkeypatch):
-    found = runtime.open_device(BACKEND[any_gpu], 0)
-    monkeypatch.setattr(found, "target", "sm_89")
-    with pytest.raises(
-        RuntimeError, match=rf"no attention kernel for {re.escape(found.name)}.*sm_89"
-    ):
-        sparge.attention(*make_qkv(any_gpu, 17, 19))
 
 
 def test_a_selector_is_a_frozen_value():

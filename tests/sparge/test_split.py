@@ -32,7 +32,7 @@ def splitting(device, parts, monkeypatch, request):
     plans.plan_attention.cache_clear()
     yield device
     plans.plan_attention.cache_clear()
-    assert device == "cpu" or min(parts) > 1
+    assert device == "cpu" or 1 not in parts
 
 
 def few_queries(device, sq=5, **shape):

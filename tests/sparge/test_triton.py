@@ -49,6 +49,16 @@ def test_selectors(any_gpu, launches, blocks, is_causal):
     assert len(launches) == 1
 
 
+def test_decoding_with_lengths_and_grouped_heads(any_gpu):
+    """The heads become the queries of one row, so there are more of those than the lengths say."""
+    qkv = make_qkv(any_gpu, 1, 200, batch=2, heads=4, kv_heads=1)
+    checked_attention(*qkv, kv_lens=[200, 70], backend="triton")
+
+
+def test_narrow_values(any_gpu):
+    checked_attention(*make_qkv(any_gpu, 130, 300, heads=1, v_dim=24), backend="triton")
+
+
 def test_a_long_row_is_split_and_its_lut_scanned_in_turns(any_gpu, launches):
     q, k, v = make_qkv(any_gpu, 2, 64 * 400 + 3, heads=1)
     blocks = random_map(q, k, 64, seed=1)
