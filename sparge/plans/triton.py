@@ -35,9 +35,11 @@ class TritonKernel(NamedTuple):
 
 
 def choose_tiles(target: str, width: int) -> Tiles:
-    """`width` is the greater head size."""
+    """`width` is the greater head size. Hopper's tiles are timed, and the others spill little."""
     if target == "sm_90a":
         return Tiles(128, 128, 8, 3) if width <= 128 else Tiles(128, 64, 8, 2)
+    if width > 128:
+        return Tiles(64, 32, 4, 2) if target.startswith("sm") else Tiles(64, 32, 8, 1)
     if target.startswith("sm"):
         return Tiles(128, 64, 4, 3) if width <= 64 else Tiles(128, 64, 8, 2)
     return Tiles(128, 64 if width <= 64 else 32, 4 if target.startswith("gfx9") else 8, 1)

@@ -11,31 +11,25 @@ from sparge.gemm.problem import Reading
 from sparge.hooks import ScoreMod
 from sparge.mla.plan import mla_program
 from sparge.plans import cdna, hopper
-from sparge.plans.blockmap import blockmap_program
-from sparge.plans.budget import budget_program
+from sparge.plans.attention import combine_program
 from sparge.plans.features import Features
-from sparge.plans.order import order_program
 from sparge.plans.quantise import quantise_program
 from sparge.plans.support import SUPPORT
 from sparge.runtime import hiprtc, nvrtc
 from sparge.runtime.params import struct_types
 from sparge.runtime.source import Program
 from tests.compilers import clang, run_clang
+from tests.hip_kernels.programs import DIMS, DTYPES, portable_programs
 from tests.isa.code_object import read_descriptors, read_kernels, read_notes
 from tests.isa.loop_report import waves_per_simd
 
 SMALL_SPILL = 160  # Bytes
 MULTIPLYING = "attend_to_latents", "segment_gemm"
-DIMS = [64, 128, 192, 256]
-DTYPES = dict(zip(DIMS, ["float16", "bfloat16"] * 2, strict=True))
-
-
-def portable_programs(dim):
-    dtype = DTYPES[dim]
-    return blockmap_program(dtype, dim), order_program(dtype, dim), budget_program(dtype, dim, dim)
-
-
-PORTABLE = [SUPPORT, *(program for dim in DIMS for program in portable_programs(dim))]
+PORTABLE = [
+    SUPPORT,
+    combine_program("bfloat16", Features(masked=True, stand_ins=True)),
+    *(program for dim in DIMS for program in portable_programs(dim)),
+]
 QUANTISERS = [
     *(quantise_program(DTYPES[dim], DTYPES[dim], dim, dim) for dim in DIMS),
     quantise_program("float8_e4m3fn", "bfloat16", 128, 256),

@@ -118,12 +118,15 @@ def read_descriptors(image):
     }
 
 
+def disassemble(image):
+    return _run(image, "llvm-objdump-22", "--disassemble")
+
+
 @lru_cache(maxsize=128)
 def read_kernels(image):
     if image[:4] != b"\x7fELF" or image[48] != 0x4C:  # The machine, in e_flags
         raise Fault("this is not a code object for gfx942")
-    code = _run(image, "llvm-objdump-22", "--disassemble")
-    descriptors, kernels = read_descriptors(image), {}
+    code, descriptors, kernels = disassemble(image), read_descriptors(image), {}
     for name, notes in read_notes(image).items():
         body = code.split(f"<{name}>:\n")[1].split("\n\n")[0]
         lines = _INSTRUCTION.findall(body)

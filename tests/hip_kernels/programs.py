@@ -1,0 +1,13 @@
+"""The programs that every GPU runs."""
+
+from sparge.plans.blockmap import blockmap_program
+from sparge.plans.budget import budget_program
+from sparge.plans.order import order_program
+
+DIMS = [64, 128, 192, 256]
+DTYPES = dict(zip(DIMS, ["float16", "bfloat16"] * 2, strict=True))
+
+
+def portable_programs(dim):
+    dtype = DTYPES[dim]
+    return blockmap_program(dtype, dim), order_program(dtype, dim), budget_program(dtype, dim, dim)

@@ -1,0 +1,109 @@
+"""`rdna/products.h`, built for the CPU. A thread plays each lane, and NumPy plays WMMA.
+
+The layouts are those of AMD's matrix instruction calculator, for v_wmma_f32_16x16x16_f16 in wave32.
+"""
+
+import ctypes
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from sparge.runtime.source import ROOT
+
+WAVE_HEADER = """
+#define DEVICE inline
+#define UNROLL
+using u32 = unsigned;
+extern "C" {
+int (*lane_index)();
+u32 (*shuffle)(u32, int);
+void (*wmma)(const void*, const void*, void*);
+}
+enum class Element { F16, BF16 };
+template <bool, class, class Half> using Either = Half;
+template <class T, int N> using Registers = T __attribute__((ext_vector_type(N)));
+using Chunk = Registers<u32, 4>;
+inline u32 float_to_bits(float x) { return __builtin_bit_cast(u32, x); }
+inline float bits_to_float(u32 x) { return __builtin_bit_cast(float, x); }
+inline float exchange(float x, int mask) {
+  return bits_to_float(shuffle(float_to_bits(x), lane_index() ^ mask));
+}
+inline u32 opaque(u32 x) { return x; }
+inline void end_batch() {}
+template <class T, class Sums> Sums played(T a, T b, Sums c) { return wmma(&a, &b, &c), c; }
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32 played
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12 played
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32 played
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12 played
+"""
+MAIN = """
+#include "rdna/products.h"
+extern "C" void multiply(float (&sums)[4][2], const Chunk (&x)[4], const Chunk& y) {
+  sparge::multiply_strip<Element::F16>(sums, x, y);
+}
+"""
+
+
+def view(address, dtype, count):
+    size = count * np.dtype(dtype).itemsize
+    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype)
+
+
+class Wave:
+    def __init__(self, generation):
+        self.is_rdna4, self.own = generation == 12, threading.local()
+        self._barrier, self._values = threading.Barrier(32, timeout=60), [None] * 32
+
+    def of_all_lanes(self, value):
+        self._values[self.own.lane] = value
+        self._barrier.wait()
+        values = np.array(self._values)
+        self._barrier.wait()
+        return values
+
+    def matrix(self, address):
+        lanes = self.of_all_lanes(view(address, np.float16, 8 if self.is_rdna4 else 16))
+        if self.is_rdna4:
+            return np.hstack([lanes[:16], lanes[16:]]).astype(np.float32)
+        return np.where(lanes[:16] == lanes[16:], lanes[:16], np.nan).astype(np.float32)
+
+    def wmma(self, a, b, c):
+        half, column = divmod(self.own.lane, 16)
+        rows = 8 * half + np.arange(8) if self.is_rdna4 else 2 * np.arange(8) + half
+        view(c, np.float32, 8)[:] += (self.matrix(a) @ self.matrix(b).T)[rows, column]
+
+
+@pytest.mark.parametrize("generation", [11, 12])
+def test_each_lane_gets_its_products(amd_tools, tmp_path, generation):
+    (tmp_path / "common").mkdir()
+    (tmp_path / "common/wave.h").write_text(WAVE_HEADER)
+    command = ["clang-22", "-x", "c++", "-std=c++17", "-shared", "-fPIC", "-nostdlib", "-O1"]
+    command += ["-fuse-ld=lld", f"-D__GFX{generation}__", f"-I{tmp_path}", f"-I{ROOT}"]
+    subprocess.run([*command, "-o", tmp_path / "strip.so", "-"], input=MAIN.encode(), check=True)
+
+    library, wave = ctypes.CDLL(tmp_path / "strip.so"), Wave(generation)
+    word, pointer = ctypes.c_uint32, ctypes.c_void_p
+    callbacks = {
+        "lane_index": ctypes.CFUNCTYPE(word)(lambda: wave.own.lane),
+        "shuffle": ctypes.CFUNCTYPE(word, word, word)(lambda x, at: int(wave.of_all_lanes(x)[at])),
+        "wmma": ctypes.CFUNCTYPE(None, pointer, pointer, pointer)(wave.wmma),
+    }
+    for name, callback in callbacks.items():
+        pointer.in_dll(library, name).value = ctypes.cast(callback, pointer).value
+
+    rng = np.random.default_rng(0)
+    x, y = (rng.integers(-9, 10, shape).astype(np.float16) for shape in ((4, 8, 32), (8, 32)))
+    expected = 1 + x.astype(np.float32) @ y.astype(np.float32).T
+
+    def play(lane):
+        wave.own.lane, (quarter, slot) = lane, divmod(lane, 8)
+        chunk, sums = slice(8 * quarter, 8 * quarter + 8), np.ones((4, 2), np.float32)
+        arrays = sums, x[:, slot, chunk].copy(), y[slot, chunk].copy()
+        library.multiply(*(pointer(array.ctypes.data) for array in arrays))
+        np.testing.assert_array_equal(sums, expected[:, slot, 2 * quarter : 2 * quarter + 2])
+
+    with ThreadPoolExecutor(32) as lanes:
+        list(lanes.map(play, range(32)))
