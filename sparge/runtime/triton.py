@@ -80,6 +80,11 @@ def build(
             f"Triton could not compile for {target} ({error}). If it cannot write its cache, set "
             "TRITON_CACHE_DIR to a writable directory."
         ) from error
+    except Exception as error:  # Triton raises every kind, and plain Exception too.
+        raise RuntimeError(
+            f"Triton {version()} could not compile for {target} ({error}). Upgrade torch, which "
+            'brings it, or pass backend="host".'
+        ) from error
     log(f"Triton gave {made.name} {dict(constants)} in {time.perf_counter() - start:.1f} s")
     if any(getattr(made.metadata, f"{x}_scratch_size", 0) for x in ("global", "profile")):
         raise RuntimeError(

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -156,6 +157,13 @@ def test_a_triton_that_is_missing_or_old(hip_runtime, module, words):
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout == "tuned\n"
     assert re.match(f"RuntimeError: The Triton .*{words}", result.stderr.splitlines()[-1])
+
+
+@pytest.mark.parametrize(("error", "cure"), [(OSError, "TRITON_CACHE_DIR"), (Exception, "Upgrade")])
+def test_a_failure_to_compile_names_its_cure(amd_tools, monkeypatch, error, cure):
+    monkeypatch.setattr("triton.compile", Mock(side_effect=error("no linker")))
+    with pytest.raises(RuntimeError, match=rf"for gfx1100 \(no linker\).*{cure}"):
+        plan.fitting_kernel.__wrapped__("gfx1100", "float16", 64, 64, 64, 64, PLAIN)
 
 
 def test_tiles_shrink_until_they_fit(amd_tools, monkeypatch):
