@@ -85,7 +85,8 @@ def build(
             f"Triton {version()} could not compile for {target} ({error}). Upgrade torch, which "
             'brings it, or pass backend="host".'
         ) from error
-    log(f"Triton gave {made.name} {dict(constants)} in {time.perf_counter() - start:.1f} s")
+    seconds = time.perf_counter() - start
+    log(f"Triton compiled or found {made.name} {dict(constants)} in {seconds:.1f} s")
     if any(getattr(made.metadata, f"{x}_scratch_size", 0) for x in ("global", "profile")):
         raise RuntimeError(
             "Triton wants scratch memory, which sparge lacks. Turn off its profiler."

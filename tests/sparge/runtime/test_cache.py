@@ -79,5 +79,5 @@ for n in (100, 333, 5000):
         [sys.executable, "-c", code], env=environment, capture_output=True, text=True
     )
     first, later = run.stderr.split("call\n", 1)
-    assert (first.count("compiled"), later.count("compiled")) == (3, 0)
+    assert (first.count("compiled"), later.count("compiled")) == (4, 0)
     assert later.count("launching attention") == 2
