@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
-LOWEST = tl.constexpr(-3.4028234663852886e38)  # Finite, so that a masked score minus it is no NaN
+LOWEST = tl.constexpr(-3e38)  # Finite, so that a masked score minus it is no NaN
 HIDDEN = tl.constexpr(float("-inf"))
 SCANNED = tl.constexpr(256)  # Entries of the LUT at a time
 
@@ -66,7 +66,11 @@ def _accumulate(
     to_exponent: tl.tensor,
 ) -> tl.tuple:
     new_top = tl.maximum(top, tl.max(logits, 1))
-    weights = tl.exp2((logits - new_top[:, None]) * to_exponent)
+    # The rounding of a huge top's exponent could overflow the weights, so its factor is a power of
+    # two. Such logits are too coarse in float32 for the difference to show.
+    power = (to_exponent.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    factor = tl.where(tl.abs(new_top) < 2.0**24 / to_exponent, to_exponent, power)
+    weights = tl.exp2(tl.fma(logits, factor[:, None], -(new_top * factor)[:, None]))
     fade = tl.exp2((top - new_top) * to_exponent)
     out = tl.dot(weights.to(v.dtype), v, out * fade[:, None])
     return out, new_top, mass * fade + tl.sum(weights, 1)
@@ -186,7 +190,8 @@ def attention(
     keys, values = _head(x.k, batch, kv_head, k_start), _head(x.v, batch, kv_head, k_start)
     to_exponent = LOG2_E * (p.softcap if CAPPED else p.scale if POSITIVE else 1.0)
     out = tl.zeros((QUERIES, _columns(V_DIM).shape[1]), tl.float32)
-    top, mass = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    mass = tl.zeros((QUERIES,), tl.float32)
+    top = mass + LOWEST / tl.maximum(to_exponent, 1.0)
 
     # A run of blocks that every query sees whole needs no mask. Those before and after it do.
     STEPS: tl.constexpr = BLKK // KEYS
@@ -198,6 +203,7 @@ def attention(
         stop = _end_of_run(
             lut, entry, block, end, low, high, key_bits, BLKK // 32 if MASKED and run == 1 else 0
         )
+        ahead = _steps(lut, entry + 1, entry + 1 < end)  # Read a step before it is needed
         for step in range(entry * STEPS, stop * STEPS):
             start = block * BLKK + step % STEPS * KEYS
             key = start + tl.arange(0, KEYS)
@@ -217,8 +223,9 @@ def attention(
                     logits = tl.where(is_seen, logits, HIDDEN)
                 v = _load(values + start * v_stride, v_stride, is_kept, V_DIM)
                 out, top, mass = _accumulate(out, top, mass, logits, v, to_exponent)
-            following = step // STEPS + 1
-            block += _steps(lut, following, (step % STEPS == STEPS - 1) & (following < end))
+            block += tl.where(step % STEPS == STEPS - 1, ahead, 0)
+            following = (step + 1) // STEPS + 1
+            ahead = _steps(lut, following, following < end)
         entry = stop
 
     if STAND_INS:

@@ -34,15 +34,19 @@ class TritonKernel(NamedTuple):
         return int(self.made.metadata.shared)
 
 
-def choose_tiles(target: str, width: int) -> Tiles:
+def choose_tiles(target: str, width: int, blkq: int, blkk: int) -> Tiles:
     """`width` is the greater head size. Hopper's tiles are timed, and the others spill little."""
-    if target == "sm_90a":
-        return Tiles(128, 128, 8, 3) if width <= 128 else Tiles(128, 64, 8, 2)
-    if width > 128:
-        return Tiles(64, 32, 4, 2) if target.startswith("sm") else Tiles(64, 32, 8, 1)
-    if target.startswith("sm"):
-        return Tiles(128, 64, 4, 3) if width <= 64 else Tiles(128, 64, 8, 2)
-    return Tiles(128, 64 if width <= 64 else 32, 4 if target.startswith("gfx9") else 8, 1)
+    queries = blkq if width <= 128 or target == "sm_90a" else 64
+    waves = 8 if queries == 128 else 4
+    if target.startswith("gfx9"):  # Each wave takes 32 queries, as an MFMA does.
+        return Tiles(queries, 64 if width <= 64 else 32, queries // 32, 1)
+    if target.startswith("gfx"):
+        return Tiles(queries, 64 if width <= 64 else 32, waves if width <= 128 else 8, 1)
+    if width <= 64:
+        return Tiles(queries, 64, 4, 3)
+    if target == "sm_90a" and width <= 128:
+        return Tiles(queries, blkk if queries == 128 else 64, waves, 3)
+    return Tiles(queries, 64 if queries == 128 or width <= 128 else 32, waves, 2)
 
 
 def build_kernel(
@@ -74,10 +78,7 @@ def fitting_kernel(
     target: str, dtype: str, dim: int, v_dim: int, blkq: int, blkk: int, features: Features
 ) -> TritonKernel:
     """Tiles shrink until they fit, as versions of Triton take different shared memory."""
-    queries, keys, waves, stages = choose_tiles(target, max(dim, v_dim))
-    tiles = Tiles(
-        min(queries, blkq), min(keys, blkk), waves * min(queries, blkq) // queries, stages
-    )
+    tiles = choose_tiles(target, max(dim, v_dim), blkq, blkk)
     while True:
         kernel = build_kernel(target, dtype, dim, v_dim, blkk, features, tiles)
         if kernel.shared_bytes <= 1024 * family_of(target).shared_kib:

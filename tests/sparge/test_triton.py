@@ -56,6 +56,17 @@ def test_decoding_with_lengths_and_grouped_heads(any_gpu):
     checked_attention(*qkv, kv_lens=[200, 70], backend="triton")
 
 
+@pytest.mark.parametrize("scale", [None, 1000.0])
+def test_huge_logits_pick_the_best_key(any_gpu, scale):
+    q, k, v = make_qkv(any_gpu, 70, 200, heads=1, dtype=torch.float16)
+    q, k = 4000 * q, 4000 * k
+    out = sparge.attention(q, k, v, is_causal=True, q_offset=-1, scale=scale, backend="triton")
+    logits = (q.double() @ k.double().mT)[0, 0, 1:]
+    best = logits.masked_fill(torch.ones_like(logits).triu(1) > 0, -torch.inf).argmax(1)
+    torch.testing.assert_close(out[0, 0, 1:], v[0, 0, best])
+    assert not out[0, 0, 0].any()
+
+
 def test_narrow_values(any_gpu):
     checked_attention(*make_qkv(any_gpu, 130, 300, heads=1, v_dim=24), backend="triton")
 
