@@ -95,6 +95,18 @@ def test_hidden_tiles_are_not_multiplied(gfx942, hip_runtime, hidden_by):
     assert 0 < products(**options[hidden_by]) <= products() * 2 / 16
 
 
+def test_compiled_and_captured(gpu, launches):
+    qkv, graph = make_qkv(gpu, 300), torch.cuda.CUDAGraph()
+    options = {"blocks": sparge.Budget(0.5), "backend": "triton"}
+    compiled = torch.compile(sparge.attention, fullgraph=True, backend="aot_eager")
+    expected = compiled(*qkv, **options)
+    with torch.cuda.graph(graph):
+        out = sparge.attention(*qkv, **options)
+    graph.replay()
+    assert torch.equal(out, expected)
+    assert len(launches) == 2
+
+
 def test_auto_picks_it_only_without_a_tuned_loop(gfx942, launches, monkeypatch):
     monkeypatch.delenv("SPARGE_BACKEND", raising=False)
     q, k, v = make_qkv(gfx942, 70, heads=1)
@@ -189,7 +201,7 @@ def test_tiles_shrink_until_they_fit(amd_tools, monkeypatch):
 
 
 def test_the_docs_table_is_the_one_in_the_code():
-    page = (Path(__file__).parents[2] / "docs/gpus.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/gpus.md").read_text().partition("\n## ")[0]
     rows = [line.strip("| ").split(" | ") for line in page.splitlines() if line.startswith("| ")]
     listed = [(name, *rest) for name, _, *rest in rows if name.split()[0] not in ("family", "---")]
     assert listed == [(x.name, f"`{x.backend}`", x.features, x.state) for x in gpus.FAMILIES]
