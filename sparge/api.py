@@ -119,7 +119,8 @@ def attention(
             `Sk - Sq` serves a KV cache.
         scale: By default `1 / sqrt(D)`.
         layout: `"BHSD"`, or `"BSHD"` where the tokens come before the heads.
-        backend: `"auto"` computes where the data lives; or `"host"`, `"hip"` or `"cuda"`.
+        backend: `"auto"` computes where the data lives; or `"host"`, `"hip"`, `"cuda"` or
+            `"triton"`.
         kv_lens: Each sequence keeps its first so many keys: integers, given as for `q_offset`.
             Hidden keys and values may hold anything.
         key_padding_mask: bool `[B, Sk]`, where `B` may be 1. True keeps a key.

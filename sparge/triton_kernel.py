@@ -57,6 +57,15 @@ def _logits(
 
 
 @triton.jit
+def _weights(logits: tl.tensor, top: tl.tensor, to_exponent: tl.tensor) -> tl.tensor:
+    """The top's exponent is rounded, so its weight is only near 1. For a huge top it might
+    overflow, so there the factor is a power of two: float32 is too coarse for that to show."""
+    power = (to_exponent.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    factor = tl.where(tl.abs(top) < 2.0**24 / to_exponent, to_exponent, power)
+    return tl.exp2(tl.fma(logits, factor, -(top * factor)))
+
+
+@triton.jit
 def _accumulate(
     out: tl.tensor,
     top: tl.tensor,
@@ -66,11 +75,7 @@ def _accumulate(
     to_exponent: tl.tensor,
 ) -> tl.tuple:
     new_top = tl.maximum(top, tl.max(logits, 1))
-    # The rounding of a huge top's exponent could overflow the weights, so its factor is a power of
-    # two. Such logits are too coarse in float32 for the difference to show.
-    power = (to_exponent.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    factor = tl.where(tl.abs(new_top) < 2.0**24 / to_exponent, to_exponent, power)
-    weights = tl.exp2(tl.fma(logits, factor[:, None], -(new_top * factor)[:, None]))
+    weights = _weights(logits, new_top[:, None], to_exponent)
     fade = tl.exp2((top - new_top) * to_exponent)
     out = tl.dot(weights.to(v.dtype), v, out * fade[:, None])
     return out, new_top, mass * fade + tl.sum(weights, 1)
@@ -242,7 +247,9 @@ def attention(
             v = _load(values + at * v_stride, v_stride, exists, V_DIM)
             out, top, mass = _accumulate(out, top, mass, logits, v, to_exponent)
 
-    out *= tl.where(mass == 0, 0.0, 1 / mass)[:, None]
+    # The top's weight counts as the product rounded it, so that a lone key gives its value exactly.
+    best = _weights(top, top, to_exponent)
+    out *= tl.where(mass == 0, 0.0, 1 / (mass - best + best.to(q.dtype).to(tl.float32)))[:, None]
     lse = (top * to_exponent + tl.log2(mass)) * LN_2
     exists, columns = own < queries, _columns(V_DIM)
     is_stored = exists[:, None] & (columns < V_DIM)

@@ -57,13 +57,13 @@ def test_decoding_with_lengths_and_grouped_heads(any_gpu):
 
 
 @pytest.mark.parametrize("scale", [None, 1000.0])
-def test_huge_logits_pick_the_best_key(any_gpu, scale):
+def test_huge_logits_at_any_scale(any_gpu, scale):
     q, k, v = make_qkv(any_gpu, 70, 200, heads=1, dtype=torch.float16)
     q, k = 4000 * q, 4000 * k
     out = sparge.attention(q, k, v, is_causal=True, q_offset=-1, scale=scale, backend="triton")
     logits = (q.double() @ k.double().mT)[0, 0, 1:]
     best = logits.masked_fill(torch.ones_like(logits).triu(1) > 0, -torch.inf).argmax(1)
-    torch.testing.assert_close(out[0, 0, 1:], v[0, 0, best])
+    assert torch.equal(out[0, 0, 1:], v[0, 0, best])
     assert not out[0, 0, 0].any()
 
 
