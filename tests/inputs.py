@@ -45,6 +45,14 @@ def clustered_qkv(device, tokens, *, heads, dim=64):
     return [*((centres + 0.5 * noise) * (24 / dim) ** 0.25).to(device, torch.bfloat16)]
 
 
+def among_nans(x):
+    """The same values, with NaN after each row, each head and the whole tensor."""
+    room = x.new_full(
+        [size + extra for size, extra in zip(x.shape, (1, 1, 130, 8), strict=True)], torch.nan
+    )
+    return room[tuple(map(slice, x.shape))].copy_(x)
+
+
 def random_map(q, k, blkq=128, blkk=64, seed=0):
     """Each row has a density of its own, from empty to full."""
     generator = torch.Generator().manual_seed(seed)

@@ -1,7 +1,6 @@
 """Kinds of input that broke other attention libraries."""
 
 import dataclasses
-import math
 from contextlib import nullcontext
 
 import pytest
@@ -10,6 +9,7 @@ import torch
 import sparge
 from tests.inputs import (
     BACKEND,
+    among_nans,
     as_bshd,
     clustered_qkv,
     is_interpreted,
@@ -34,14 +34,6 @@ def check(q, k, v, queries=None, slow=False, **options):
     if slow or not is_interpreted(q):
         out, stats = sparge.attention(q, k, v, sparge.Budget(0.5), return_stats=True, **options)
         assert_stand_ins(out, q, k, v, stats.blocks, queries=queries, **options)
-
-
-def among_nans(x):
-    """The same values, with NaN after each row, each head and the whole tensor."""
-    room = x.new_full(
-        [size + extra for size, extra in zip(x.shape, (1, 1, 130, 8), strict=True)], math.nan
-    )
-    return room[tuple(map(slice, x.shape))].copy_(x)
 
 
 def test_a_transposed_ragged_tensor_gives_the_same_bits_each_time(device):

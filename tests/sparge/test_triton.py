@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -13,7 +14,7 @@ import sparge
 from sparge import gpus, mla
 from sparge.plans import triton as plan
 from sparge.plans.features import PLAIN
-from tests.inputs import make_qkv, random_map, sized
+from tests.inputs import among_nans, make_qkv, random_map, sized
 from tests.truth import assert_attention, assert_same_map, checked_attention
 from tests.variant_inputs import alibi, make_blocks, masked_qkv
 
@@ -77,6 +78,30 @@ def test_a_long_row_is_split_and_its_lut_scanned_in_turns(any_gpu, launches):
     assert blocks.valid_block_num.min() > 256
     checked_attention(q, k, v, blocks, backend="triton")
     assert launches
+
+
+def test_an_unsplit_scan_still_finds_the_last_block(gfx942, monkeypatch):
+    monkeypatch.setattr("sparge.plans.attention.count_parts", lambda *_: 1)
+    q, k, v = map(among_nans, make_qkv(gfx942, 2, 64 * 260 + 3, heads=1))
+    checked_attention(q, k, v, backend="triton")
+
+
+@pytest.mark.parametrize("entry", [5, -2, 2**31 - 1])
+def test_a_damaged_lut_ends_the_row(gfx942, entry):
+    q, k, v = map(among_nans, make_qkv(gfx942, 60, 320, heads=1))
+    blocks = sparge.BlockMap.from_mask(torch.tensor([[1, 1, 0, 0, 0]]), blkq=64, blkk=64)
+    lut = blocks.lut.clone()
+    lut[..., 2:] = entry
+    damaged = replace(blocks, lut=lut, valid_block_num=blocks.valid_block_num + 2**30)
+    assert_attention(sparge.attention(q, k, v, damaged, backend="triton"), q, k, v, blocks)
+
+
+@pytest.mark.parametrize("token", [-(2**31), 2**31 - 1])
+def test_a_damaged_order_names_the_last_token(gfx942, token):
+    qkv, wild = make_qkv(gfx942, 70, heads=1), torch.arange(70, dtype=torch.int32)[None, None]
+    wild[..., -1] = token
+    blocks = sparge.Budget(1, order=sparge.TokenOrder(wild, wild))
+    assert_attention(sparge.attention(*qkv, blocks, backend="triton"), *qkv)
 
 
 @pytest.mark.parametrize("hidden_by", ["key_padding_mask", "window_size"])
