@@ -83,7 +83,8 @@ def test_a_long_row_is_split_and_its_lut_scanned_in_turns(any_gpu, launches):
 def test_an_unsplit_scan_still_finds_the_last_block(gfx942, monkeypatch):
     monkeypatch.setattr("sparge.plans.attention.count_parts", lambda *_: 1)
     q, k, v = map(among_nans, make_qkv(gfx942, 2, 64 * 260 + 3, heads=1))
-    checked_attention(q, k, v, backend="triton")
+    blocks = sparge.BlockMap.from_mask(torch.ones(1, 261, dtype=torch.bool), blkq=64, blkk=64)
+    checked_attention(q, k, v, blocks, backend="triton")
 
 
 @pytest.mark.parametrize("entry", [5, -2, 2**31 - 1])
