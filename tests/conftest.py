@@ -43,7 +43,11 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_modifyitems(items):
-    """The interpreter is slow, so it takes only the first seeds of a property test."""
+    """The interpreter is slow, so it takes only the first seeds of a property test.
+
+    Long tests go first, so that no worker is left alone with one at the end.
+    """
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
     items[:] = [
         item
         for item in items
