@@ -2,22 +2,32 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 import zipfile
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
+import torch
+from click.testing import CliRunner
 
+import sparge
+from sparge.bench.cli import main
 from sparge.runtime.source import kernel_files
 
 ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 EXAMPLES = {
-    path.name: code
-    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-    if (code := re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL))
+    name: code
+    for name, text in PAGES.items()
+    if (code := re.findall(r"```python\n(.*?)```", text, re.DOTALL))
 }
+BENCH_COMMAND = re.compile(r"(?m)^(?:sparge-bench|scripts/bench) (.*?)(?: +#.*)?$")
+BENCH_ARGUMENTS = sorted({x for text in PAGES.values() for x in BENCH_COMMAND.findall(text)})
+SMALL_SIZES = {"--seqlen": "2k", "--batch": "2", "--d-in": "64", "--d-out": "48"}
 
 
 def test_the_wheel_holds_the_kernels_and_runs_outside_the_checkout(tmp_path):
@@ -44,3 +54,14 @@ def test_the_examples_run(page):
     strict = "import sparge, warnings; warnings.simplefilter('error', sparge.SlowPathWarning)"
     code = "\n".join([strict, *EXAMPLES[page]])
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("arguments", BENCH_ARGUMENTS)
+def test_the_benchmark_commands_run_at_small_sizes(arguments, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    q, k, v = torch.randn(3, 1, 1, 512, 64, generator=torch.Generator().manual_seed(0)).half()
+    sparge.save_capture("layer.safetensors", q, k, v)
+    words = shlex.split(arguments)
+    words[1:] = [SMALL_SIZES.get(option, value) for option, value in pairwise(words)]
+    result = CliRunner().invoke(main, words, catch_exceptions=False)
+    assert (result.exit_code, "error" in result.stdout) == (0, True), result.output
