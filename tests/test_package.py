@@ -11,12 +11,11 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-import torch
-from click.testing import CliRunner
 
 import sparge
-from sparge.bench.cli import main
 from sparge.runtime.source import kernel_files
+from tests.inputs import make_qkv
+from tests.sparge.bench.test_cli import bench
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
@@ -59,9 +58,8 @@ def test_the_examples_run(page):
 @pytest.mark.parametrize("arguments", BENCH_ARGUMENTS)
 def test_the_benchmark_commands_run_at_small_sizes(arguments, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    q, k, v = torch.randn(3, 1, 1, 512, 64, generator=torch.Generator().manual_seed(0)).half()
-    sparge.save_capture("layer.safetensors", q, k, v)
+    sparge.save_capture("layer.safetensors", *make_qkv("cpu", 512, heads=1))
     words = shlex.split(arguments)
     words[1:] = [SMALL_SIZES.get(option, value) for option, value in pairwise(words)]
-    result = CliRunner().invoke(main, words, catch_exceptions=False)
+    result = bench(*words)
     assert (result.exit_code, "error" in result.stdout) == (0, True), result.output
