@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import click
 
+from sparge._base.files import write_atomically
 from sparge.bench.command import plain_errors
 from sparge.bench.machine import MEANINGLESS, find_machine
-from sparge.files import write_atomically
 
 ROOT = Path(__file__).resolve().parents[1]
 BENCH = "sparge.bench --backend hip --peers"
@@ -38,7 +38,7 @@ def parts(interpreted: bool) -> list[Part]:
         tests, short, long = "-m interpreted -k grouped", "200 --heads 1", "64,200 --heads 1"
         sweep = "--seqlen 128 --heads 1 --head-dim 64 --blkq 128"
     return [
-        Part("Machine", "sparge.doctor --backend hip"),
+        Part("Machine", "sparge._doctor --backend hip"),
         # A worker that a fault ends is replaced, and its test is named.
         Part(
             "GPU tests", f"pytest -q --tb=short -n 1 --max-worker-restart 20 {tests}", r"\d+ passed"

@@ -4,16 +4,16 @@ from importlib import import_module
 from typing import Any
 
 from sparge import mla
-from sparge.api import attention, blockmap
-from sparge.block_map import AttentionStats, BlockMap, Selection
-from sparge.captures import capture, save_capture
-from sparge.errors import OutOfMemoryError, SlowPathWarning
-from sparge.gemm.api import SegmentGEMMWrapper, segment_gemm
-from sparge.hooks import ScoreMod
-from sparge.order import TokenOrder
-from sparge.report import Report
-from sparge.sdpa import patch, scaled_dot_product_attention
-from sparge.selectors import Budget, MeanSim, Within
+from sparge._arguments.order import TokenOrder
+from sparge._arguments.selectors import Budget, MeanSim, Within
+from sparge._attention.api import attention, blockmap
+from sparge._attention.block_map import AttentionStats, BlockMap, Selection
+from sparge._base.errors import OutOfMemoryError, SlowPathWarning
+from sparge._dropin.captures import capture, save_capture
+from sparge._dropin.report import Report
+from sparge._dropin.sdpa import patch, scaled_dot_product_attention
+from sparge._gemm.api import SegmentGEMMWrapper, segment_gemm
+from sparge._hooks import ScoreMod
 
 __version__ = "0.1.0"
 __all__ = [

@@ -9,10 +9,10 @@ import torch
 from safetensors import safe_open
 
 import sparge
-from sparge.dropin.call import runs_triton
-from sparge.runtime import hiprtc, rocm
-from sparge.runtime.device import open_device
-from sparge.runtime.libraries import loaded_copies
+from sparge._dropin.call import runs_triton
+from sparge._runtime import hiprtc, rocm
+from sparge._runtime.device import open_device
+from sparge._runtime.libraries import loaded_copies
 from tests.compilers import COMPILERS, require, require_amd_tools
 from tests.inputs import BACKEND, INTERPRETED
 from tests.isa import stand_in
@@ -149,7 +149,7 @@ def capture(request):
 @pytest.fixture
 def sparse_calls(monkeypatch):
     """Fills with the calls that a router makes with blocks."""
-    calls, attention = [], sparge.api.attention
+    calls, attention = [], sparge._attention.api.attention
 
     def spy(q, k, v, blocks, **options):
         results = attention(q, k, v, blocks, **options)
@@ -157,5 +157,5 @@ def sparse_calls(monkeypatch):
             calls.append(SimpleNamespace(blocks=blocks, options=options, stats=results[-1]))
         return results
 
-    monkeypatch.setattr(sparge.api, "attention", spy)
+    monkeypatch.setattr(sparge._attention.api, "attention", spy)
     return calls

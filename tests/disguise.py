@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from sparge.gpus import family_of
-from sparge.runtime import cuda, nvrtc, triton
+from sparge._runtime import cuda, nvrtc, triton
+from sparge._runtime.gpus import family_of
 
 
 def pose_as(target):

@@ -1,5 +1,5 @@
 // Sparse attention on CDNA, with one workgroup for each row, or part of one.
-// sparge/plans/cdna.py describes the fields of Config and chooses them.
+// sparge/_plans/cdna.py describes the fields of Config and chooses them.
 #include "cdna/launch.h"
 #include "cdna/main_loop.h"
 

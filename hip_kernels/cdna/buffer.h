@@ -11,7 +11,7 @@ __attribute__((device)) Cell load_from_buffer(Registers<u32, 4> descriptor, u32 
     __asm("llvm.amdgcn.raw.buffer.load.v4i32");
 
 // The tokens of one head of Q, K or V. Whatever lies past its last token or column reads as zeros.
-// Offsets within a run of tokens have 31 bits, which limits the stride: see sparge/problem.py.
+// Offsets within a run of tokens have 31 bits, which limits the stride: MAX_HIP_TOKEN_STRIDE.
 class Head {
  public:
   // Some tokens in a row.

@@ -1,5 +1,5 @@
 // Segment GEMM on CDNA. Workgroups stay on the chip and take tiles in turn.
-// sparge/gemm/plan.py chooses the fields of Config.
+// sparge/_gemm/plan.py chooses the fields of Config.
 #include "cdna/gemm_loop.h"
 #include "cdna/launch.h"
 

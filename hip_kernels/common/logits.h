@@ -6,7 +6,7 @@
 
 namespace sparge {
 
-struct Hook;  // With Config::HOOKED, sparge/hooks generates it.
+struct Hook;  // With Config::HOOKED, sparge/_hooks generates it.
 
 // A thread's share of the scales of a tile of 8-bit keys.
 template <class Config, class Layout>

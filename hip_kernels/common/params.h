@@ -1,4 +1,4 @@
-// Every kernel's parameters. sparge/runtime/params.py reads this file to lay them out, so keep to
+// Every kernel's parameters. sparge/_runtime/params.py reads this file to lay them out, so keep to
 // one field a line, of the types that it knows. Strides count 16-bit words. A flag is an int.
 #pragma once
 #include "common/platform.h"

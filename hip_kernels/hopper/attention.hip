@@ -1,5 +1,5 @@
 // Sparse attention on Hopper. Workgroups stay on the chip and take rows from the queue.
-// sparge/plans/hopper.py describes the fields of Config and chooses them.
+// sparge/_plans/hopper.py describes the fields of Config and chooses them.
 #include "hopper/consumer.h"
 #include "hopper/producer.h"
 

@@ -1,5 +1,5 @@
 // Segment GEMM on Hopper. Workgroups stay on the chip and take tiles in turn.
-// sparge/gemm/plan.py chooses the fields of Config.
+// sparge/_gemm/plan.py chooses the fields of Config.
 #include "hopper/gemm/consumer.h"
 #include "hopper/gemm/producer.h"
 

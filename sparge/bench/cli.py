@@ -10,15 +10,15 @@ import numpy as np
 from click.core import ParameterSource
 
 import sparge
-from sparge.arrays import numpy_dtype
+from sparge._arguments.operands import BACKENDS
+from sparge._arguments.problem import HOST_DTYPES, LAYOUTS, describe, to_bhsd
+from sparge._arguments.variants import PRECISIONS
+from sparge._base.arrays import numpy_dtype
 from sparge.bench import gemm, inputs, mla, report
 from sparge.bench.command import POSITIVE, parse_lengths, plain_errors
 from sparge.bench.frontier import measure_frontier, plot_frontier
 from sparge.bench.machine import Machine, find_machine
 from sparge.bench.measure import Selector, Subject, measure
-from sparge.operands import BACKENDS
-from sparge.problem import HOST_DTYPES, LAYOUTS, describe, to_bhsd
-from sparge.variants import PRECISIONS
 
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"} | {x: x for x in HOST_DTYPES}
 SYNTHETIC_OPTIONS = ("seqlen", "batch", "heads", "kv_heads", "head_dim", "seed")

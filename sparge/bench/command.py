@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import click
 
-from sparge.problem import MAX_TOKENS
+from sparge._arguments.problem import MAX_TOKENS
 
 POSITIVE = click.IntRange(1, 2**20)
 

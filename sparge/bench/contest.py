@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
-from sparge.arrays import is_gpu
+from sparge._arguments.operands import BACKENDS
+from sparge._base.arrays import is_gpu
 from sparge.bench import report
 from sparge.bench.command import plain_errors
 from sparge.bench.machine import Machine, find_machine
 from sparge.bench.timing import Call, device_ms
-from sparge.operands import BACKENDS
 
 OURS = "sparge"
 ROUNDS, TURN_MS = 6, 220  # In shorter turns, a call's time depends on the call before it.

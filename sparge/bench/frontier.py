@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import sparge
-from sparge.arrays import is_gpu
+from sparge._arguments.variants import LEAST_8_BIT_ERROR
+from sparge._base.arrays import is_gpu
+from sparge._base.files import write_atomically
+from sparge._base.options import DenseRanges
 from sparge.bench.measure import Subject
 from sparge.bench.progress import progress
 from sparge.bench.report import picture_format
-from sparge.files import write_atomically
-from sparge.options import DenseRanges
-from sparge.variants import LEAST_8_BIT_ERROR
 
 DENSITIES = (0.0625, 0.125, 0.25, 0.5)
 CDFS = (0.5, 0.8, 0.95)

@@ -8,12 +8,12 @@ from typing import Any
 import click
 
 import sparge
-from sparge.arrays import is_gpu, to_numpy
+from sparge._base.arrays import is_gpu, to_numpy
+from sparge._base.memory import require_host_memory
 from sparge.bench.check import relative_l1
 from sparge.bench.command import POSITIVE
 from sparge.bench.contest import OURS, Contest, common_options, hold
 from sparge.bench.machine import Machine
-from sparge.memory import require_host_memory
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 GROUPED_MM = "torch._grouped_mm"

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from sparge.arrays import numpy_dtype
+from sparge._arguments.problem import as_bhsd, to_bhsd
+from sparge._base.arrays import numpy_dtype
+from sparge._base.memory import require_host_memory
+from sparge._dropin.captures import FORMAT_VERSION
 from sparge.bench.progress import progress
-from sparge.captures import FORMAT_VERSION
-from sparge.memory import require_host_memory
-from sparge.problem import as_bhsd, to_bhsd
 
 THEME_TOKENS = 256  # A synthetic token resembles those within about this distance.
 NOISE = 0.5

@@ -9,12 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sparge.arrays import Place, is_gpu
+from sparge._arguments.operands import asks_for_triton
+from sparge._base.arrays import Place, is_gpu
+from sparge._plans.attention import uses_triton
+from sparge._runtime import triton
+from sparge._runtime.device import open_device, present_backend
 from sparge.bench.timing import TURN_MS, Call, Key, device_ms, time_in_turns, wall_ms
-from sparge.operands import asks_for_triton
-from sparge.plans.attention import uses_triton
-from sparge.runtime import triton
-from sparge.runtime.device import open_device, present_backend
 
 WITH_COPIES = "Without a GPU build of torch, times include the copies to and from the GPU."
 MEANINGLESS = "Times are meaningless: the kernels ran in an interpreter, not on a GPU."

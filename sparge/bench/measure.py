@@ -10,13 +10,13 @@ import numpy as np
 import sparge
 from host_ref.budget.blocks import BLKK, BLKQ
 from host_ref.geometry import visible_blocks
-from sparge.arrays import Array, from_numpy, is_gpu, to_numpy
+from sparge._arguments.problem import Problem, as_bhsd, describe
+from sparge._base.arrays import Array, from_numpy, is_gpu, to_numpy
 from sparge.bench.check import check, check_selection, relative_l1
 from sparge.bench.inputs import Inputs
 from sparge.bench.machine import Machine
 from sparge.bench.progress import progress
 from sparge.bench.timing import Call
-from sparge.problem import Problem, as_bhsd, describe
 
 OWN_DENSE = "sparge, dense"
 

@@ -11,12 +11,12 @@ import click
 from host_ref.geometry import count_blocks
 from host_ref.mla import QK_DIM, ROPE_AT, SCALES, V_DIM
 from sparge import mla
-from sparge.arrays import is_gpu, to_numpy
+from sparge._base.arrays import is_gpu, to_numpy
+from sparge._base.memory import require_host_memory
 from sparge.bench.check import relative_l1
 from sparge.bench.command import POSITIVE, parse_lengths
 from sparge.bench.contest import OURS, Contest, common_options, hold
 from sparge.bench.machine import Machine
-from sparge.memory import require_host_memory
 
 PAGE_SIZE, SCALE = 64, QK_DIM**-0.5
 CACHES = ("bf16", "fp16", "fp8")

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from sparge._attention.block_map import BlockMap
 from sparge.bench.timing import Call
-from sparge.block_map import BlockMap
 
 CUDNN = "cuDNN SDPA"
 _GPU_KERNELS = {

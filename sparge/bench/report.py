@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from sparge.arrays import to_numpy
-from sparge.block_map import BlockMap
-from sparge.files import write_atomically
+from sparge._attention.block_map import BlockMap
+from sparge._base.arrays import to_numpy
+from sparge._base.files import write_atomically
 
 TIMES = ("block map", "attention", "whole call", "fastest dense", "speed-up", "peer", "frontier")
 PLOTTED_HEADS = 16

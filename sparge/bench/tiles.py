@@ -8,18 +8,18 @@ from itertools import product
 import click
 
 import sparge
-from sparge.arrays import from_numpy, to_numpy
-from sparge.backends.session import open_session
+from sparge._arguments.problem import describe
+from sparge._backends.session import open_session
+from sparge._base.arrays import from_numpy, to_numpy
+from sparge._plans.attention import AttentionPlan
+from sparge._plans.cdna import CdnaConfig, CdnaLoop, fitting_configs
+from sparge._plans.fields import NOTHING_SENT
 from sparge.bench import inputs
 from sparge.bench.check import TOLERANCE, relative_l1
 from sparge.bench.cli import POSITIVE, plain_errors
 from sparge.bench.machine import Machine, find_machine
 from sparge.bench.measure import dense_flops
 from sparge.bench.timing import Call
-from sparge.plans.attention import AttentionPlan
-from sparge.plans.cdna import CdnaConfig, CdnaLoop, fitting_configs
-from sparge.plans.fields import NOTHING_SENT
-from sparge.problem import describe
 
 DTYPE = "bfloat16"
 VARIED = ("waves_per_simd", "tile_keys", "reads_ahead", "raise_priority", "rows_in_run")

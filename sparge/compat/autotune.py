@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from sparge.compat import tuning
+from sparge._base.options import check_choice
+from sparge.compat import _tuning as tuning
+from sparge.compat._translate import as_call, attend, attend_to_tune
 from sparge.compat.core import spas_sage2_attn_meansim_cuda
-from sparge.compat.translate import as_call, attend, attend_to_tune
-from sparge.options import check_choice
 
 NEEDED = ("simthreshd1", "cdfthreshd", "pvthreshd")
 STORED = ("is_sparse", "simthreshd2", *NEEDED)  # The first two have no effect on a call.

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparge.compat.translate import USUAL_BLOCKS, as_call, as_map, as_rule, attend, sage2_blocks
+from sparge.compat._translate import USUAL_BLOCKS, as_call, as_map, as_rule, attend, sage2_blocks
 
 
 def spas_sage2_attn_meansim_cuda(

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparge.arrays import is_gpu
-from sparge.block_map import BlockMap
-from sparge.compat.translate import as_rule, in_16_bits, map_of
+from sparge._attention.block_map import BlockMap
+from sparge._base.arrays import is_gpu
+from sparge.compat._translate import as_rule, in_16_bits, map_of
 
 
 def precision_metric(

@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from sparge.dropin.call import Call
-from sparge.dropin.router import MIN_TOKENS, NO_PROMPT, Router
-from sparge.options import check_choice
-from sparge.selectors import Budget, MeanSim, Within
+from sparge._arguments.selectors import Budget, MeanSim, Within
+from sparge._base.options import check_choice
+from sparge._dropin.call import Call
+from sparge._dropin.router import MIN_TOKENS, NO_PROMPT, Router
 
 OVERRIDE, PROMPT, KEY = "optimized_attention_override", "sparge_prompt", "sparge"
 # By the package of a model: whether its attention has the prompt at the start and at the end.

@@ -12,12 +12,12 @@ from diffusers.hooks import HookRegistry, ModelHook
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
-from sparge.dropin.call import Call
-from sparge.dropin.clock import Argument, pass_watcher
-from sparge.dropin.intercept import OnAttention
-from sparge.dropin.router import NO_PROMPT, Router
-from sparge.dropin.site import Site
-from sparge.errors import SlowPathWarning
+from sparge._base.errors import SlowPathWarning
+from sparge._dropin.call import Call
+from sparge._dropin.clock import Argument, pass_watcher
+from sparge._dropin.intercept import OnAttention
+from sparge._dropin.router import NO_PROMPT, Router
+from sparge._dropin.site import Site
 
 HOOK = "sparge"
 # Whether joint attention has the prompt at the start and at the end. Other models get both.

@@ -14,13 +14,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparge.api import attention
-from sparge.block_map import BlockMap
-from sparge.options import Series, as_series, check_choice, check_series_fits, series_length
-from sparge.problem import LAYOUTS, as_bhsd
-from sparge.routing import autocast
-from sparge.selectors import THRESHOLDS, MeanSim
-from sparge.shapes import check_shape, check_shapes_agree
+from sparge._arguments.problem import LAYOUTS, as_bhsd
+from sparge._arguments.selectors import THRESHOLDS, MeanSim
+from sparge._attention.api import attention
+from sparge._attention.block_map import BlockMap
+from sparge._base.options import Series, as_series, check_choice, check_series_fits, series_length
+from sparge._base.shapes import check_shape, check_shapes_agree
+from sparge._base.torch_modes import autocast
 
 # The other options of `attention` name heads by number, or have no whole sequence to share out.
 OPTIONS = (

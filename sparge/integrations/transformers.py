@@ -10,11 +10,11 @@ from torch.nn import Module
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from sparge.dropin.attn_mask import Reading, read_mask
-from sparge.dropin.call import Call, obstacle
-from sparge.dropin.router import MIN_TOKENS, TOO_SHORT, Router
-from sparge.integrations.transformers_masks import MaskRecipe, describe_mask, follows_sdpa
-from sparge.options import as_flag
+from sparge._base.options import as_flag
+from sparge._dropin.attn_mask import Reading, read_mask
+from sparge._dropin.call import Call, obstacle
+from sparge._dropin.router import MIN_TOKENS, TOO_SHORT, Router
+from sparge.integrations._transformers_masks import MaskRecipe, describe_mask, follows_sdpa
 
 # Arguments that change the result, and that neither sparge nor SDPA could honour.
 REFUSED = {

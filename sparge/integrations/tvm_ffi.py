@@ -10,8 +10,8 @@ import torch
 import tvm_ffi
 from torch import Tensor
 
-from sparge.api import attention
-from sparge.selectors import MeanSim
+from sparge._arguments.selectors import MeanSim
+from sparge._attention.api import attention
 
 
 def register() -> None:

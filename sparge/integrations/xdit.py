@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparge.dropin.call import Call
-from sparge.dropin.clock import check_model, pass_watcher
-from sparge.dropin.router import Router
+from sparge._dropin.call import Call
+from sparge._dropin.clock import check_model, pass_watcher
+from sparge._dropin.router import Router
 
 Function = Callable[..., tuple[Tensor, Tensor | None]]
 

@@ -1,8 +1,8 @@
 """The programs that every GPU runs."""
 
-from sparge.plans.blockmap import blockmap_program
-from sparge.plans.budget import budget_program
-from sparge.plans.order import order_program
+from sparge._plans.blockmap import blockmap_program
+from sparge._plans.budget import budget_program
+from sparge._plans.order import order_program
 
 DIMS = [64, 128, 192, 256]
 DTYPES = dict(zip(DIMS, ["float16", "bfloat16"] * 2, strict=True))

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 import sparge
+from sparge._plans import cdna
+from sparge._plans.support import SUPPORT
+from sparge._runtime.device import open_device
+from sparge._runtime.params import new_params
 from sparge.bench import tiles
 from sparge.bench.inputs import synthetic
 from sparge.bench.machine import Machine
-from sparge.plans import cdna
-from sparge.plans.support import SUPPORT
-from sparge.runtime.device import open_device
-from sparge.runtime.params import new_params
 from tests.inputs import BLOCK_SIZES, make_qkv, random_map
 from tests.isa import matrix
 from tests.truth import assert_attention, checked_blockmap

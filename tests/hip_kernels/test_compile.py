@@ -6,18 +6,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from sparge.gemm.plan import gemm_program
-from sparge.gemm.problem import Reading
-from sparge.hooks import ScoreMod
-from sparge.mla.plan import mla_program
-from sparge.plans import cdna, hopper
-from sparge.plans.attention import combine_program
-from sparge.plans.features import Features
-from sparge.plans.quantise import quantise_program
-from sparge.plans.support import SUPPORT
-from sparge.runtime import hiprtc, nvrtc
-from sparge.runtime.params import struct_types
-from sparge.runtime.source import Program
+from sparge._gemm.plan import gemm_program
+from sparge._gemm.problem import Reading
+from sparge._hooks import ScoreMod
+from sparge._mla.plan import mla_program
+from sparge._plans import cdna, hopper
+from sparge._plans.attention import combine_program
+from sparge._plans.features import Features
+from sparge._plans.quantise import quantise_program
+from sparge._plans.support import SUPPORT
+from sparge._runtime import hiprtc, nvrtc
+from sparge._runtime.params import struct_types
+from sparge._runtime.source import Program
 from tests.compilers import clang, run_clang
 from tests.hip_kernels.programs import DIMS, DTYPES, portable_programs
 from tests.isa.code_object import read_descriptors, read_kernels, read_notes

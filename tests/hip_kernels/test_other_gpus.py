@@ -4,12 +4,12 @@ import re
 
 import pytest
 
-from sparge.gpus import family_of
-from sparge.plans.attention import combine_program
-from sparge.plans.features import PLAIN, Features
-from sparge.plans.support import SUPPORT
-from sparge.plans.triton import fitting_kernel
-from sparge.runtime import nvrtc
+from sparge._plans.attention import combine_program
+from sparge._plans.features import PLAIN, Features
+from sparge._plans.support import SUPPORT
+from sparge._plans.triton import fitting_kernel
+from sparge._runtime import nvrtc
+from sparge._runtime.gpus import family_of
 from tests.compilers import clang
 from tests.hip_kernels.programs import DIMS, portable_programs
 from tests.isa.code_object import disassemble, read_descriptors, read_notes

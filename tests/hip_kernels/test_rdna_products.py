@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from sparge.runtime.source import ROOT
+from sparge._runtime.source import ROOT
 
 WAVE_HEADER = """
 #define DEVICE inline

@@ -8,11 +8,11 @@ import click
 import numpy as np
 
 import sparge
-from sparge.arrays import numpy_dtype
+from sparge._base.arrays import numpy_dtype
+from sparge._plans.cdna import choose_config
+from sparge._runtime import hiprtc
+from sparge._runtime.device import open_device
 from sparge.bench.command import plain_errors
-from sparge.plans.cdna import choose_config
-from sparge.runtime import hiprtc
-from sparge.runtime.device import open_device
 from tests.compilers import COMPILERS
 from tests.isa.code_object import read_notes
 from tests.isa.runtime import RUNTIME

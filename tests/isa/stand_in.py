@@ -5,12 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from sparge import arrays, calls, operands, options, problem
-from sparge.backends import gpu, session
-from sparge.files import write_atomically
-from sparge.gemm import problem as gemm_problem
-from sparge.mla import problem as mla_problem
-from sparge.runtime.device import open_device
+from sparge._arguments import operands, problem
+from sparge._attention import calls
+from sparge._backends import gpu, session
+from sparge._base import arrays, options
+from sparge._base.files import write_atomically
+from sparge._gemm import problem as gemm_problem
+from sparge._mla import problem as mla_problem
+from sparge._runtime.device import open_device
 from tests.isa.runtime import RUNTIME
 
 STREAM = 0x57EA0  # What torch is made to call its current stream

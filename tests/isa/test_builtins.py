@@ -5,7 +5,7 @@ import struct
 import numpy as np
 import pytest
 
-from sparge.runtime.source import Program
+from sparge._runtime.source import Program
 from tests.compilers import clang
 from tests.isa.code_object import read_kernels
 from tests.isa.faults import find

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import sparge
-from sparge.plans.cdna import choose_config
-from sparge.runtime import hiprtc
+from sparge._plans.cdna import choose_config
+from sparge._runtime import hiprtc
 from tests.isa import interpreter, runtime, stand_in
 from tests.isa.code_object import Fault, read_kernels
 from tests.isa.faults import find, rewritten

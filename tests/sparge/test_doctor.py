@@ -6,7 +6,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from sparge import doctor
+from sparge import _doctor as doctor
 from tests.inputs import BACKEND
 
 
@@ -84,7 +84,7 @@ def test_a_wrong_result_fails_the_self_test(hip_runtime, monkeypatch):
 @pytest.mark.parametrize("backend", ["hip", "cuda"])
 def test_missing_packages_are_named_without_a_traceback(backend):
     code = f"import sys; sys.modules.update(torch=None, {backend}=None)\n"
-    code += "from sparge.doctor import main; main()"
+    code += "from sparge._doctor import main; main()"
     command = [sys.executable, "-c", code, "--backend", backend]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (1, "")
@@ -95,7 +95,7 @@ def test_missing_packages_are_named_without_a_traceback(backend):
 def test_a_torch_that_does_not_load(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("raise OSError('libtorch.so is cut short')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    command = [sys.executable, "-m", "sparge.doctor"]
+    command = [sys.executable, "-m", "sparge._doctor"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (1, "")
     assert "cut short). Reinstall it." in result.stdout

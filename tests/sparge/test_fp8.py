@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sparge
-from sparge.runtime.device import open_device
+from sparge._runtime.device import open_device
 from tests.inputs import BACKEND, make_qkv, sized
 from tests.truth import assert_follows_rule, checked_attention, checked_blockmap, real_values
 from tests.variant_inputs import (

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sparge
-from sparge.plans import attention as plans
+from sparge._plans import attention as plans
 from tests.inputs import make_qkv
 from tests.truth import real_values, relative_l1
 

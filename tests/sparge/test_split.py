@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sparge
-from sparge.plans import attention as plans
+from sparge._plans import attention as plans
 from tests.inputs import INTERPRETED, make_qkv, sized
 from tests.truth import assert_attention, checked_attention
 from tests.variant_inputs import KINDS, MASKS, alibi, as_fp8, make_blocks, make_mask, with_nan

@@ -11,9 +11,10 @@ import pytest
 import torch
 
 import sparge
-from sparge import gpus, mla
-from sparge.plans import triton as plan
-from sparge.plans.features import PLAIN
+from sparge import mla
+from sparge._plans import triton as plan
+from sparge._plans.features import PLAIN
+from sparge._runtime import gpus
 from tests.inputs import among_nans, make_qkv, random_map, sized
 from tests.truth import assert_attention, assert_same_map, checked_attention
 from tests.variant_inputs import alibi, make_blocks, masked_qkv
@@ -81,7 +82,7 @@ def test_a_long_row_is_split_and_its_lut_scanned_in_turns(any_gpu, launches):
 
 
 def test_an_unsplit_scan_still_finds_the_last_block(gfx942, monkeypatch):
-    monkeypatch.setattr("sparge.plans.attention.count_parts", lambda *_: 1)
+    monkeypatch.setattr("sparge._plans.attention.count_parts", lambda *_: 1)
     q, k, v = map(among_nans, make_qkv(gfx942, 2, 64 * 260 + 3, heads=1))
     blocks = sparge.BlockMap.from_mask(torch.ones(1, 261, dtype=torch.bool), blkq=64, blkk=64)
     checked_attention(q, k, v, blocks, backend="triton")
@@ -139,7 +140,7 @@ def test_auto_picks_it_only_without_a_tuned_loop(gfx942, launches, monkeypatch):
     sparge.attention(q, k, v)
     assert not launches
     monkeypatch.setattr(gpus, "FAMILIES", [gpus.family_of("gfx942")._replace(backend="triton")])
-    sparge.runtime.device.open_device.cache_clear()
+    sparge._runtime.device.open_device.cache_clear()
     assert_attention(sparge.attention(q, k, v), q, k, v)
     assert launches
 

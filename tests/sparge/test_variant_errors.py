@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import sparge
-from sparge import calls
+from sparge._attention import calls
 from tests.inputs import make_qkv
 
 E4M3 = torch.float8_e4m3fn

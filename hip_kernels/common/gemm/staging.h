@@ -7,7 +7,7 @@
 
 namespace sparge::gemm {
 
-// Along which axis an operand can be read 16 bytes at a time. As in sparge/gemm/problem.py.
+// Along which axis an operand can be read 16 bytes at a time. As in sparge/_gemm/problem.py.
 enum Reading { ALONG_DEPTH, ALONG_ROWS, ONE_BY_ONE };
 
 constexpr int ROW_CHUNKS = STEP_BYTES / sizeof(Chunk);

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import click
 
-from sparge.arrays import is_gpu
+from sparge._base.arrays import is_gpu
 from sparge.bench.command import plain_errors
 from sparge.bench.machine import Machine, find_machine
 from sparge.bench.targets.compare import Result

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import sparge
-from sparge.arrays import moved
+from sparge._base.arrays import moved
 from sparge.bench.inputs import synthetic
 from sparge.bench.machine import Machine
 from sparge.bench.timing import Call

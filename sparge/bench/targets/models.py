@@ -24,7 +24,7 @@ def wan(machine: Machine) -> Iterator[Result]:
     import torch
     from diffusers import WanTransformer3DModel
 
-    from sparge.dropin.router import TOO_SHORT
+    from sparge._dropin.router import TOO_SHORT
     from sparge.integrations.diffusers import enable
 
     torch.manual_seed(0)
@@ -54,7 +54,7 @@ def patch(machine: Machine) -> Iterator[Result]:
     """The shortest calls that `patch` takes by default must not lose to SDPA."""
     import torch
 
-    from sparge.dropin.router import MIN_TOKENS
+    from sparge._dropin.router import MIN_TOKENS
 
     qkv = random_qkv(MIN_TOKENS)
 

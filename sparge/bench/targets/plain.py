@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import sparge
-from sparge.arrays import numpy_dtype
+from sparge._base.arrays import numpy_dtype
 from sparge.bench.machine import Machine, find_machine
 from sparge.bench.targets.compare import (
     HEADS,

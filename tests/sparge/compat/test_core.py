@@ -9,7 +9,8 @@ import torch
 
 import sparge
 from sparge import compat
-from sparge.compat import translate, utils
+from sparge.compat import _translate as translate
+from sparge.compat import utils
 from tests.inputs import make_qkv, random_map
 from tests.truth import assert_attention, assert_follows_rule
 

@@ -9,8 +9,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import sparge
-from sparge.dropin.router import TOO_SHORT
-from sparge.dropin.tally import share_of
+from sparge._dropin.router import TOO_SHORT
+from sparge._dropin.tally import share_of
 from tests.inputs import make_qkv, random_map
 
 RULE = sparge.MeanSim(topk=0.25)

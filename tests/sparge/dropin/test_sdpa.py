@@ -9,8 +9,8 @@ from torch.nn.functional import scaled_dot_product_attention as theirs
 
 import sparge
 from sparge import scaled_dot_product_attention as ours
-from sparge.dropin import attn_mask, call
-from sparge.gpus import family_of
+from sparge._dropin import attn_mask, call
+from sparge._runtime.gpus import family_of
 from tests.inputs import make_qkv, random_map
 
 on_host_and_gpu = pytest.mark.parametrize("device", ["cpu", "gpu"], indirect=True)

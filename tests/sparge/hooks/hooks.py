@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 import torch
 
-from sparge.arrays import to_numpy
-from sparge.hooks import ScoreMod
-from sparge.hooks.operations import TABLE_TYPES
+from sparge._base.arrays import to_numpy
+from sparge._hooks import ScoreMod
+from sparge._hooks.operations import TABLE_TYPES
 
 INF = float("inf")
 _random = partial(torch.randn, generator=torch.Generator().manual_seed(0))

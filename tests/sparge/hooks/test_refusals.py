@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from sparge.hooks import ScoreMod
+from sparge._hooks import ScoreMod
 
 VECTOR, MATRIX, ARRAY = torch.ones(4), torch.ones(4, 4), np.ones((4, 4))
 MODEL = SimpleNamespace(slopes=np.ones(4))

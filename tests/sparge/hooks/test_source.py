@@ -6,10 +6,10 @@ import struct
 import numpy as np
 import pytest
 
-from sparge.arrays import to_numpy
-from sparge.hooks import ScoreMod
-from sparge.hooks.operations import OPERATIONS
-from sparge.runtime.source import Program
+from sparge._base.arrays import to_numpy
+from sparge._hooks import ScoreMod
+from sparge._hooks.operations import OPERATIONS
+from sparge._runtime.source import Program
 from tests.isa.code_object import read_kernels
 from tests.isa.interpreter import launch
 from tests.isa.memory import Memory
@@ -101,7 +101,7 @@ def test_values(compiler):
 
 
 def test_nvrtc():
-    nvrtc = pytest.importorskip("sparge.runtime.nvrtc")
+    nvrtc = pytest.importorskip("sparge._runtime.nvrtc")
     _, report = nvrtc.build(PROGRAM, "sm_90a")
     assert report.count("Compiling entry function") == len(CASES)
     assert "warning" not in report

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from sparge.hooks import Hook, ScoreMod
+from sparge._hooks import Hook, ScoreMod
 from tests.sparge.hooks import hooks
 from tests.sparge.hooks.hooks import evaluate
 
@@ -197,7 +197,7 @@ def test_text_that_no_trace_gives(text):
 def test_without_torch():
     code = """
 import sys, numpy as np
-from sparge.hooks import ScoreMod
+from sparge._hooks import ScoreMod
 slopes = np.ones(3)
 mod = ScoreMod(lambda s, b, h, q, k: np.where(q < k, np.finfo(s.dtype).min, slopes[h]))
 assert mod.tables[0] is slopes and "torch" not in sys.modules

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import sparge
-from sparge.dropin.router import TOO_SHORT
+from sparge._dropin.router import TOO_SHORT
 from sparge.integrations import comfyui
 from tests.inputs import make_qkv
 from tests.truth import assert_attention

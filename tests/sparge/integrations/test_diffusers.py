@@ -5,7 +5,7 @@ import torch
 from diffusers.hooks import HookRegistry, ModelHook
 
 import sparge
-from sparge.dropin.router import TOO_SHORT
+from sparge._dropin.router import TOO_SHORT
 from sparge.integrations.diffusers import disable, enable
 from tests.sparge.integrations import diffusion_models as models
 from tests.sparge.integrations.diffusion_models import PROMPT, build, wan22
@@ -53,9 +53,9 @@ def test_the_prompt_stays_dense(device, make, sparse_calls):
 def test_the_ranges_lie_where_the_model_puts_its_prompt(make, monkeypatch):
     """The first layer's keys change only there when the prompt does."""
     model, inputs = build(make)
-    keys, attention = [], sparge.api.attention
+    keys, attention = [], sparge._attention.api.attention
     monkeypatch.setattr(
-        sparge.api, "attention", lambda *x, **y: keys.append(x[1]) or attention(*x, **y)
+        sparge._attention.api, "attention", lambda *x, **y: keys.append(x[1]) or attention(*x, **y)
     )
     enable(model, None, min_tokens=256)
     model(**inputs)

@@ -4,8 +4,8 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparge
-from sparge.dropin.router import Router
-from sparge.dropin.site import Site
+from sparge._dropin.router import Router
+from sparge._dropin.site import Site
 from tests.inputs import make_qkv, random_map
 
 BACKEND = "aot_eager"  # Traces as the default does, with no need for a C++ compiler.

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import sparge
-from sparge.dropin.router import TOO_SHORT
+from sparge._dropin.router import TOO_SHORT
 from sparge.integrations.transformers import register
 from tests.compilers import require
 

@@ -9,7 +9,7 @@ import torch
 
 import sparge
 from sparge import mla
-from sparge.arrays import from_numpy, to_numpy
+from sparge._base.arrays import from_numpy, to_numpy
 from tests.inputs import sized
 from tests.sparge.mla.cases import FORMATS, MODES, Decoding
 

@@ -9,10 +9,10 @@ import torch
 
 import host_ref
 from sparge import mla
-from sparge.arrays import to_numpy
-from sparge.mla import calls
-from sparge.mla.plan import count_partitions
-from sparge.mla.problem import Inputs, Settings
+from sparge._base.arrays import to_numpy
+from sparge._mla import calls
+from sparge._mla.plan import count_partitions
+from sparge._mla.problem import Inputs, Settings
 from tests.inputs import INTERPRETED
 from tests.sparge.mla.cases import Decoding
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from sparge import mla
-from sparge.mla import torch_ops
-from sparge.mla.problem import Inputs, Settings
+from sparge._mla import torch_ops
+from sparge._mla.problem import Inputs, Settings
 from tests.inputs import sized
 from tests.sparge.mla.cases import Decoding
 

@@ -5,13 +5,13 @@ import sys
 import pytest
 
 from sparge import SlowPathWarning
-from sparge.runtime import cache, source
-from sparge.runtime.source import Program
+from sparge._runtime import cache, source
+from sparge._runtime.source import Program
 
 PROGRAM = Program("support.hip")
 COMPILE = """
 import hashlib
-from sparge.runtime import nvrtc, source
+from sparge._runtime import nvrtc, source
 print(hashlib.sha256(nvrtc.binary(source.Program("support.hip"), "sm_90a")).hexdigest())
 """
 

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import sparge
-from sparge.plans.support import SUPPORT, store_values
-from sparge.runtime import hiprtc
-from sparge.runtime.device import open_device
+from sparge._plans.support import SUPPORT, store_values
+from sparge._runtime import hiprtc
+from sparge._runtime.device import open_device
 from tests.inputs import make_qkv
 from tests.isa.runtime import INVALID_VALUE
 from tests.isa.stand_in import STREAM
@@ -24,7 +24,7 @@ CALL = """
 import numpy as np, sparge
 x = np.ones((1, 1, 8, 8), np.float16)
 sparge.attention(x, x, x, backend="hip")
-from sparge.runtime import libraries, rocm
+from sparge._runtime import libraries, rocm
 print(*libraries.loaded_copies(rocm.RUNTIME))
 """
 
@@ -101,7 +101,7 @@ def test_a_second_process_finds_the_kernel_in_the_cache(amd_tools, tmp_path, mon
     monkeypatch.setenv("SPARGE_CACHE_DIR", str(tmp_path))
     size = len(hiprtc.binary(SUPPORT, "gfx942"))
     assert len(hiprtc.binary(SUPPORT, "gfx90a")) and len(list(tmp_path.iterdir())) == 2
-    code = "from sparge.runtime import hiprtc; from sparge.plans.support import SUPPORT\n"
+    code = "from sparge._runtime import hiprtc; from sparge._plans.support import SUPPORT\n"
     assert python(code + "del hiprtc.build; print(len(hiprtc.binary(SUPPORT, 'gfx942')))") == str(
         size
     )

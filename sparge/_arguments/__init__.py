@@ -1,0 +1,1 @@
+"""Arguments become one validated problem, which every back end works from."""

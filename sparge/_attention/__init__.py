@@ -1,0 +1,1 @@
+"""`attention` and `blockmap`, from their signatures down to the choice of a back end."""

@@ -1,0 +1,178 @@
+"""The GPU back ends: find the plan, give it memory, launch it."""
+
+from collections.abc import Sequence
+
+from sparge._arguments.order import TokenOrder
+from sparge._arguments.problem import Blocks, MapArrays, Problem
+from sparge._arguments.request import Options
+from sparge._arguments.selectors import BudgetRequest, BudgetResults, MeanSim
+from sparge._backends.sending import send, send_options
+from sparge._backends.session import Buffer, Session, open_session
+from sparge._base.arrays import Array, Place, native_backend
+from sparge._plans import support
+from sparge._plans.attention import choose_main_loop, plan_attention, with_heads_as_queries
+from sparge._plans.blockmap import BlockMapPlan, plan_blockmap
+from sparge._plans.budget import plan_budget
+from sparge._plans.order import plan_order
+from sparge._plans.quantise import NO_POOLING, plan_widening
+
+
+def blockmap(
+    problem: Problem, operands: Sequence[Array], rule: MeanSim, options: Options
+) -> MapArrays:
+    with open_session(problem.backend, problem.place) as session:
+        plan = _plan_rule(session, problem, rule)
+        buffers = _map_buffers(session, plan)
+        plan.launch(
+            session.stream,
+            session.operands(problem, operands),
+            send_options(session, problem, options),
+            _send_thresholds(session, rule, problem.q_heads),
+            [buffer.data_ptr() for buffer in buffers],
+            session.scratch(plan.workspace_bytes),
+        )
+        return _deliver_map(session, buffers)
+
+
+def encode_lut(block_map: Array, place: Place) -> tuple[Array, Array]:
+    with open_session(native_backend(place), place) as session:
+        lut = session.empty(block_map.shape, "int32")
+        counts = session.empty(block_map.shape[:-1], "int32")
+        addresses = session.packed(block_map), lut.data_ptr(), counts.data_ptr()
+        support.encode_lut(session.device, session.stream, block_map.shape, *addresses)
+        return session.deliver(lut), session.deliver(counts)
+
+
+def attention(
+    problem: Problem,
+    operands: Sequence[Array],
+    blocks: Blocks | MeanSim | None,
+    options: Options,
+    want_lse: bool,
+    want_blocks: bool,
+) -> tuple[Array, Array | None, Blocks | None]:
+    with open_session(problem.backend, problem.place) as session:
+        decodes = blocks is None and problem.sq == 1
+        planned = with_heads_as_queries(problem) if decodes else problem
+        plan = plan_attention(session.device, planned, *_map_layout(problem, blocks))
+        out, lse, results = _result_buffers(session, problem, want_lse)
+        stream, addresses = session.stream, session.operands(problem, operands)
+        sent = send_options(session, problem, options, results)
+
+        if isinstance(blocks, MeanSim):
+            # An allocation costs as much as a launch, so one serves both plans and the map.
+            selection = _plan_rule(session, problem, blocks)
+            extra = selection.workspace_bytes if want_blocks else selection.bytes_with_map
+            workspace = session.scratch(plan.workspace_bytes + extra)
+            behind = workspace + plan.workspace_bytes
+            buffers = _map_buffers(session, selection) if want_blocks else ()
+            outputs = [x.data_ptr() for x in buffers] or [behind + x for x in selection.map_offsets]
+            thresholds = _send_thresholds(session, blocks, problem.q_heads)
+            fused = plan.quantises and not blocks.smooth_k
+            pooled = selection.pooled(behind) if fused else NO_POOLING
+            ready = plan.quantise(stream, addresses, sent, workspace, pooled)
+            selection.launch(stream, addresses, sent, thresholds, outputs, behind, fused)
+            _, lut, counts = outputs
+            sizes = blocks.blkq, blocks.blkk
+            blocks = Blocks(*_deliver_map(session, buffers), *sizes) if want_blocks else None
+        else:
+            workspace = session.scratch(plan.workspace_bytes) if plan.workspace_bytes else 0
+            ready = plan.quantise(stream, addresses, sent, workspace)
+            lut = session.packed(blocks.lut) if blocks else 0
+            counts = session.packed(blocks.valid_block_num) if blocks else 0
+
+        plan.launch(stream, ready, sent, (lut, counts), results, workspace)
+        return session.deliver(out), None if lse is None else session.deliver(lse), blocks
+
+
+def budget_attention(
+    problem: Problem,
+    operands: Sequence[Array],
+    request: BudgetRequest,
+    options: Options,
+    want_lse: bool,
+    want_blocks: bool,
+) -> BudgetResults:
+    with open_session(problem.backend, problem.place) as session:
+        choose_main_loop(session.device, problem)  # It may refuse FP8, which widening would hide.
+        widening = plan_widening(session.device, problem) if problem.is_fp8 else None
+        wide = widening.problem if widening else problem
+        plan = plan_budget(session.device, wide, request.aim, request.dense_ranges)
+        out, lse, results = _result_buffers(session, problem, want_lse)
+        block_map = session.empty(plan.map_shape, "uint8")
+        stream, addresses = session.stream, session.operands(problem, operands)
+        sent = send_options(session, problem, options, results)
+        if widening:
+            copies = session.scratch(widening.workspace_bytes)
+            addresses = widening.launch(stream, addresses, sent, copies)
+
+        order, found = request.order, []
+        if request.finds_order(problem.keeps_order):
+            ordering = plan_order(session.device, wide, request.dense_ranges)
+            found = [session.empty(shape, "int32") for shape in problem.order_shapes]
+            orders = [x.data_ptr() for x in found]
+            # Ordering is done before the other plan starts, so they share their memory.
+            workspace = session.scratch(max(plan.workspace_bytes, ordering.workspace_bytes))
+            ordering.launch(stream, addresses, sent, orders, workspace)
+        else:
+            orders = [session.packed(order.q), session.packed(order.k)] if order else [0, 0]
+            workspace = session.scratch(plan.workspace_bytes)
+
+        given_map = 0 if request.block_map is None else session.packed(request.block_map)
+        maps = given_map, block_map.data_ptr()
+        plan.launch(stream, addresses, sent, orders, request.goal, maps, results, workspace)
+        delivered = session.deliver(out), None if lse is None else session.deliver(lse)
+        if not want_blocks:
+            return *delivered, None, None
+        order = TokenOrder(*map(session.deliver, found)) if found else order
+        return *delivered, session.deliver(block_map), order
+
+
+def _result_buffers(
+    session: Session, problem: Problem, want_lse: bool
+) -> tuple[Buffer, Buffer | None, tuple[int, int]]:
+    """The output, the LSE and their addresses."""
+    out = session.empty(problem.out_shape, problem.out_dtype)
+    lse = session.empty(problem.lse_shape, "float32") if want_lse else None
+    return out, lse, (out.data_ptr(), 0 if lse is None else lse.data_ptr())
+
+
+def _map_layout(
+    problem: Problem, blocks: Blocks | MeanSim | None
+) -> tuple[int, int, int, int, bool]:
+    """The map's batch, heads, blkq and blkk, and whether its rows are known to be even."""
+    alike = not (problem.keeps_order or problem.ragged or problem.skips)
+    if blocks is None:
+        return 1, 1, 128, 128, alike
+    if isinstance(blocks, MeanSim):
+        plain_topk = type(blocks.topk) is float and blocks.topk > 0 and blocks.simthreshd1 is None
+        even = plain_topk and alike and not (blocks.dense_ranges or blocks.as_spargeattn)
+        return problem.batch, problem.q_heads, blocks.blkq, blocks.blkk, even
+    batch, heads, _ = blocks.valid_block_num.shape
+    return batch, heads, blocks.blkq, blocks.blkk, False
+
+
+def _plan_rule(session: Session, problem: Problem, rule: MeanSim) -> BlockMapPlan:
+    flags = rule.attention_sink, rule.smooth_k, rule.as_spargeattn
+    return plan_blockmap(session.device, problem, rule.blkq, rule.blkk, *flags, rule.dense_ranges)
+
+
+def _map_buffers(session: Session, plan: BlockMapPlan) -> Sequence[Buffer]:
+    return (
+        session.empty(plan.shape, "uint8"),
+        session.empty(plan.shape, "int32"),
+        session.empty(plan.shape[:3], "int32"),
+    )
+
+
+def _deliver_map(session: Session, buffers: Sequence[Buffer]) -> MapArrays:
+    block_map, lut, counts = buffers
+    return session.deliver(block_map), session.deliver(lut), session.deliver(counts)
+
+
+def _send_thresholds(session: Session, rule: MeanSim, heads: int) -> Sequence[float]:
+    return (
+        send(session, rule.simthreshd1, heads)
+        + send(session, rule.cdfthreshd, heads)
+        + send(session, rule.topk, heads)
+    )

@@ -1,0 +1,160 @@
+"""A call to torch's attention: whether sparge can serve it, and serving it."""
+
+import warnings
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import sparge._attention.api
+from sparge._arguments.operands import asks_for_triton
+from sparge._arguments.problem import GPU_DTYPES, HOST_DTYPES
+from sparge._base.arrays import dtype_name, native_backend
+from sparge._base.errors import SlowPathWarning
+from sparge._base.shapes import MAX_DIM
+from sparge._base.torch_modes import autocast
+from sparge._plans.attention import uses_triton
+from sparge._runtime import triton
+from sparge._runtime.device import open_device
+
+
+class Call(NamedTuple):
+    """The arguments of `scaled_dot_product_attention`, under torch's names."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_mask: Tensor | None = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+
+    def in_torch(self) -> Tensor:
+        return torch.nn.functional.scaled_dot_product_attention(
+            *self[:6], scale=self.scale, enable_gqa=self.enable_gqa
+        )
+
+    def after_autocast(self) -> "Call":
+        q, k, v = autocast(self[:3])
+        return Call(q, k, v, *self[3:])
+
+
+class Served(NamedTuple):
+    out: Tensor  # Of the shape that torch gives
+    lse: Tensor | None
+    stats: Any
+
+
+def obstacle(call: Call) -> str | None:
+    """Why sparge cannot serve this call, whatever its mask holds. It reads no tensor."""
+    return form_obstacle(call) or _value_obstacle(call)
+
+
+def form_obstacle(call: Call) -> str | None:
+    """What would keep even an op of ours that calls torch from taking this call's place."""
+    q, k, v, mask = call[:4]
+    tensors = (q, k, v) if mask is None else (q, k, v, mask)
+    if any([type(x) not in (Tensor, torch.nn.Parameter) or x.is_nested for x in tensors]):
+        return "a tensor is nested or of a subclass. Pass plain tensors"
+    if torch.is_grad_enabled() and any([x.requires_grad for x in tensors]):
+        return "it needs a gradient. For inference, run it under torch.no_grad()"
+    if call.dropout_p:
+        return "it has dropout. For inference, call model.eval()"
+    if not 2 <= q.ndim == k.ndim == v.ndim <= 4 or any([x.numel() == 0 for x in tensors]):
+        return "q, k and v are empty, or do not each have two, three or four axes"
+    heads_fit = q.ndim == 2 or q.shape[-3] == k.shape[-3] or k.shape[-3] == 1
+    heads_fit = heads_fit or (call.enable_gqa and q.shape[-3] % k.shape[-3] == 0)
+    if not heads_fit or q.shape[:-3] != k.shape[:-3] or k.shape[:-1] != v.shape[:-1]:
+        return "q, k and v do not agree in batch or heads. Expand them first"
+    return None
+
+
+def _value_obstacle(call: Call) -> str | None:
+    q, k, v = call[:3]
+    if not (q.device == k.device == v.device and q.dtype == k.dtype == v.dtype):
+        return "q, k and v differ in device or dtype"
+    if reason := _device_obstacle(q.device):
+        return reason
+    if dtype_name(q.dtype) not in (HOST_DTYPES if q.device.type == "cpu" else GPU_DTYPES):
+        return f"it is in {dtype_name(q.dtype)}. Run the model in bfloat16 or float16"
+    if any([x.shape[-1] % 8 != 0 or x.shape[-1] > MAX_DIM for x in (q, v)]):
+        return f"its head size is not a multiple of 8 up to {MAX_DIM}"
+    if call.is_causal and call.attn_mask is not None:
+        return "it has both is_causal and attn_mask. Join them into one mask"
+    return None
+
+
+@torch.compiler.assume_constant_result
+def _device_obstacle(device: torch.device) -> str | None:
+    return _examine(device)
+
+
+@torch.compiler.assume_constant_result
+def runs_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and uses_triton(
+        open_device(native_backend(device), device.index), asks_for_triton("auto")
+    )
+
+
+@cache
+def _examine(device: torch.device) -> str | None:
+    if device.type not in ("cpu", "cuda"):
+        return f"sparge cannot compute on {device.type}"
+    try:
+        if runs_triton(device):
+            triton.version()
+    except RuntimeError as error:
+        return f"this GPU cannot be used ({str(error).partition('. ')[0]}). Run sparge-doctor"
+    return None
+
+
+@torch.compiler.assume_constant_result  # So it warns while torch traces, and breaks no graph.
+def warn_of_fallback(reason: str) -> bool:
+    warnings.warn(f"sparge passes an attention call on: {reason}.", SlowPathWarning, stacklevel=1)
+    return True
+
+
+def is_recorded(x: Tensor) -> bool:
+    """Whether this code is traced or captured, so that it cannot read a value or keep a result."""
+    return torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def has_tokens_first(q: Tensor) -> bool:
+    """Whether q is a transposed BSHD tensor. The output then lies likewise, as torch's does."""
+    return q.ndim == 4 and q.stride(1) < q.stride(2)
+
+
+def serve(
+    call: Call,
+    blocks: Any,
+    options: dict[str, Any],
+    queries: Tensor | None = None,
+    want_lse: bool = False,
+    want_stats: bool = False,
+) -> Served:
+    """`options` are those of `attention`, and take the place of the call's mask.
+
+    `queries`, bool `[B, Sq]`, is false for those that see no key.
+    """
+    axes, swaps = call.query.ndim, has_tokens_first(call.query)
+    q, k, v = (x.transpose(1, 2) if swaps else x[(None,) * (4 - axes)] for x in call[:3])
+    results: Any = sparge._attention.api.attention(
+        q,
+        k,
+        v,
+        blocks,
+        scale=call.scale,
+        layout="BSHD" if swaps else "BHSD",
+        return_lse=want_lse,
+        return_stats=want_stats,
+        **options,
+    )
+    results = results if want_lse or want_stats else [results]
+    out = results[0].transpose(1, 2) if swaps else results[0]
+    lse = results[1] if want_lse else None
+    if queries is not None:
+        out.masked_fill_(~queries[:, None, :, None], 0)
+        lse = None if lse is None else lse.masked_fill(~queries[:, None], -torch.inf)
+    return Served(out[(0,) * (4 - axes)], lse, results[-1] if want_stats else None)

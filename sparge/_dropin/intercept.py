@@ -1,0 +1,38 @@
+"""Seeing the calls that a model makes to torch's `scaled_dot_product_attention`."""
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparge._dropin.call import Call
+
+
+class OnAttention(torch.overrides.TorchFunctionMode):
+    """Within this context, and in this thread, each such call becomes `handle(call)`."""
+
+    def __init__(self, handle: Callable[[Call], Tensor]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._C._nn.scaled_dot_product_attention:
+            return self._attend(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling():
+            # torch.compile knows methods such as `unflatten` by name, but cannot trace their code.
+            name = func.__name__ if isinstance(func, FunctionType) else ""
+            if name and func is getattr(Tensor, name, None):
+                func, args = getattr(args[0], name), args[1:]
+        elif func is torch.nn.functional.multi_head_attention_forward:
+            func = self._with_our_attention(func)
+        return func(*args, **(kwargs or {}))
+
+    def _attend(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._handle(Call(*args, **kwargs))
+
+    def _with_our_attention(self, function: Any) -> FunctionType:
+        """A mode is off inside the functions that it sees, and this one calls attention itself."""
+        names = function.__globals__ | {"scaled_dot_product_attention": self._attend}
+        return FunctionType(function.__code__, names, argdefs=function.__defaults__)

@@ -1,0 +1,1 @@
+"""Multi-head latent attention. `sparge.mla` has its public names."""

@@ -1,0 +1,95 @@
+"""The plan for MLA: the schedule, an architecture's main loop, and joining split sequences."""
+
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+
+from host_ref.geometry import count_blocks
+from host_ref.mla import V_DIM
+from sparge._mla.problem import MlaProblem, count_row_groups
+from sparge._plans.cdna import count_chiplets
+from sparge._plans.fields import Workspace
+from sparge._runtime.device import Device
+from sparge._runtime.gpus import require_tuned
+from sparge._runtime.params import field_writer, new_params
+from sparge._runtime.source import Program
+
+HOPPER_THREADS, CDNA_THREADS = 512, 256
+HOPPER_SHARED_BYTES = 226 * 1024
+INPUTS = ("q.data", "cache", "indices", "topk_length", "block_table", "lengths", "sinks")
+
+
+def mla_program(target: str, dtype: str, is_fp8: bool) -> Program:
+    if target != "sm_90a":
+        return Program("cdna/mla.hip", dtype, (("fp8_cache", is_fp8),))
+    constants = ("fp8_cache", is_fp8), ("shared_bytes", HOPPER_SHARED_BYTES)
+    return Program("hopper/mla.hip", dtype, constants)
+
+
+def count_partitions(device: Device, row_groups: int) -> int:
+    """So many that their workgroups fill the chip, in more than one round only if that gains."""
+    units = device.compute_units
+
+    def use(partitions: int) -> float:
+        rounds = count_blocks(partitions * row_groups, units)
+        return partitions * row_groups / (rounds * units) - 0.05 * rounds
+
+    return max((max(rounds * units // row_groups, 1) for rounds in range(1, 5)), key=use)
+
+
+class MlaPlan:
+    def __init__(self, device: Device, problem: MlaProblem) -> None:
+        require_tuned(device.target, device.name, "MLA")
+        self._params = p = new_params("MlaParams")
+        for name in ("batch", "sq", "heads", "table_width", "topk", "is_causal", "scale"):
+            setattr(p, name, getattr(problem, name))
+        p.pages, p.page_size = (problem.pages, problem.page_size) if problem.page_size else (0, 1)
+        p.q.batch_stride, p.q.token_stride, p.q.head_stride = (x // 2 for x in problem.q_strides)
+        p.page_stride, p.token_stride = problem.cache_strides
+        p.row_groups = count_row_groups(problem.sq, problem.heads, problem.topk > 0)
+        p.partitions = self.partitions = count_partitions(device, p.row_groups)
+        p.split.queries = rows = problem.sq * problem.heads
+
+        # Each border between partitions splits one sequence at most, and adds one piece to it.
+        most_split = min(problem.batch, p.partitions - 1)
+        partials, space = (most_split + p.partitions - 1) * rows, Workspace()
+        self._offsets = space.reserve(4 * partials * V_DIM), space.reserve(4 * partials)
+        self.workspace_bytes = space.size
+
+        threads, shared = HOPPER_THREADS, HOPPER_SHARED_BYTES
+        if device.target != "sm_90a":
+            threads, shared, p.chiplets = CDNA_THREADS, 0, count_chiplets(device)
+        self._lock = threading.Lock()  # Held from writing the parameters until they are launched.
+        outputs = "out", "lse", "max_logits", "schedule", "num_splits", "split.out", "split.lse"
+        self._write = field_writer(p, *INPUTS, *outputs)
+        program = mla_program(device.target, problem.dtype, problem.is_fp8)
+        self._schedule = device.bind(program, "schedule_pieces", p, 1, device.wave)
+        groups = p.partitions * p.row_groups
+        self._attend = device.bind(program, "attend_to_latents", p, groups, threads, shared)
+        few = 4 * problem.batch >= p.partitions
+        kernel, threads = ("combine_few_pieces", 64) if few else ("combine_many_pieces", 512)
+        self._combine = device.bind(program, kernel, p, most_split * rows, threads)
+
+    def schedule(self, stream: int, lists: Sequence[int], schedule: int, num_splits: int) -> None:
+        """`lists` are the addresses of all inputs but q and the cache."""
+        with self._lock:
+            self._write(0, 0, *lists, 0, 0, 0, schedule, num_splits, 0, 0)
+            self._schedule(stream)
+
+    def launch(
+        self,
+        stream: int,
+        inputs: Sequence[int],
+        results: Sequence[int],
+        schedule: int,
+        workspace: int,
+    ) -> None:
+        """With a null schedule no sequence is split, and there is no need of a workspace."""
+        with self._lock:
+            self._write(*inputs, *results, schedule, 0, *map(workspace.__add__, self._offsets))
+            self._attend(stream)
+            if schedule and self.partitions > 1:
+                self._combine(stream)
+
+
+plan_mla = lru_cache(maxsize=256)(MlaPlan)

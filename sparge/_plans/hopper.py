@@ -1,0 +1,132 @@
+"""The Hopper main loop: its tile sizes, and its launch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from host_ref.budget.blocks import BLKK
+from host_ref.geometry import count_blocks
+from sparge._arguments.problem import Problem
+from sparge._plans.features import PLAIN, Features
+from sparge._plans.fields import padded_dim
+from sparge._runtime.device import Device, Launch
+from sparge._runtime.params import new_params
+from sparge._runtime.source import Program
+
+KIB = 1024
+SHARED_PER_SM = 228 * KIB
+SHARED_RESERVED = KIB  # The hardware takes this much from each workgroup.
+MAX_SLOTS = 8
+WARPGROUP = 128
+SPARE_REGISTERS, SPARE_FOR_HOOK = 40, 16  # Addresses, the state of the softmax and the like
+
+
+@dataclass(frozen=True)
+class HopperConfig:
+    """The `Config` of `hopper/attention.hip`."""
+
+    qk_dim: int
+    v_dim: int
+    warpgroups: int  # Consumers, with 64 queries each
+    groups_per_sm: int
+    tile_keys: int
+    slots: int  # K and V tiles in shared memory
+    sum_width: int  # Columns of V in one product
+    q_in_registers: bool  # Spares the shared memory a read of Q for each tile
+    take_turns: bool  # Whether two warpgroups take turns, as consumer.h describes
+    producer_registers: int
+    consumer_registers: int
+    features: Features
+
+    @property
+    def shared_bytes(self) -> int:
+        """The notes are the rest of a Pipeline."""
+        features = self.features
+        q = self.warpgroups * 64 * self.qk_dim
+        slot = self.tile_keys * max(self.qk_dim, self.v_dim)
+        more = 2 * features.stand_ins + (features.element_bytes == 1)  # For each key
+        notes = count_blocks(self.slots * (more * self.tile_keys + 96) + 32, KIB) * KIB
+        return features.element_bytes * (q + self.slots * slot) + notes
+
+    def fits(self) -> bool:
+        return self.shared_bytes <= SHARED_PER_SM // self.groups_per_sm - SHARED_RESERVED
+
+    def program(self, dtype: str) -> Program:
+        file = "hopper/attention.hip"
+        return self.features.program(file, dtype, self, shared_bytes=self.shared_bytes)
+
+
+def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -> HopperConfig:
+    qk_dim, v_dim = padded_dim(dim), padded_dim(v_dim)
+    warpgroups, size = blkq // 64, features.element_bytes
+    # Two 64-row workgroups share an SM where each still has room for three tiles.
+    groups_per_sm = 2 if warpgroups == 1 and max(qk_dim, v_dim) <= 192 else 1
+    sum_width = 128 if v_dim % 128 == 0 and size == 2 else 64
+    # An 8-bit softmax needs spare registers to overlap its steps, and a producer more for masks.
+    producer = (24 if groups_per_sm == 2 or size == 1 else 40) + 16 * features.masked
+    most = 240 if size == 1 else 232
+    consumer = min((512 // groups_per_sm - producer) // warpgroups // 8 * 8, most)
+    spare = SPARE_REGISTERS + SPARE_FOR_HOOK * bool(features.hook)
+    if size == 1:
+        spare += sum_width // 2 + 8 * (1 + features.skips)  # A tile's own sum, and more state
+
+    def config(tile_keys: int, slots: int) -> HopperConfig:
+        # A thread holds its share of the output, the scores, the weights and perhaps Q.
+        held = v_dim // 2 + tile_keys // 2 + size * (tile_keys + qk_dim) // 8
+        return HopperConfig(
+            qk_dim=qk_dim,
+            v_dim=v_dim,
+            warpgroups=warpgroups,
+            groups_per_sm=groups_per_sm,
+            tile_keys=tile_keys,
+            slots=slots,
+            sum_width=sum_width,
+            q_in_registers=held + spare <= consumer and qk_dim <= 192,
+            take_turns=warpgroups == 2,
+            producer_registers=producer,
+            consumer_registers=consumer,
+            features=features,
+        )
+
+    tiles = (128, 64) if v_dim <= 128 else (64,)
+    configs = (config(keys, slots) for keys in tiles for slots in range(MAX_SLOTS, 2, -1))
+    return next(filter(HopperConfig.fits, configs))
+
+
+class HopperLoop:
+    """`params` is the `AttentionParams` that the caller fills in."""
+
+    def __init__(self, device: Device, problem: Problem, blkq: int, blkk: int) -> None:
+        self._device = device
+        self._config = config = choose_config(
+            problem.dim, problem.v_dim, blkq, Features.of(problem)
+        )
+        self._whole = whole = new_params("HopperAttentionParams")
+        self.params = whole.common
+        self._program = config.program(problem.out_dtype)
+        self.workers = device.compute_units * config.groups_per_sm
+        whole.q_is_packed, whole.kv_is_packed, _ = (x.is_packed for x in problem.strides)
+        if not config.features.byte_elements:
+            self._tensor_maps = [_tensor_map(whole, problem, side) for side in range(3)]
+
+    def bind(self, tickets: int) -> Launch:
+        threads = (self._config.warpgroups + 1) * WARPGROUP
+        grid = min(tickets, self.workers), threads, self._config.shared_bytes
+        return self._device.bind(self._program, "attention", self._whole, *grid)
+
+    def point_at(self, operands: Sequence[int]) -> None:
+        for tensor_map, address in zip(self._tensor_maps, operands, strict=True):
+            tensor_map.point_at(address)
+
+
+def _tensor_map(params: Any, problem: Problem, side: int) -> Any:
+    from sparge._runtime.cuda import TensorMap
+
+    strides, is_kv = problem.strides[side], side > 0
+    batch, heads, tokens = problem.order_shapes[is_kv]
+    if problem.packed and strides.is_packed:
+        batch, tokens = 1, problem.packed[is_kv]
+    elif problem.stand_ins and is_kv:
+        tokens = count_blocks(tokens, BLKK) * (BLKK + 1)
+    shape = problem.v_dim if side == 2 else problem.dim, tokens, heads, batch
+    return TensorMap(getattr(params, "qkv"[side]), shape, strides[2::-1], box=(64, 64, 1, 1))

@@ -1,0 +1,93 @@
+"""The plan for an order of tokens: their features, then one round of splits for each depth."""
+
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+
+from host_ref.budget.blocks import BLKK, BLKQ
+from host_ref.budget.order import PROBES
+from host_ref.geometry import count_blocks
+from sparge._arguments.problem import Problem
+from sparge._base.options import DenseRanges
+from sparge._plans.fields import (
+    MASK_FIELDS,
+    Sent,
+    Workspace,
+    padded_dim,
+    set_geometry,
+    set_ranges,
+    set_strides,
+)
+from sparge._runtime.device import Device
+from sparge._runtime.params import field_writer, new_params
+from sparge._runtime.source import Program
+
+# As in products.h, list.h, features.h, histogram.h and order.hip.
+PRODUCT_WAVES, LISTED_TOKENS, DESCRIBED_TOKENS, RUN = 4, 512, 512, 8
+SPLITS = ("split_short_runs", 256), ("split_long_runs", 1024)
+LONG_RUN = 2048  # Tokens. Longer runs are too few to fill a GPU with small workgroups.
+
+
+def order_program(dtype: str, dim: int) -> Program:
+    return Program("order.hip", dtype, (("dim", padded_dim(dim)),), exact=True)
+
+
+class OrderPlan:
+    def __init__(self, device: Device, problem: Problem, dense_ranges: DenseRanges) -> None:
+        self._params = p = new_params("OrderParams")
+        set_geometry(p.geometry, problem, BLKQ, BLKK)
+        p.dim = problem.dim
+        space = Workspace()
+        self._offsets: list[int] = []
+        sides = zip(p.sides, problem.order_shapes, problem.strides, (BLKQ, BLKK), strict=False)
+        for side, (batch, heads, length), strides, block_rows in sides:
+            set_strides(side.tokens, strides)
+            side.heads, side.length, side.block_rows = heads, length, block_rows
+            side.padded_length = count_blocks(length, RUN) * RUN
+            side.blocks = count_blocks(length, block_rows)
+            set_ranges(side.dense, dense_ranges, length)
+            tokens = batch * heads * side.padded_length
+            sizes = PROBES * tokens, 4 * tokens, 2 * tokens, 4 * batch * length, 8 * batch
+            self._offsets += map(space.reserve, sizes)
+        self.workspace_bytes = space.size
+        self._lock = threading.Lock()  # Held from writing the parameters until they are launched.
+        self._write = field_writer(
+            p,
+            *(f"sides.{i}.{name}" for name in ("tokens.data", "order") for i in range(2)),
+            *MASK_FIELDS,
+            *(
+                f"sides.{i}.{name}"
+                for i in range(2)
+                for name in ("features", "old_order", "places", "list", "counts")
+            ),
+        )
+
+        program = order_program(problem.dtype, problem.dim)
+        groups = problem.batch * sum(count_blocks(x.length, LISTED_TOKENS) for x in p.sides)
+        self._list = device.bind(program, "list_tokens", p, groups, device.wave)
+        groups = problem.batch * sum(
+            x.heads * count_blocks(x.length, DESCRIBED_TOKENS) for x in p.sides
+        )
+        threads = PRODUCT_WAVES * device.wave
+        self._describe = device.bind(program, "find_features", p, groups, threads)
+        self._splits = []
+        for depth in range((max(x.blocks for x in p.sides) - 1).bit_length()):
+            split = [x for x in p.sides if x.blocks > 1 << depth]
+            kernel, threads = SPLITS[max(x.length for x in split) >> depth > LONG_RUN]
+            runs = problem.batch * sum(x.heads for x in split) << depth
+            self._splits.append(device.bind(program, kernel, p, runs, threads))
+
+    def launch(
+        self, stream: int, operands: Sequence[int], sent: Sent, order: Sequence[int], workspace: int
+    ) -> None:
+        """Writes the order of q and that of k."""
+        with self._lock:
+            self._write(*operands[:2], *order, *sent.masks, *[workspace + x for x in self._offsets])
+            self._list(stream)
+            self._describe(stream)
+            for depth, split in enumerate(self._splits):
+                self._params.depth = depth
+                split(stream)
+
+
+plan_order = lru_cache(maxsize=256)(OrderPlan)

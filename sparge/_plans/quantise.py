@@ -1,0 +1,133 @@
+"""The plans that change the precision of Q, K and V: to 8 bits, or from FP8 to 16."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from host_ref.geometry import count_blocks
+from sparge._arguments.problem import Problem, packed_strides
+from sparge._plans.blockmap import POOL_THREADS
+from sparge._plans.features import check_fp8
+from sparge._plans.fields import (
+    MASK_FIELDS,
+    SPAN,
+    Sent,
+    Workspace,
+    padded_dim,
+    series_fields,
+    set_geometry,
+    set_source,
+    set_strides,
+    stand_in_pitch,
+)
+from sparge._runtime.device import Device
+from sparge._runtime.params import field_writer, new_params
+from sparge._runtime.source import Program
+
+QUANTISED = ("q", "k", "v", "q_factors", "k_scales", "v_scales")  # The arrays of `Quantised`
+SCALES_IN_SPAN = 16  # As in cells.h
+SURVEYS_ON_UNIT = 16
+NO_POOLING = (0, 0, 0, 0)
+_INPUTS = (
+    *(f"sources.{i}.data" for i in range(3)),
+    *MASK_FIELDS,
+    *series_fields(*(f"scales.{i}" for i in range(3))),
+)
+
+
+def quantise_program(dtype: str, out_dtype: str, dim: int, v_dim: int) -> Program:
+    constants = ("dim", padded_dim(dim)), ("v_dim", padded_dim(v_dim)), ("wide_element", out_dtype)
+    return Program("quantise.hip", dtype, constants, exact=True)
+
+
+def _prepare(device: Device, problem: Problem, blkq: int, blkk: int) -> tuple[Any, Program]:
+    check_fp8(device, "q", problem.dtype)
+    p = new_params("QuantiseParams")
+    set_geometry(p.geometry, problem, blkq, blkk)
+    for side, source in enumerate(p.sources):
+        set_source(source, problem, side)
+    p.dims[:] = problem.dim, problem.dim, problem.v_dim
+    p.scale = problem.scale
+    return p, quantise_program(problem.dtype, problem.out_dtype, problem.dim, problem.v_dim)
+
+
+class QuantisePlan:
+    def __init__(self, device: Device, problem: Problem, blkq: int, blkk: int) -> None:
+        p, program = _prepare(device, problem, blkq, blkk)
+        batch, q_heads, nq, nk = problem.map_shape(blkq, blkk)
+        heads, rows = batch * problem.kv_heads, batch * q_heads * nq
+        dim, v_dim = padded_dim(problem.dim), padded_dim(problem.v_dim)
+        keys = nk * blkk + stand_in_pitch(nk) * problem.stand_ins
+        self.spans = p.to.spans = keys // SPAN
+        p.parts = min(nk, count_blocks(SURVEYS_ON_UNIT * device.compute_units, 2 * heads))
+        sizes = {
+            "to.q": rows * blkq * dim,
+            "to.k": heads * keys * dim,
+            "to.v": heads * keys * v_dim,
+            "to.q_factors": 8 * rows * blkq,
+            "to.k_scales": 4 * heads * self.spans * SCALES_IN_SPAN,
+            "to.v_scales": 4 * heads * v_dim,
+            "surveyed.0": 4 * heads * p.parts * dim,
+            "surveyed.1": 4 * heads * p.parts * v_dim,
+            "centre": 4 * heads * dim,
+        }
+        space = Workspace()
+        self._offsets = [space.reserve(size) for size in sizes.values()]
+        self.workspace_bytes = space.size
+        self._lock = threading.Lock()  # Held from writing the parameters until they are launched.
+        pooled = [f"pooled.{i}.{name}" for i in range(2) for name in ("rows", "similarity")]
+        self._write = field_writer(p, *_INPUTS, *pooled, *sizes)
+
+        survey = [("survey_heads", 2 * heads * p.parts), ("join_surveys", 2 * heads)]
+        blocks = rows + heads * (keys // blkk + self.spans)
+        steps = [*([] if problem.is_fp8 else survey), ("quantise_blocks", blocks)]
+        self._launches = [device.bind(program, name, p, n, POOL_THREADS) for name, n in steps]
+
+    def launch(
+        self,
+        stream: int,
+        operands: Sequence[int],
+        sent: Sent,
+        workspace: int,
+        pooled: Sequence[int] = NO_POOLING,
+    ) -> list[int]:
+        """Returns the arrays of `Quantised`. `pooled` is where a block map wants Q and K pooled."""
+        arrays = [workspace + offset for offset in self._offsets]
+        with self._lock:
+            self._write(*operands, *sent.masks, *sent.scales, *pooled, *arrays)
+            for launch in self._launches:
+                launch(stream)
+        return arrays[: len(QUANTISED)]
+
+
+class WidenPlan:
+    """`problem` is what is left to do on the 16-bit copies."""
+
+    def __init__(self, device: Device, fp8: Problem) -> None:
+        p, program = _prepare(device, fp8, SPAN, SPAN)
+        q_shape, k_shape = fp8.order_shapes
+        shapes = (*q_shape, fp8.dim), (*k_shape, fp8.dim), (*k_shape, fp8.v_dim)
+        strides = tuple(packed_strides(shape, "BHSD") for shape in shapes)
+        self.problem = replace(fp8, dtype=fp8.out_dtype, strides=strides)
+        for tensor, steps in zip(p.widened, strides, strict=True):
+            set_strides(tensor, steps)
+        space = Workspace()
+        self._offsets = [space.reserve(2 * fp8.batch * steps.batch) for steps in strides]
+        self.workspace_bytes = space.size
+        self._lock = threading.Lock()  # Held from writing the parameters until they are launched.
+        self._write = field_writer(p, *_INPUTS, *(f"widened.{i}.data" for i in range(3)))
+        batch, heads, nq, nk = fp8.map_shape(SPAN, SPAN)
+        blocks = batch * (heads * nq + 2 * fp8.kv_heads * nk)
+        self._launch = device.bind(program, "widen_blocks", p, blocks, POOL_THREADS)
+
+    def launch(self, stream: int, operands: Sequence[int], sent: Sent, workspace: int) -> list[int]:
+        copies = [workspace + offset for offset in self._offsets]
+        with self._lock:
+            self._write(*operands, *sent.masks, *sent.scales, *copies)
+            self._launch(stream)
+        return copies
+
+
+plan_widening = lru_cache(maxsize=256)(WidenPlan)

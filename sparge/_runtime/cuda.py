@@ -1,0 +1,159 @@
+"""NVIDIA GPUs, through the driver API of cuda-bindings."""
+
+import ctypes
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from cuda.bindings import driver
+
+from sparge._base.errors import OutOfMemoryError
+from sparge._runtime import log, nvrtc
+from sparge._runtime.device import Launch
+from sparge._runtime.gpus import family_of
+from sparge._runtime.params import argument_list
+from sparge._runtime.source import Code, Prebuilt
+
+_ATTRIBUTE = driver.CUdevice_attribute
+
+
+def _checked(result: tuple[Any, ...], doing: str) -> Any:
+    if result[0]:
+        out_of_memory = result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        error = OutOfMemoryError if out_of_memory else RuntimeError
+        raise error(f"CUDA failed with {result[0].name} while {doing}")
+    return result[-1]
+
+
+def driver_version() -> str:
+    """The newest CUDA that the driver runs."""
+    try:
+        version = _checked(driver.cuDriverGetVersion(), "starting")
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"The NVIDIA driver did not load ({error}). Install it, and check it with nvidia-smi."
+        ) from error
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+class CudaDevice:
+    """One GPU in its primary context, which is the one that torch uses. See `Device`."""
+
+    wave = 32
+
+    def __init__(self, index: int) -> None:
+        try:
+            _checked(driver.cuInit(0), "starting")
+            self._handle = _checked(driver.cuDeviceGet(index), f"opening GPU {index}")
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"The CUDA back end found no NVIDIA GPU ({error}). "
+                'Check the driver with nvidia-smi, or pass backend="host".'
+            ) from error
+        name = _checked(driver.cuDeviceGetName(256, self._handle), "reading the GPU's name")
+        self.name: str = name.partition(b"\0")[0].decode()
+        major = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+        minor = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+        self.target = "sm_90a" if major == 9 else f"sm_{major}{minor}"
+        self.family = family_of(self.target, self.name)
+        self.compute_units = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(self._handle), "opening a context")
+        self._context_address = int(self._context)
+        # Never unloaded: a captured graph may launch their kernels at any time.
+        self._modules: dict[Code, Any] = {}
+        self._loading = threading.Lock()
+
+    def enter(self) -> bool:
+        if int(_checked(driver.cuCtxGetCurrent(), "reading the context")) == self._context_address:
+            return False
+        _checked(driver.cuCtxPushCurrent(self._context), "switching the context")
+        return True
+
+    def leave(self) -> None:
+        _checked(driver.cuCtxPopCurrent(), "restoring the context")
+
+    def bind(
+        self, program: Code, kernel: str, params: Any, groups: int, threads: int, shared: int = 0
+    ) -> Launch:
+        module = self._module(program)
+        function = _checked(
+            driver.cuModuleGetFunction(module, kernel.encode()), f"finding {kernel}"
+        )
+        if shared > 48 * 1024:
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(driver.cuFuncSetAttribute(function, limit, shared), f"preparing {kernel}")
+        arguments = argument_list(params, program.argument_offsets)
+        doing = f"launching {kernel} with {groups} groups of {threads} threads"
+
+        fixed = function, groups, 1, 1, threads, 1, 1, shared
+
+        def launch(stream: int) -> None:
+            if log.ENABLED:
+                log.log(doing)
+            result = driver.cuLaunchKernel(*fixed, stream, ctypes.addressof(arguments), 0)
+            if result[0]:
+                _checked(result, doing)
+
+        return launch
+
+    def allocate(self, size: int) -> int:
+        return int(_checked(driver.cuMemAlloc(size), f"allocating {size:,} bytes on {self.name}"))
+
+    def free(self, address: int) -> None:
+        _checked(driver.cuMemFree(address), "freeing memory")
+
+    def upload(self, to: int, host_address: int, size: int) -> None:
+        _checked(driver.cuMemcpyHtoD(to, host_address, size), "copying to the GPU")
+
+    def download(self, host_address: int, source: int, size: int) -> None:
+        _checked(driver.cuMemcpyDtoH(host_address, source, size), "copying from the GPU")
+
+    def _attribute(self, attribute: Any) -> int:
+        return int(_checked(driver.cuDeviceGetAttribute(attribute, self._handle), "querying"))
+
+    def _module(self, program: Code) -> Any:
+        with self._loading:
+            if program not in self._modules:
+                image = (
+                    program.image
+                    if isinstance(program, Prebuilt)
+                    else nvrtc.binary(program, self.target)
+                )
+                self._modules[program] = _checked(
+                    driver.cuModuleLoadData(image),
+                    f"loading {program}. The driver must be no older than its compiler's CUDA",
+                )
+            return self._modules[program]
+
+
+class TensorMap:
+    """Keeps a struct's `TensorMap` field describing a 16-bit tensor, for swizzled TMA loads.
+
+    `shape`, `strides` and `box` go from the innermost axis outward, whose stride is left out.
+    """
+
+    def __init__(
+        self, field: Any, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]
+    ) -> None:
+        self._address = 256  # Any aligned address will do until `point_at`.
+        encoded = driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            len(shape),
+            self._address,
+            [driver.cuuint64_t(size) for size in shape],
+            [driver.cuuint64_t(2 * stride) for stride in strides],
+            [driver.cuuint32_t(size) for size in box],
+            [driver.cuuint32_t(1)] * len(shape),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        description = _checked(encoded, f"describing a tensor of {shape} with strides {strides}")
+        ctypes.memmove(ctypes.addressof(field), description.getPtr(), ctypes.sizeof(field))
+        self._view = driver.CUtensorMap(_ptr=ctypes.addressof(field))
+
+    def point_at(self, address: int) -> None:
+        if address != self._address:
+            _checked(driver.cuTensorMapReplaceAddress(self._view, address), "addressing a tensor")
+            self._address = address

@@ -1,0 +1,74 @@
+"""What plans need of a GPU, whichever its vendor."""
+
+from collections.abc import Callable, Hashable
+from functools import cache
+from pathlib import Path
+from typing import Any, Protocol
+
+from sparge._base.arrays import Place, is_gpu, native_backend
+from sparge._runtime import rocm
+from sparge._runtime.gpus import Family
+from sparge._runtime.libraries import loaded_copies
+from sparge._runtime.source import Code
+
+AMD_DRIVER, NVIDIA_DRIVER = Path("/dev/kfd"), Path("/dev/nvidiactl")
+Launch = Callable[[int], None]  # Takes a stream.
+
+
+class Device(Hashable, Protocol):
+    name: str
+    target: str  # Such as "gfx942" or "sm_90a"
+    family: Family
+    wave: int
+    compute_units: int
+
+    def enter(self) -> bool:
+        """Make this the thread's device. If that was a change, return true: call `leave` then."""
+
+    def leave(self) -> None: ...
+
+    def bind(
+        self, program: Code, kernel: str, params: Any, groups: int, threads: int, shared: int = 0
+    ) -> Launch:
+        """Compile if need be. The result launches `kernel` with what `params` holds by then."""
+
+    def allocate(self, size: int) -> int: ...
+
+    def free(self, address: int) -> None: ...
+
+    def upload(self, to: int, host_address: int, size: int) -> None: ...
+
+    def download(self, host_address: int, source: int, size: int) -> None:
+        """Waits for the work on the default stream."""
+
+
+def present_backend(place: Place) -> str | None:
+    """The back end of the GPU that this machine seems to have, usable or not."""
+    if is_gpu(place):
+        return native_backend(place)
+    if AMD_DRIVER.exists():
+        return "hip"
+    if NVIDIA_DRIVER.exists():
+        return "cuda"
+    return "hip" if loaded_copies(rocm.RUNTIME) else None
+
+
+@cache
+def open_device(backend: str, index: int) -> Device:
+    if backend == "hip":
+        try:
+            from sparge._runtime.hip import HipDevice
+        except ImportError as error:
+            raise RuntimeError(
+                f"The HIP back end needs hip-python ({error}). "
+                'Install sparge with its "hip" extra, or pass backend="host".'
+            ) from error
+        return HipDevice(index)
+    try:
+        from sparge._runtime.cuda import CudaDevice
+    except ImportError as error:
+        raise RuntimeError(
+            f"The CUDA back end needs cuda-bindings ({error}). "
+            'Install sparge with its "cuda" extra, or pass backend="host".'
+        ) from error
+    return CudaDevice(index)

@@ -1,0 +1,125 @@
+"""AMD GPUs, through hip-python."""
+
+import ctypes
+import threading
+from typing import Any
+
+from hip import hip
+
+from sparge._base.errors import OutOfMemoryError
+from sparge._runtime import hiprtc, log, rocm
+from sparge._runtime.device import Launch
+from sparge._runtime.gpus import family_of
+from sparge._runtime.params import argument_list
+from sparge._runtime.source import Code, Prebuilt
+
+MAX_THREADS = 2**32 - 1  # In one launch
+
+
+def _checked(result: tuple[Any, ...], doing: str) -> Any:
+    if result[0]:
+        # HIP keeps the error, and torch would blame its own next kernel for it.
+        hip.hipGetLastError()
+        out_of_memory = result[0] == hip.hipError_t.hipErrorOutOfMemory
+        error = OutOfMemoryError if out_of_memory else RuntimeError
+        raise error(f"HIP failed with {result[0].name} while {doing}")
+    return result[-1]
+
+
+def load_runtime() -> str:
+    """Returns its version and its file. Needs no GPU."""
+    rocm.share_libraries()
+    try:
+        version = _checked(hip.hipRuntimeGetVersion(), "starting")
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"The HIP back end needs ROCm's runtime, which did not load ({error}). Install ROCm or "
+            'torch\'s ROCm build, set ROCM_PATH to where ROCm is, or pass backend="host".'
+        ) from error
+    return f"{version // 10**7}.{version // 10**5 % 100} from {rocm.runtime_in_use()}"
+
+
+class HipDevice:
+    """One GPU. See `Device`."""
+
+    def __init__(self, index: int) -> None:
+        load_runtime()
+        try:
+            _checked(hip.hipGetDeviceCount(), "counting GPUs")
+            found = _checked(hip.hipGetDeviceProperties(index), f"opening GPU {index}")
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"The HIP back end found no AMD GPU ({error}). Check the driver with rocminfo, and "
+                'that you may open /dev/kfd and /dev/dri; or pass backend="host".'
+            ) from error
+        # Code for the bare target runs whatever features, such as ":sramecc+", follow it.
+        self.target: str = found.gcnArchName.partition(":")[0]
+        self.name: str = found.name or "an AMD GPU"
+        self.family = family_of(self.target, self.name)
+        self.wave = self.family.wave
+        self.compute_units: int = found.multiProcessorCount
+        self._index = index
+        self._thread = threading.local()
+        # Never unloaded: a captured graph may launch their kernels at any time. HIP may read a
+        # module's image as late as its first launch, so that is kept too.
+        self._modules: dict[Code, tuple[Any, bytes]] = {}
+        self._loading = threading.Lock()
+
+    def enter(self) -> bool:
+        current = _checked(hip.hipGetDevice(), "reading the current GPU")
+        if current == self._index:
+            return False
+        _checked(hip.hipSetDevice(self._index), f"switching to GPU {self._index}")
+        self._thread.before = current
+        return True
+
+    def leave(self) -> None:
+        _checked(hip.hipSetDevice(self._thread.before), "restoring the current GPU")
+
+    def bind(
+        self, program: Code, kernel: str, params: Any, groups: int, threads: int, shared: int = 0
+    ) -> Launch:
+        doing = f"launching {kernel} with {groups} groups of {threads} threads"
+        if groups * threads > MAX_THREADS:
+            raise RuntimeError(
+                f"This call needs {doing}, but HIP takes {MAX_THREADS:,} threads at most. "
+                "Use fewer heads or sequences at a time."
+            )
+        module = self._module(program)
+        function = _checked(hip.hipModuleGetFunction(module, kernel.encode()), f"finding {kernel}")
+        arguments = argument_list(params, program.argument_offsets)
+
+        fixed = function, groups, 1, 1, threads, 1, 1, shared
+
+        def launch(stream: int) -> None:
+            if log.ENABLED:
+                log.log(doing)
+            result = hip.hipModuleLaunchKernel(*fixed, stream, ctypes.addressof(arguments), None)
+            if result[0]:
+                _checked(result, doing)
+
+        return launch
+
+    def allocate(self, size: int) -> int:
+        return int(_checked(hip.hipMalloc(size), f"allocating {size:,} bytes on {self.name}"))
+
+    def free(self, address: int) -> None:
+        _checked(hip.hipFree(address), "freeing memory")
+
+    def upload(self, to: int, host_address: int, size: int) -> None:
+        _checked(hip.hipMemcpyHtoD(to, host_address, size), "copying to the GPU")
+
+    def download(self, host_address: int, source: int, size: int) -> None:
+        _checked(hip.hipMemcpyDtoH(host_address, source, size), "copying from the GPU")
+
+    def _module(self, program: Code) -> Any:
+        with self._loading:
+            if program not in self._modules:
+                image = (
+                    program.image
+                    if isinstance(program, Prebuilt)
+                    else hiprtc.binary(program, self.target)
+                )
+                module = _checked(hip.hipModuleLoadData(image), f"loading {program}")
+                self._modules[program] = module, image
+            return self._modules[program][0]

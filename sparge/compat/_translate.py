@@ -1,0 +1,172 @@
+"""From SpargeAttn's arguments to sparge's, and back."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from host_ref.geometry import count_blocks
+from sparge._arguments.selectors import MeanSim
+from sparge._attention.api import blockmap
+from sparge._attention.block_map import BlockMap
+from sparge._base.errors import SlowPathWarning
+from sparge._base.options import check_choice
+from sparge._dropin.attn_mask import Reading, read_mask
+from sparge._dropin.call import Call, Served, runs_triton, serve
+
+USUAL_BLOCKS, HOPPER_BLOCKS = (128, 64), (64, 128)
+NO_SKIPPING = 50  # A pvthreshd from here on could drop only what float32 does not hold.
+FEWEST_8_BIT_TOKENS = 24576  # With fewer, 16 bits are faster in Hopper's blocks.
+
+
+def in_16_bits(q: Tensor, *others: Tensor) -> list[Tensor]:
+    dtype = torch.float16 if q.dtype in (torch.float16, torch.float32) else torch.bfloat16
+    return [x.to(dtype) for x in (q, *others)]
+
+
+def beside(q: Tensor, threshold: Any) -> Any:
+    return threshold.to(q.device) if isinstance(threshold, Tensor) else threshold
+
+
+def as_rule(
+    q: Tensor,
+    sizes: tuple[int, int],
+    simthreshd1: Any,
+    cdfthreshd: Any,
+    topk: Any,
+    attention_sink: bool,
+    smooth_k: bool,
+) -> MeanSim:
+    if (cdfthreshd is None) == (topk is None):
+        raise ValueError("Pass one of cdfthreshd and topk, and None for the other.")
+    return MeanSim(
+        simthreshd1=beside(q, simthreshd1),
+        cdfthreshd=1.0 if cdfthreshd is None else beside(q, cdfthreshd),
+        topk=beside(q, topk),
+        blkq=sizes[0],
+        blkk=sizes[1],
+        attention_sink=attention_sink,
+        smooth_k=smooth_k,
+        as_spargeattn=True,
+    )
+
+
+def map_of(q: Tensor, k: Tensor, rule: MeanSim, **options: Any) -> BlockMap:
+    return blockmap(q, k, **vars(rule), **options)
+
+
+def attend_to_tune(call: Call, smooth_k: bool, *thresholds: Tensor) -> tuple[Tensor, Tensor]:
+    """What a tuned module computes: the HND output, and each head's share of skipped blocks."""
+    similarity, cdf, pvthreshd = thresholds
+    rule = as_rule(call.query, sage2_blocks(call.query), similarity, cdf, None, True, smooth_k)
+    out, _, stats = _serve(call, rule, True, pvthreshd, True)
+    return out, _sparsity(stats.blocks, call.is_causal)
+
+
+def as_call(
+    q: Tensor, k: Tensor, v: Tensor, layout: str, mask: Any, dropout_p: float, *others: Any
+) -> Call:
+    check_choice("tensor_layout", layout, ("HND", "NHD"))
+    if dropout_p:
+        raise ValueError(f"dropout_p is {dropout_p}, but sparge has no dropout. Pass 0.")
+    if not q.ndim == k.ndim == v.ndim == 4:
+        raise ValueError(f"q, k and v must each have four axes: the batch, and then {layout}.")
+    qkv = [x.transpose(1, 2) if layout == "NHD" else x for x in in_16_bits(q, k, v)]
+    return Call(qkv[0], qkv[1], qkv[2], mask, 0.0, *others)
+
+
+def as_map(call: Call, mask: Tensor, attention_sink: bool) -> BlockMap:
+    sq, sk = call.query.shape[2], call.key.shape[2]
+    kept = mask.to(call.query.device) != 0
+    if attention_sink:
+        kept[..., 0] = True
+    for blkq, blkk in (USUAL_BLOCKS, HOPPER_BLOCKS):
+        if kept.shape[-2:] == (count_blocks(sq, blkq), count_blocks(sk, blkk)):
+            return BlockMap.from_mask(kept, blkq=blkq, blkk=blkk)
+    raise ValueError(
+        f"mask_id has shape {list(mask.shape)}, but {sq} queries and {sk} keys need one that ends "
+        f"in {[count_blocks(sq, 128), count_blocks(sk, 64)]}, for blocks of 128 x 64, or in "
+        f"{[count_blocks(sq, 64), count_blocks(sk, 128)]}, for 64 x 128."
+    )
+
+
+def attend(
+    call: Call,
+    blocks: MeanSim | BlockMap | None,
+    may_round: bool,
+    pvthreshd: Any,
+    layout: str,
+    output_dtype: torch.dtype,
+    return_sparsity: bool,
+) -> Any:
+    out, _, stats = _serve(call, blocks, may_round, pvthreshd, return_sparsity)
+    out = out.transpose(1, 2) if layout == "NHD" else out.contiguous()
+    out = out if output_dtype == torch.float16 else out.to(output_dtype)
+    if not return_sparsity:
+        return out
+    return out, 0.0 if blocks is None else _sparsity(stats.blocks, call.is_causal).mean().item()
+
+
+def _serve(
+    call: Call, blocks: MeanSim | BlockMap | None, may_round: bool, pvthreshd: Any, want_stats: bool
+) -> Served:
+    q, k = call[:2]
+    reading = _read_mask(call)
+    if isinstance(blocks, MeanSim) and call.scale not in (None, q.shape[3] ** -0.5):
+        blocks = map_of(q, k, blocks, **reading.options)  # There a map ignores the scale.
+    options = dict(reading.options)
+    is_tuned = not runs_triton(q.device)
+    if not isinstance(pvthreshd, (int, float)) or pvthreshd < NO_SKIPPING:
+        if is_tuned:
+            options["pvthreshd"] = beside(q, pvthreshd)
+        else:
+            _warn_of_pvthreshd()
+    is_long = min(q.shape[2], k.shape[2]) >= FEWEST_8_BIT_TOKENS
+    if may_round and is_long and is_tuned and _has_fp8(q.device):
+        options["precision"] = "int8_fp8"
+    return serve(call, blocks, options, reading.queries, want_stats=want_stats)
+
+
+@torch.compiler.assume_constant_result
+def _warn_of_pvthreshd() -> None:
+    warnings.warn(
+        "The Triton back end has no pvthreshd, so it computes every tile of the kept blocks. Pass "
+        "pvthreshd=50 to say so.",
+        SlowPathWarning,
+        stacklevel=1,
+    )
+
+
+def _read_mask(call: Call) -> Reading:
+    reading = read_mask(call)
+    if isinstance(reading, str):
+        raise ValueError(f"sparge cannot serve this call, and will not ignore a mask: {reading}.")
+    if not call.is_causal:
+        return reading
+    if reading.options.get("q_offset"):
+        raise ValueError("is_causal and attn_mask give two diagonals. Pass only the mask.")
+    return Reading(reading.options | {"is_causal": True}, reading.queries)
+
+
+def _sparsity(blocks: BlockMap, is_causal: bool) -> Tensor:
+    """Of each head. Under a causal mask, SpargeAttn counts one more than half a row's blocks."""
+    nk = blocks.lut.shape[3]
+    return 1 - blocks.valid_block_num.float().mean((0, 2)) / (nk // 2 + 1 if is_causal else nk)
+
+
+def sage2_blocks(q: Tensor) -> tuple[int, int]:
+    return HOPPER_BLOCKS if _is_hopper(q.device) else USUAL_BLOCKS
+
+
+@torch.compiler.assume_constant_result
+def _is_hopper(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+@torch.compiler.assume_constant_result
+def _has_fp8(device: torch.device) -> bool:
+    if device.type != "cuda" or not torch.version.hip:
+        return _is_hopper(device)
+    return not torch.cuda.get_device_properties(device).gcnArchName.startswith("gfx90a")
