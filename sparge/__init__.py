@@ -9,8 +9,10 @@ from sparge._arguments.selectors import Budget, MeanSim, Within
 from sparge._attention.api import attention, blockmap
 from sparge._attention.block_map import AttentionStats, BlockMap, Selection
 from sparge._base.errors import OutOfMemoryError, SlowPathWarning
+from sparge._base.public import publish
 from sparge._dropin.captures import capture, save_capture
 from sparge._dropin.report import Report
+from sparge._dropin.router import Router
 from sparge._dropin.sdpa import patch, scaled_dot_product_attention
 from sparge._gemm.api import SegmentGEMMWrapper, segment_gemm
 from sparge._hooks import ScoreMod
@@ -23,6 +25,7 @@ __all__ = [
     "MeanSim",
     "OutOfMemoryError",
     "Report",
+    "Router",
     "ScoreMod",
     "SegmentGEMMWrapper",
     "Selection",
@@ -38,6 +41,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "segment_gemm",
 ]
+publish(__name__)
 
 
 def __getattr__(name: str) -> Any:

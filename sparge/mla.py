@@ -1,5 +1,6 @@
 """Multi-head latent attention over a paged cache, with FlashMLA's interface."""
 
+from sparge._base.public import publish
 from sparge._mla.api import (
     FlashMLASchedMeta,
     flash_mla_sparse_fwd,
@@ -15,3 +16,4 @@ __all__ = [
     "get_mla_metadata",
     "pack_fp8_cache",
 ]
+publish(__name__)

@@ -28,7 +28,7 @@ class Variant(NamedTuple):
 
     @property
     def tables(self) -> tuple[Array, ...]:
-        return () if self.score_mod is None else self.score_mod.tables
+        return () if self.score_mod is None else self.score_mod._tables
 
 
 def as_variant(
@@ -103,7 +103,7 @@ def with_variant(problem: Problem, variant: Variant) -> Problem:
     return refined(
         problem,
         softcap=variant.softcap or 0.0,
-        hook=None if variant.score_mod is None else variant.score_mod.hook,
+        hook=None if variant.score_mod is None else variant.score_mod._hook,
         table_shapes=tuple(tuple(x.shape) for x in variant.tables),
         precision=variant.precision,
         skips=variant.pvthreshd is not None,

@@ -19,7 +19,7 @@ from sparge._arguments.request import Options, as_options
 from sparge._arguments.variants import Variant, as_variant
 from sparge._base.options import Series, as_real, check_choice
 from sparge._base.shapes import to_bhsd
-from sparge._hooks import MAX_TABLES, ScoreMod
+from sparge._hooks import MAX_TABLES, rebuild
 
 
 def series_schema(kind: str, *names: str) -> str:
@@ -52,7 +52,7 @@ def flatten(options: Options, q: Tensor, k: Tensor) -> tuple[Any, ...]:
         _max_seqlen(masks.max_seqlen_k, masks.cu_seqlens_k, k, options.layout),
         *masks.window,
         variant.softcap,
-        None if variant.score_mod is None else variant.score_mod.text,
+        None if variant.score_mod is None else variant.score_mod._hook.text,
         variant.precision,
         variant.out_dtype,
         *split(options.q_offset, masks.kv_lens, masks.cu_seqlens_q, masks.cu_seqlens_k),
@@ -70,7 +70,7 @@ def unflatten(flat: Sequence[Any]) -> Options:
     q_offset, kv_lens, cu_seqlens_q, cu_seqlens_k = join(rest, 4)
     pvthreshd, scale_q, scale_k, scale_v = join(rest, 4)
     tables = tuple(x for x in rest if x is not None)
-    score_mod = None if hook is None else ScoreMod.from_parts(hook, tables)
+    score_mod = None if hook is None else rebuild(hook, tables)
     masks = Masks(kv_lens, padding, cu_seqlens_q, cu_seqlens_k, most_q, most_k, (left, right))
     variant = Variant(
         softcap, score_mod, precision, pvthreshd, scale_q, scale_k, scale_v, out_dtype

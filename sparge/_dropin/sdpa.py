@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sparge._attention.block_map import BlockMap, Selection
 from sparge._base.arrays import Array, is_tensor
-
-if TYPE_CHECKING:
-    from sparge._dropin.router import Router
+from sparge._dropin.router import MIN_TOKENS, Router
 
 
 def scaled_dot_product_attention(
@@ -28,9 +26,9 @@ def scaled_dot_product_attention(
     `attn_mask` may hold padding and a causal mask. A call that sparge cannot serve goes to torch,
     with a `SlowPathWarning` that says why. With a given map it raises `ValueError` instead.
     """
+    from sparge._dropin.arbiter import check_blocks
     from sparge._dropin.attn_mask import read_mask
     from sparge._dropin.call import Call, obstacle, serve, warn_of_fallback
-    from sparge._dropin.router import check_blocks
 
     if not all([is_tensor(x) for x in (query, key, value)]):
         raise TypeError("query, key and value must be torch tensors. For NumPy, call attention.")
@@ -47,7 +45,14 @@ def scaled_dot_product_attention(
 
 
 @contextmanager
-def patch(blocks: Any, model: Any = None, **settings: Any) -> Iterator["Router"]:
+def patch(
+    blocks: Any,
+    model: Any = None,
+    *,
+    min_tokens: int = MIN_TOKENS,
+    reuse_steps: int = 1,
+    precision: str | None = None,
+) -> Iterator[Router]:
     """Within this block, sparge computes this thread's calls to torch's SDPA, where that gains.
 
     Args:
@@ -55,25 +60,27 @@ def patch(blocks: Any, model: Any = None, **settings: Any) -> Iterator["Router"]
             Layers are the calls of one step that are not too short. Both count from 0.
         model: The module that is called for each step. Calls of it with one timestep are the
             guidance branches of one step. Without it, each outermost module's call is a step.
-        settings: `min_tokens`, `reuse_steps` and `precision`, as for `Router`.
+        min_tokens: A call with fewer keys, or under a quarter as many queries, is too short.
+        reuse_steps: For how many steps `Budget` and `Within` keep a token order that they found.
+        precision: As for `attention`. Calls that are short, or kept dense by a function, lack it.
 
     Yields:
         The `Router`, whose `report()` says where the calls went.
     """
+    from sparge._dropin.arbiter import Arbiter
     from sparge._dropin.clock import check_model, following
     from sparge._dropin.intercept import OnAttention
-    from sparge._dropin.router import Router
     from sparge._dropin.site import Site
 
-    router = Router(blocks, **settings)
+    arbiter = Arbiter(blocks, min_tokens=min_tokens, reuse_steps=reuse_steps, precision=precision)
     check_model(model)
-    if router.reuses and model is None:
+    if arbiter.reuses and model is None:
         raise ValueError("reuse_steps must tell guidance branches apart. Pass the model too.")
     try:
         with (
-            following(router.clock, model) if router.needs_clock else nullcontext(),
-            OnAttention(Site(router).attend),
+            following(arbiter.clock, model) if arbiter.needs_clock else nullcontext(),
+            OnAttention(Site(arbiter).attend),
         ):
-            yield router
+            yield Router(arbiter)
     finally:
-        router.reset()
+        arbiter.reset()

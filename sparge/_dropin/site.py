@@ -1,7 +1,7 @@
-"""Hands SDPA calls to a router, from eager and from compiled code.
+"""Hands SDPA calls to an arbiter, from eager and from compiled code.
 
-Compiled code calls one op, which runs the router's Python each time. So steps, reuse and the report
-work there, with no graph break, and one graph serves every layer and every router.
+Compiled code calls one op, which runs the arbiter's Python each time. So steps, reuse and the
+report work there, with no graph break, and one graph serves every layer and every arbiter.
 """
 
 import itertools
@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparge._dropin.arbiter import NO_PROMPT, Arbiter, Prompt
 from sparge._dropin.call import Call, form_obstacle, has_tokens_first, warn_of_fallback
-from sparge._dropin.router import NO_PROMPT, Prompt, Router
 
 _SITES: weakref.WeakValueDictionary[int, "Site"] = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
@@ -23,15 +23,15 @@ _TAGS = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph
 class Site:
     """One layer of a model, or with no `layer` all of them."""
 
-    def __init__(self, router: Router, layer: int | None = None) -> None:
-        self._router, self._layer = router, layer
+    def __init__(self, arbiter: Arbiter, layer: int | None = None) -> None:
+        self._arbiter, self._layer = arbiter, layer
         _SITES[number := next(_NUMBERS)] = self
         with torch.inference_mode(False):
             self._number = torch.tensor(number, device="cpu")  # An int would be compiled in.
 
     def attend(self, call: Call, prompt: Prompt = NO_PROMPT) -> Tensor:
         if not torch.compiler.is_compiling():
-            served = self._router.attend(call, self._layer, prompt)
+            served = self._arbiter.attend(call, self._layer, prompt)
             return call.in_torch() if served is None else served.out
         if reason := form_obstacle(call):
             warn_of_fallback(reason)

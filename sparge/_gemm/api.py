@@ -60,7 +60,7 @@ class SegmentGEMMWrapper:
 
     def __init__(self, float_workspace_buffer: Array | None = None, backend: str = "auto") -> None:
         check_tuned_backend(backend, "the segment GEMM", FLASHINFER_BACKENDS)
-        self.backend = backend
+        self._backend = backend
 
     def reset_workspace_buffer(
         self, float_workspace_buffer: Array, int_workspace_buffer: Array
@@ -95,7 +95,7 @@ class SegmentGEMMWrapper:
             weight_indices=weight_indices,
             weight_column_major=weight_column_major,
             out=out,
-            backend="auto" if self.backend in FLASHINFER_BACKENDS else self.backend,
+            backend="auto" if self._backend in FLASHINFER_BACKENDS else self._backend,
         )
 
     forward = run

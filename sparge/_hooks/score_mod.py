@@ -22,35 +22,34 @@ class ScoreMod:
     tensors or arrays that it indexes are read on each call, so changes in place are seen.
     """
 
-    hook: Hook
-    text: str
-    tables: tuple[Array, ...]
-
     def __init__(self, function: Callable[..., Any]) -> None:
         count = _count_parameters(function)
         try:
             traced = _trace(function, count)
         except WantedAsArray:
             traced = None
-        self.text, self.tables = traced or _trace_with_arrays(function, count)
-        self.hook = Hook(self.text)
-
-    @classmethod
-    def from_parts(cls, hook_text: str, tables: Sequence[Array]) -> "ScoreMod":
-        """Rebuilds one from its `text` and its `tables`."""
-        self = cls.__new__(cls)
-        self.hook, self.text, self.tables = Hook(hook_text), hook_text, tuple(tables)
-        for table in tables:
-            check_table(table)
-        if (given := tuple((table_dtype(x), x.ndim) for x in tables)) != self.hook.table_types:
-            raise ValueError(
-                f"score_mod was traced with tables of the dtypes and ranks {self.hook.table_types}"
-                f", but now they are {given}. Make a new ScoreMod."
-            )
-        return self
+        text, self._tables = traced or _trace_with_arrays(function, count)
+        self._hook = Hook(text)
 
     def __repr__(self) -> str:
-        return f"ScoreMod({self.text!r})"
+        return f"ScoreMod({self._hook.text!r})"
+
+    def _restore(self, text: str, tables: Sequence[Array]) -> None:
+        self._hook, self._tables = Hook(text), tuple(tables)
+        for table in tables:
+            check_table(table)
+        if (given := tuple((table_dtype(x), x.ndim) for x in tables)) != self._hook.table_types:
+            raise ValueError(
+                f"score_mod was traced with tables of the dtypes and ranks {self._hook.table_types}"
+                f", but now they are {given}. Make a new ScoreMod."
+            )
+
+
+def rebuild(text: str, tables: Sequence[Array]) -> ScoreMod:
+    """From its hook's text and its tables."""
+    score_mod = ScoreMod.__new__(ScoreMod)
+    score_mod._restore(text, tables)
+    return score_mod
 
 
 def _trace(function: Callable, count: int) -> tuple[str, tuple[Array, ...]]:

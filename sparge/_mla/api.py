@@ -1,6 +1,5 @@
 """FlashMLA's functions. Arrays are torch tensors or NumPy arrays, all of one kind and place."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from host_ref.mla import QK_DIM, V_DIM
@@ -12,17 +11,16 @@ from sparge._mla import calls
 from sparge._mla.problem import Inputs, Settings
 
 
-@dataclass
 class FlashMLASchedMeta:
     """How the keys are shared out over the chip. The first call that is given it fills it in."""
 
-    config: tuple[Any, ...] | None = None  # What it serves: q's shape, top-k and the device
     tile_scheduler_metadata: Array | None = None  # int32 [partitions + 1, 6]
     num_splits: Array | None = None  # int32 [batch + 1]: the pieces of the sequences before each
+    _config: tuple[Any, ...] | None = None  # What it serves: q's shape, top-k and the device
 
     @property
     def have_initialized(self) -> bool:
-        return self.config is not None
+        return self._config is not None
 
 
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
@@ -103,12 +101,12 @@ def flash_mla_with_kvcache(
     operations, schedule = _operations(inputs), None
     if as_flag("split_keys", split_keys):
         config = _config(q, indices, backend)
-        if meta.config is None:
+        if meta._config is None:
             meta.tile_scheduler_metadata, meta.num_splits = operations.schedule(inputs, settings)
-            meta.config = config
-        elif meta.config != config:
+            meta._config = config
+        elif meta._config != config:
             raise ValueError(
-                f"tile_scheduler_metadata was made for {meta.config}, but this call has {config}: "
+                f"tile_scheduler_metadata was made for {meta._config}, but this call has {config}: "
                 "q's shape, top-k, the device and the back end. Call get_mla_metadata() again."
             )
         schedule = meta.tile_scheduler_metadata

@@ -32,17 +32,17 @@ __all__ = [
     "spas_sage_attn_meansim_cuda",
     "spas_sage_attn_meansim_topk_cuda",
 ]
-NAME = "spas_sage_attn"
+_NAME = "spas_sage_attn"
 
 
 def install() -> None:
     """Makes this process's imports of `spas_sage_attn`, and of its modules, find these."""
     ours = sys.modules[__name__]
-    if sys.modules.get(NAME, ours) is not ours:
+    if sys.modules.get(_NAME, ours) is not ours:
         raise RuntimeError(
-            f"{NAME} is already imported, so some code would go on using it. Call "
+            f"{_NAME} is already imported, so some code would go on using it. Call "
             "sparge.compat.install() before the packages that import it."
         )
-    sys.modules[NAME] = ours
+    sys.modules[_NAME] = ours
     for module in (autotune, core, utils):
-        sys.modules[module.__name__.replace(__name__, NAME)] = module
+        sys.modules[module.__name__.replace(__name__, _NAME)] = module

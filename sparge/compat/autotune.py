@@ -15,9 +15,16 @@ from sparge.compat import _tuning as tuning
 from sparge.compat._translate import as_call, attend, attend_to_tune
 from sparge.compat.core import spas_sage2_attn_meansim_cuda
 
-NEEDED = ("simthreshd1", "cdfthreshd", "pvthreshd")
-STORED = ("is_sparse", "simthreshd2", *NEEDED)  # The first two have no effect on a call.
-LEAST_SPARSITY = 0.1  # A head that skips less is made dense.
+__all__ = [
+    "SparseAttentionMeansim",
+    "extract_sparse_attention_state_dict",
+    "load_sparse_attention_state_dict",
+    "load_thresholds",
+]
+
+_NEEDED = ("simthreshd1", "cdfthreshd", "pvthreshd")
+_STORED = ("is_sparse", "simthreshd2", *_NEEDED)  # The first two have no effect on a call.
+_LEAST_SPARSITY = 0.1  # A head that skips less is made dense.
 
 
 class SparseAttentionMeansim(Module):
@@ -50,7 +57,7 @@ class SparseAttentionMeansim(Module):
         self.tuning_sparsity: Tensor | None = None
         self.num_data_passed = 0
         self._findings: tuning.Findings | None = None
-        for name in STORED:
+        for name in _STORED:
             self.register_parameter(name, None)
 
     @torch.no_grad()
@@ -90,7 +97,7 @@ class SparseAttentionMeansim(Module):
             return_sparsity=return_sparsity,
         )
 
-    def store(self, values: Mapping[str, Tensor]) -> None:
+    def _store(self, values: Mapping[str, Tensor]) -> None:
         for name, x in values.items():
             setattr(self, name, Parameter(x, requires_grad=False))
         self.head_num = len(values["cdfthreshd"])
@@ -111,8 +118,8 @@ class SparseAttentionMeansim(Module):
         found = tuning.search(trial, is_close, pv_judge, exact.new_ones(exact.shape[1]))
         self._findings = found if self._findings is None else found.joined(self._findings)
         similarity, cdf, pv, self.tuning_sparsity = self._findings.best()
-        is_sparse = self.tuning_sparsity > LEAST_SPARSITY
-        self.store(
+        is_sparse = self.tuning_sparsity > _LEAST_SPARSITY
+        self._store(
             {
                 "is_sparse": is_sparse,
                 "simthreshd1": similarity.where(is_sparse, 1),
@@ -145,8 +152,10 @@ def load_sparse_attention_state_dict(
     is_path = isinstance(saved_state_dict, (str, os.PathLike))
     state = load_thresholds(saved_state_dict) if is_path else _checked(saved_state_dict, "The dict")
     modules = _tunable(model)
-    missing = [prefix + name for prefix in modules for name in NEEDED if prefix + name not in state]
-    unused = sorted(set(state) - {prefix + name for prefix in modules for name in STORED})
+    missing = [
+        prefix + name for prefix in modules for name in _NEEDED if prefix + name not in state
+    ]
+    unused = sorted(set(state) - {prefix + name for prefix in modules for name in _STORED})
     if missing or unused:
         fault = f"lack {missing[0]}" if missing else f"hold {unused[0]}, which has no module"
         raise ValueError(
@@ -156,8 +165,8 @@ def load_sparse_attention_state_dict(
     first = None if multigpu else next(model.parameters(), None)
     device = None if first is None or first.is_meta else first.device
     for prefix, module in modules.items():
-        names = [name for name in STORED if prefix + name in state]
-        module.store({name: state[prefix + name].to(device, copy=True) for name in names})
+        names = [name for name in _STORED if prefix + name in state]
+        module._store({name: state[prefix + name].to(device, copy=True) for name in names})
     if verbose:
         print("\n".join(state))
     return model

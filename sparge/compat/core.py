@@ -7,6 +7,14 @@ from torch import Tensor
 
 from sparge.compat._translate import USUAL_BLOCKS, as_call, as_map, as_rule, attend, sage2_blocks
 
+__all__ = [
+    "block_sparse_sage2_attn_cuda",
+    "spas_sage2_attn_meansim_cuda",
+    "spas_sage2_attn_meansim_topk_cuda",
+    "spas_sage_attn_meansim_cuda",
+    "spas_sage_attn_meansim_topk_cuda",
+]
+
 
 def spas_sage2_attn_meansim_cuda(
     q: Tensor,

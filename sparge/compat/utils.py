@@ -10,6 +10,15 @@ from sparge._attention.block_map import BlockMap
 from sparge._base.arrays import is_gpu
 from sparge.compat._translate import as_rule, in_16_bits, map_of
 
+__all__ = [
+    "block_map_lut",
+    "block_map_lut_triton",
+    "block_map_to_mask",
+    "get_block_map_meansim",
+    "hyperparameter_check",
+    "precision_metric",
+]
+
 
 def precision_metric(
     quant_o: Tensor, fa2_o: Tensor, verbose: bool = True, round_num: int = 4

@@ -3,10 +3,10 @@
 from importlib import import_module
 from types import ModuleType
 
-_MODULES = ("comfyui", "diffusers", "distributed", "transformers", "tvm_ffi", "xdit")
+__all__ = ["comfyui", "diffusers", "distributed", "transformers", "tvm_ffi", "xdit"]
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in _MODULES:
-        raise AttributeError(f"sparge has no integration {name!r}, only {', '.join(_MODULES)}.")
+    if name not in __all__:
+        raise AttributeError(f"sparge has no integration {name!r}, only {', '.join(__all__)}.")
     return import_module(f"{__name__}.{name}")

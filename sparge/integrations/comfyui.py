@@ -12,20 +12,29 @@ from torch import Tensor
 
 from sparge._arguments.selectors import Budget, MeanSim, Within
 from sparge._base.options import check_choice
+from sparge._dropin.arbiter import NO_PROMPT, Arbiter
 from sparge._dropin.call import Call
-from sparge._dropin.router import MIN_TOKENS, NO_PROMPT, Router
+from sparge._dropin.router import MIN_TOKENS, Router
 
-OVERRIDE, PROMPT, KEY = "optimized_attention_override", "sparge_prompt", "sparge"
+__all__ = [
+    "NODE_CLASS_MAPPINGS",
+    "NODE_DISPLAY_NAME_MAPPINGS",
+    "SpargeAttention",
+    "attention_override",
+    "enable",
+]
+
+_OVERRIDE, _PROMPT, _KEY = "optimized_attention_override", "sparge_prompt", "sparge"
 # By the package of a model: whether its attention has the prompt at the start and at the end.
 # Other models get both.
-PROMPT_ENDS = {
+_PROMPT_ENDS = {
     **dict.fromkeys(
         ["cosmos", "lightricks", "modules.diffusionmodules.openaimodel", "wan"], (0, 0)
     ),
     **dict.fromkeys(["chroma", "flux", "modules.diffusionmodules.mmdit", "qwen_image"], (1, 0)),
     "hunyuan_video": (0, 1),
 }
-METHODS: dict[str, Callable[[float], Any]] = {
+_METHODS: dict[str, Callable[[float], Any]] = {
     "Budget": Budget,
     "Within": Within,
     "MeanSim top-k": lambda share: MeanSim(topk=share),
@@ -40,54 +49,54 @@ def enable(model: Any, blocks: Any, **settings: Any) -> tuple[Any, Router]:
 
     Args:
         blocks: As for `attention`, or a function of the layer and the step that returns such.
-        settings: `min_tokens`, `reuse_steps` and `precision`, as for `Router`.
+        settings: `min_tokens`, `reuse_steps` and `precision`, as for `sparge.patch`.
     """
-    router, model = Router(blocks, **settings), model.clone()
+    arbiter, model = Arbiter(blocks, **settings), model.clone()
     options = model.model_options.setdefault("transformer_options", {})
-    options[KEY] = id(router)  # So that an earlier call's override steps aside
-    options[OVERRIDE] = _override(router, options.get(OVERRIDE), id(router))
+    options[_KEY] = id(arbiter)  # So that an earlier call's override steps aside
+    options[_OVERRIDE] = _override(arbiter, options.get(_OVERRIDE), id(arbiter))
 
     def generate(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
             return run(*args, **kwargs)
         finally:
-            router.reset()
-            logging.info("%s", router.report())
+            arbiter.reset()
+            logging.info("%s", arbiter.tally.report())
 
     def apply_model(run: Any, *args: Any, **kwargs: Any) -> Any:
         x, sigma, concat, prompt, control, options = args
-        if router.needs_clock:
-            router.clock.begin(_step(sigma, options), tuple(options.get("cond_or_uncond", ())))
+        if arbiter.needs_clock:
+            arbiter.clock.begin(_step(sigma, options), tuple(options.get("cond_or_uncond", ())))
         length = sum(y.shape[1] for y in (prompt, kwargs.get("txt_byt5")) if y is not None)
         first, last = _prompt_ends(run.class_obj.diffusion_model)
-        options = {**options, PROMPT: (first * length, last * length)}
+        options = {**options, _PROMPT: (first * length, last * length)}
         return run(x, sigma, concat, prompt, control, options, **kwargs)
 
     for kind, wrapper in (("outer_sample", generate), ("apply_model", apply_model)):
-        model.remove_wrappers_with_key(kind, KEY)
-        model.add_wrapper_with_key(kind, KEY, wrapper)
-    return model, router
+        model.remove_wrappers_with_key(kind, _KEY)
+        model.add_wrapper_with_key(kind, _KEY, wrapper)
+    return model, Router(arbiter)
 
 
 def attention_override(
     blocks: Any, previous: Callable[..., Tensor] | None = None, **settings: Any
 ) -> tuple[Callable[..., Tensor], Router]:
     """Only the override, for nodes of your own. It knows neither the step nor the prompt."""
-    router = Router(blocks, **settings)
-    if router.needs_clock:
+    arbiter = Arbiter(blocks, **settings)
+    if arbiter.needs_clock:
         raise ValueError("A function for blocks, and reuse_steps, need the steps. Call enable.")
-    return _override(router, previous), router
+    return _override(arbiter, previous), Router(arbiter)
 
 
 def _override(
-    router: Router, previous: Callable[..., Tensor] | None, key: int | None = None
+    arbiter: Arbiter, previous: Callable[..., Tensor] | None, key: int | None = None
 ) -> Callable[..., Tensor]:
     """A plain function, since ComfyUI makes a deep copy of anything else with each clone."""
 
     @torch.compiler.disable
     def override(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        is_on = key is None or (kwargs.get("transformer_options") or {}).get(KEY, key) == key
-        if is_on and (out := _attend(router, *args, **kwargs)) is not None:
+        is_on = key is None or (kwargs.get("transformer_options") or {}).get(_KEY, key) == key
+        if is_on and (out := _attend(arbiter, *args, **kwargs)) is not None:
             return out
         return previous(original, *args, **kwargs) if previous else original(*args, **kwargs)
 
@@ -95,7 +104,7 @@ def _override(
 
 
 def _attend(
-    router: Router,
+    arbiter: Arbiter,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -115,8 +124,8 @@ def _attend(
     if mask is not None and mask.ndim in (2, 3):  # [Sq, Sk] or [B, Sq, Sk]
         mask = mask[None, None] if mask.ndim == 2 else mask[:, None]
     is_causal, is_joint = others.get("is_causal", False), q.shape[-2] == k.shape[-2]
-    prompt = (transformer_options or {}).get(PROMPT, NO_PROMPT) if is_joint else NO_PROMPT
-    served = router.attend(Call(q, k, v, mask, 0.0, is_causal, scale, True), prompt=prompt)
+    prompt = (transformer_options or {}).get(_PROMPT, NO_PROMPT) if is_joint else NO_PROMPT
+    served = arbiter.attend(Call(q, k, v, mask, 0.0, is_causal, scale, True), prompt=prompt)
     if served is None:
         return None
     return served.out if skip_output_reshape else served.out.transpose(1, 2).flatten(2)
@@ -132,7 +141,7 @@ def _step(sigma: Tensor, options: dict[str, Any]) -> int:
 
 def _prompt_ends(network: Any) -> tuple[int, int]:
     homes = [f"{kind.__module__}." for kind in type(getattr(network, "_orig_mod", network)).__mro__]
-    for package, ends in PROMPT_ENDS.items():
+    for package, ends in _PROMPT_ENDS.items():
         if any(home.startswith(f"comfy.ldm.{package}.") for home in homes):
             return ends
     return 1, 1
@@ -143,7 +152,7 @@ def _count(default: int, least: int, tip: str) -> tuple[str, dict[str, Any]]:
 
 
 class SpargeAttention:
-    """The node."""
+    """The node. Saved workflows hold its name, its inputs in order, and a method's name."""
 
     CATEGORY = "model_patches"
     DESCRIPTION = "Computes only the blocks of the attention matrix that matter."
@@ -157,7 +166,7 @@ class SpargeAttention:
         return {
             "required": {
                 "model": ("MODEL",),
-                "method": (list(METHODS),),
+                "method": (list(_METHODS),),
                 "amount": ("FLOAT", {**amount, "tooltip": tip}),
                 "dense_steps": _count(1, 0, "So many first steps are exact."),
                 "dense_layers": _count(1, 0, "So many first layers are exact."),
@@ -178,8 +187,8 @@ class SpargeAttention:
         min_tokens: int = MIN_TOKENS,
         eight_bit: bool = False,
     ) -> tuple[Any]:
-        check_choice("method", method, list(METHODS))
-        selector = METHODS[method](amount)
+        check_choice("method", method, list(_METHODS))
+        selector = _METHODS[method](amount)
         patched, _ = enable(
             model,
             lambda layer, step: None if layer < dense_layers or step < dense_steps else selector,

@@ -13,15 +13,18 @@ from torch import Tensor
 from torch.nn import Module, ModuleList
 
 from sparge._base.errors import SlowPathWarning
+from sparge._dropin.arbiter import NO_PROMPT, Arbiter
 from sparge._dropin.call import Call
 from sparge._dropin.clock import Argument, pass_watcher
 from sparge._dropin.intercept import OnAttention
-from sparge._dropin.router import NO_PROMPT, Router
+from sparge._dropin.router import Router
 from sparge._dropin.site import Site
 
-HOOK = "sparge"
+__all__ = ["disable", "enable"]
+
+_HOOK = "sparge"
 # Whether joint attention has the prompt at the start and at the end. Other models get both.
-PROMPT_ENDS = {"CogVideoX": (1, 0), "Flux": (1, 0), "HunyuanVideo": (0, 1)}
+_PROMPT_ENDS = {"CogVideoX": (1, 0), "Flux": (1, 0), "HunyuanVideo": (0, 1)}
 
 
 def enable(model: Any, blocks: Any, **settings: Any) -> Router:
@@ -33,23 +36,23 @@ def enable(model: Any, blocks: Any, **settings: Any) -> Router:
     Args:
         blocks: As for `attention`, or a function of the layer and the step that returns such.
             A layer is the number of a transformer block.
-        settings: `min_tokens`, `reuse_steps` and `precision`, as for `Router`.
+        settings: `min_tokens`, `reuse_steps` and `precision`, as for `sparge.patch`.
     """
-    router, transformers = Router(blocks, **settings), _transformers(model)
+    arbiter, transformers = Arbiter(blocks, **settings), _transformers(model)
     disable(model)
     for name, transformer in transformers.items():
-        hook = _TransformerHook(router, transformer, name)
-        HookRegistry.check_if_exists_or_initialize(transformer).register_hook(hook, HOOK)
+        hook = _TransformerHook(arbiter, transformer, name)
+        HookRegistry.check_if_exists_or_initialize(transformer).register_hook(hook, _HOOK)
         for layer, block in enumerate(_blocks(transformer)):
-            block_hook = _BlockHook(hook, Site(router, layer), block)
-            HookRegistry.check_if_exists_or_initialize(block).register_hook(block_hook, HOOK)
-    return router
+            block_hook = _BlockHook(hook, Site(arbiter, layer), block)
+            HookRegistry.check_if_exists_or_initialize(block).register_hook(block_hook, _HOOK)
+    return Router(arbiter)
 
 
 def disable(model: Any) -> None:
     """Undoes `enable`, if it was called."""
     for transformer in _transformers(model).values():
-        HookRegistry.check_if_exists_or_initialize(transformer).remove_hook(HOOK, recurse=True)
+        HookRegistry.check_if_exists_or_initialize(transformer).remove_hook(_HOOK, recurse=True)
 
 
 def _transformers(model: Any) -> dict[str, Module]:
@@ -84,14 +87,14 @@ def _length(tokens: Any) -> int:
 class _TransformerHook(ModelHook):
     _is_stateful = True  # So a pipeline calls `reset_state` at the end of a generation.
 
-    def __init__(self, router: Router, transformer: Module, name: str) -> None:
+    def __init__(self, arbiter: Arbiter, transformer: Module, name: str) -> None:
         super().__init__()
         names = [kind.__name__ for kind in type(transformer).__mro__]
-        known = (ends for x, ends in PROMPT_ENDS.items() if any(y.startswith(x) for y in names))
+        known = (ends for x, ends in _PROMPT_ENDS.items() if any(y.startswith(x) for y in names))
         self.ends, self.prompt_length, self.is_on = next(known, (1, 1)), 0, True
-        self._router = router
+        self._arbiter, clock = arbiter, arbiter.clock
         self._prompt = Argument(transformer, ["encoder_hidden_states"])
-        self._watch = pass_watcher(router.clock, transformer, name) if router.needs_clock else None
+        self._watch = pass_watcher(clock, transformer, name) if arbiter.needs_clock else None
 
     def pre_forward(self, module: Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         if self.is_on and getattr(module, "_parallel_config", None) is not None:
@@ -105,7 +108,7 @@ class _TransformerHook(ModelHook):
         return args, kwargs
 
     def post_forward(self, module: Module, output: Any) -> Any:
-        if not torch.compiler.is_compiling() and self.is_on and self._router.tally.is_empty:
+        if not torch.compiler.is_compiling() and self.is_on and self._arbiter.tally.is_empty:
             warnings.warn(
                 f"sparge saw no attention call in {type(module).__name__}, which must use torch's "
                 'SDPA. Call its set_attention_backend("native").',
@@ -115,7 +118,7 @@ class _TransformerHook(ModelHook):
         return output
 
     def reset_state(self, module: Module) -> Module:
-        self._router.reset()
+        self._arbiter.reset()
         return module
 
     def deinitalize_hook(self, module: Module) -> Module:  # diffusers spells it so.

@@ -22,8 +22,10 @@ from sparge._base.options import Series, as_series, check_choice, check_series_f
 from sparge._base.shapes import check_shape, check_shapes_agree
 from sparge._base.torch_modes import autocast
 
+__all__ = ["ulysses_attention"]
+
 # The other options of `attention` name heads by number, or have no whole sequence to share out.
-OPTIONS = (
+_OPTIONS = (
     *("is_causal", "q_offset", "scale", "kv_lens", "key_padding_mask", "window_size"),
     *("softcap", "precision", "pvthreshd", "backend"),
 )
@@ -53,8 +55,8 @@ def ulysses_attention(
         q_lengths, k_lengths: The tokens on each rank. If both are left out, the ranks tell each
             other, which waits for the device. `k_lengths` defaults to `q_lengths`.
     """
-    if unknown := sorted(set(options) - set(OPTIONS)):
-        raise TypeError(f"ulysses_attention takes no {unknown[0]}, only {', '.join(OPTIONS)}.")
+    if unknown := sorted(set(options) - set(_OPTIONS)):
+        raise TypeError(f"ulysses_attention takes no {unknown[0]}, only {', '.join(_OPTIONS)}.")
     if not dist.is_initialized():
         raise RuntimeError("There is no process group. Call torch.distributed.init_process_group.")
     if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):

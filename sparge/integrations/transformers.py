@@ -11,13 +11,16 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from sparge._base.options import as_flag
+from sparge._dropin.arbiter import Arbiter
 from sparge._dropin.attn_mask import Reading, read_mask
 from sparge._dropin.call import Call, obstacle
 from sparge._dropin.router import MIN_TOKENS, TOO_SHORT, Router
 from sparge.integrations._transformers_masks import MaskRecipe, describe_mask, follows_sdpa
 
+__all__ = ["register"]
+
 # Arguments that change the result, and that neither sparge nor SDPA could honour.
-REFUSED = {
+_REFUSED = {
     "block_indices": "chooses its own blocks",
     "cache": "has a paged cache",
     "indices": "chooses its own keys",
@@ -38,7 +41,7 @@ def register(
     Args:
         blocks: As for `attention`, or a function of the layer and the step that returns such.
             The step is the number of tokens that were cached before the call.
-        min_tokens, precision: As for `Router`. sparge computes the short calls too, exactly.
+        min_tokens, precision: As for `sparge.patch`. sparge computes the short calls too, exactly.
         sparse_decoding: Use `blocks` also for a single query, from `min_tokens` keys on.
     """
     if not isinstance(name, str) or any(x in name for x in ("eager", "sdpa", "flash", "flex", "/")):
@@ -46,16 +49,16 @@ def register(
             f"name is {name!r}, but transformers reads a meaning into names with eager, sdpa, "
             'flash, flex or a slash. Choose one like "sparge-2".'
         )
-    router = Router(blocks, min_tokens=min_tokens, precision=precision)
-    attention = _Attention(router, as_flag("sparse_decoding", sparse_decoding))
+    arbiter = Arbiter(blocks, min_tokens=min_tokens, precision=precision)
+    attention = _Attention(arbiter, as_flag("sparse_decoding", sparse_decoding))
     AttentionInterface.register(name, attention.forward)
     AttentionMaskInterface.register(name, describe_mask)
-    return router
+    return Router(arbiter)
 
 
 class _Attention:
-    def __init__(self, router: Router, sparse_decoding: bool) -> None:
-        self._router, self._sparse_decoding = router, sparse_decoding
+    def __init__(self, arbiter: Arbiter, sparse_decoding: bool) -> None:
+        self._arbiter, self._sparse_decoding = arbiter, sparse_decoding
         self._unnumbered: dict[Any, WeakKeyDictionary[Module, int]] = defaultdict(WeakKeyDictionary)
 
     def forward(
@@ -93,7 +96,7 @@ class _Attention:
                 f"sparge cannot serve {type(module).__name__}: {reading}. And SDPA lacks its soft "
                 'cap or its sinks, so the other way is attn_implementation="eager".'
             )
-        self._router.pass_on(reading)
+        self._arbiter.pass_on(reading)
         if isinstance(attention_mask, MaskRecipe):
             attention_mask = attention_mask.build(query.device)
         options = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
@@ -104,20 +107,20 @@ class _Attention:
     def _compute(
         self, module: Module, call: Call, reading: Reading, mask: Any, sinks: Tensor | None
     ) -> Tensor:
-        router, want_lse = self._router, sinks is not None
+        arbiter, want_lse = self._arbiter, sinks is not None
         decodes = call.query.shape[2] == 1
         if decodes and not self._sparse_decoding:
-            served = router.exactly(call, reading, "it decodes. See sparse_decoding", want_lse)
-        elif call.key.shape[2] < router.min_tokens if decodes else router.is_short(call):
-            served = router.exactly(call, reading, TOO_SHORT, want_lse)
+            served = arbiter.exactly(call, reading, "it decodes. See sparse_decoding", want_lse)
+        elif call.key.shape[2] < arbiter.min_tokens if decodes else arbiter.is_short(call):
+            served = arbiter.exactly(call, reading, TOO_SHORT, want_lse)
         else:
             is_recipe = isinstance(mask, MaskRecipe)
             if decodes and is_recipe:  # So that the sink and the newest keys are always kept
                 causal = {"is_causal": True, "q_offset": mask.q_offset}
                 reading = Reading(reading.options | causal if mask.is_causal else reading.options)
-            layer = self._layer(module) if router.is_scheduled else 0
+            layer = self._layer(module) if arbiter.is_scheduled else 0
             step = mask.cached if is_recipe else max(call.key.shape[2] - call.query.shape[2], 0)
-            served = router.compute(call, reading, router.blocks_at(layer, step), layer, want_lse)
+            served = arbiter.compute(call, reading, arbiter.blocks_at(layer, step), layer, want_lse)
         if sinks is None:
             return served.out
         # A sink is one more logit in the softmax, with no value.
@@ -147,7 +150,7 @@ def _with_mask(call: Call, mask: MaskRecipe | Tensor) -> tuple[Call, Reading | s
 
 
 def _refuse(module: Module, others: dict[str, Any]) -> None:
-    causes = [cause for name, cause in REFUSED.items() if others.get(name) is not None]
+    causes = [cause for name, cause in _REFUSED.items() if others.get(name) is not None]
     if others.get("output_attentions"):
         causes.append("is asked for its attention weights")
     if causes:

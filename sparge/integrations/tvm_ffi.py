@@ -13,14 +13,16 @@ from torch import Tensor
 from sparge._arguments.selectors import MeanSim
 from sparge._attention.api import attention
 
+__all__ = ["register"]
+
 
 def register() -> None:
     """Adds `sparge.attn_fwd` and `sparge.sparse_attn_fwd`. A second call does no harm."""
-    for function in (attn_fwd, sparse_attn_fwd):
-        tvm_ffi.register_global_func(f"sparge.{function.__name__}", function, override=True)
+    tvm_ffi.register_global_func("sparge.attn_fwd", _attn_fwd, override=True)
+    tvm_ffi.register_global_func("sparge.sparse_attn_fwd", _sparse_attn_fwd, override=True)
 
 
-def attn_fwd(q: Any, k: Any, v: Any, causal: bool, sm_scale: float) -> tuple[Any, Any]:
+def _attn_fwd(q: Any, k: Any, v: Any, causal: bool, sm_scale: float) -> tuple[Any, Any]:
     """Exact attention of `[B, H, N, D]` tensors, on the FFI environment's stream.
 
     Returns:
@@ -29,7 +31,7 @@ def attn_fwd(q: Any, k: Any, v: Any, causal: bool, sm_scale: float) -> tuple[Any
     return _forward((q, k, v), None, causal, sm_scale)
 
 
-def sparse_attn_fwd(
+def _sparse_attn_fwd(
     q: Any,
     k: Any,
     v: Any,
@@ -39,7 +41,7 @@ def sparse_attn_fwd(
     cdfthreshd: Any = None,
     topk: Any = None,
 ) -> tuple[Any, Any]:
-    """`attn_fwd` over the blocks that `MeanSim` keeps.
+    """`_attn_fwd` over the blocks that `MeanSim` keeps.
 
     A threshold is `None` for its default, a number, or an array or tensor with one for each head.
     """

@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparge._dropin.arbiter import Arbiter
 from sparge._dropin.call import Call
 from sparge._dropin.clock import check_model, pass_watcher
 from sparge._dropin.router import Router
 
-Function = Callable[..., tuple[Tensor, Tensor | None]]
+__all__ = ["AttentionFunction", "register"]
+
+_Function = Callable[..., tuple[Tensor, Tensor | None]]
 
 
 def register(
@@ -30,7 +33,8 @@ def register(
     if backend not in names:
         raise ValueError(f"backend is {backend!r}, but xDiT has only {', '.join(names)}.")
     previous = xdit.ATTENTION_FUNCTION_REGISTRY[names[backend]]
-    function = AttentionFunction(blocks, model, getattr(previous, "previous", previous), **settings)
+    original = previous._previous if isinstance(previous, AttentionFunction) else previous
+    function = AttentionFunction(blocks, model, original, **settings)
     if isinstance(previous, AttentionFunction):
         previous.close()
     xdit.register_attention_function(names[backend])(function)
@@ -44,14 +48,15 @@ class AttentionFunction:
     """
 
     def __init__(
-        self, blocks: Any, model: Any = None, previous: Function | None = None, **settings: Any
+        self, blocks: Any, model: Any = None, previous: _Function | None = None, **settings: Any
     ) -> None:
-        self.router, self.previous, self._hook = Router(blocks, **settings), previous, None
+        self._arbiter, self._previous, self._hook = Arbiter(blocks, **settings), previous, None
+        self.router = Router(self._arbiter)
         check_model(model)
-        if self.router.needs_clock:
+        if self._arbiter.needs_clock:
             if model is None:
                 raise ValueError("A function for blocks, and reuse_steps, need the model. Pass it.")
-            watch = pass_watcher(self.router.clock, model)
+            watch = pass_watcher(self._arbiter.clock, model)
             self._hook = model.register_forward_pre_hook(watch, with_kwargs=True)
 
     def close(self) -> None:
@@ -71,11 +76,11 @@ class AttentionFunction:
     ) -> tuple[Tensor, Tensor | None]:
         mask = _mask(key, attention_kwargs or {})
         call = Call(query, key, value, mask, dropout_p or 0.0, bool(is_causal), None, True)
-        if (served := self.router.attend(call, want_lse=True)) is not None:
+        if (served := self._arbiter.attend(call, want_lse=True)) is not None:
             return served.out, served.lse
-        if self.previous is None or mask is not None:  # Most of xDiT's functions drop a mask.
+        if self._previous is None or mask is not None:  # Most of xDiT's functions drop a mask.
             return call.in_torch(), None
-        return self.previous(query, key, value, dropout_p, is_causal, attention_kwargs)
+        return self._previous(query, key, value, dropout_p, is_causal, attention_kwargs)
 
 
 def _mask(key: Tensor, given: dict[str, Any]) -> Tensor | None:

@@ -37,9 +37,9 @@ QUANTISERS = [
 ]
 
 SLOPES = np.ones(16, np.float32)
-ALIBI = ScoreMod(lambda score, b, h, q, k: score - SLOPES[h] * abs(q - k)).hook
+ALIBI = ScoreMod(lambda score, b, h, q, k: score - SLOPES[h] * abs(q - k))._hook
 BIASES = np.ones((16, 81), np.float32)
-RELATIVE = ScoreMod(lambda score, b, h, q, k: score + BIASES[h, (k - q).clamp(-40, 40) + 40]).hook
+RELATIVE = ScoreMod(lambda score, b, h, q, k: score + BIASES[h, (k - q).clamp(-40, 40) + 40])._hook
 INT8 = "int8", "float8_e4m3"
 VARIANTS = {
     "masked": Features(masked=True),

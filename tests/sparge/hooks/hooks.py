@@ -139,4 +139,4 @@ TABLES = {dtype: table_of(dtype) for dtype in TABLE_TYPES}
 
 
 def evaluate(mod, *arguments):
-    return mod.hook.evaluator([to_numpy(x) for x in mod.tables])(*arguments)
+    return mod._hook.evaluator([to_numpy(x) for x in mod._tables])(*arguments)

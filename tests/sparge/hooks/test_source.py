@@ -63,7 +63,7 @@ CASES = cases()
 PROGRAM = Program(
     "common/hook.h",
     preamble="".join(
-        (mod.hook.source().replace("struct Hook", "struct Hook@") + KERNEL_SOURCE).replace(
+        (mod._hook.source().replace("struct Hook", "struct Hook@") + KERNEL_SOURCE).replace(
             "@", str(i)
         )
         for i, (mod, *_) in enumerate(CASES.values())
@@ -72,7 +72,7 @@ PROGRAM = Program(
 
 
 def run(kernel, mod, arguments):
-    count, tables = len(arguments[0]), [to_numpy(x) for x in mod.tables]
+    count, tables = len(arguments[0]), [to_numpy(x) for x in mod._tables]
     rows = np.stack([x.view(np.int32) for x in arguments], 1)
     rows = np.pad(rows, ((0, -count % 64), (0, 0)))
     out, memory = np.zeros(len(rows), np.float32), Memory()
@@ -85,7 +85,7 @@ def run(kernel, mod, arguments):
 
 
 def test_the_cases_use_every_operation():
-    used = {step.form for mod, *_ in CASES.values() for step in mod.hook.steps}
+    used = {step.form for mod, *_ in CASES.values() for step in mod._hook.steps}
     unused = {(name, kind) for name, x in OPERATIONS.items() for kind in x if x[kind] not in used}
     assert unused <= {("bool", "bool"), ("int", "int")}  # Only for scalars that become constants
 
@@ -109,6 +109,6 @@ def test_nvrtc():
 
 @pytest.mark.parametrize("name", ["alibi", "alibi_table"])
 def test_alibi_takes_three_instructions_a_score(compiler, name):
-    source = ScoreMod(hooks.IN_USE[name]).hook.source() + RUN_SOURCE
+    source = ScoreMod(hooks.IN_USE[name])._hook.source() + RUN_SOURCE
     kernel = read_kernels(compiler(Program("common/hook.h", preamble=source), "gfx942"))["run"]
     assert sum(bool(re.match("v_", x.name)) for x in kernel.instructions) < 3 * 32 + 32

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from sparge._hooks import Hook, ScoreMod
+from sparge._hooks import Hook, ScoreMod, rebuild
 from tests.sparge.hooks import hooks
 from tests.sparge.hooks.hooks import evaluate
 
@@ -86,7 +86,7 @@ def test_dtypes_of_tables(dtype):
 def test_tables_are_the_callers_own(make):
     slopes, shift = make([1.0, 2.0]), make(5.0)
     mod = ScoreMod(lambda s, b, h, q, k: slopes[h] + shift * slopes[b])
-    assert [id(x) for x in mod.tables] == [id(slopes), id(shift)]
+    assert [id(x) for x in mod._tables] == [id(slopes), id(shift)]
     slopes += 1
     shift *= 2
     assert evaluate(mod, 0, 0, 1, 0, 0, 0) == 3 + 10 * 2
@@ -105,7 +105,7 @@ def test_a_scalar_that_the_hook_makes_is_a_constant():
         return torch.where(q >= k, s, torch.tensor(-2.5, dtype=s.dtype, device=s.device))
 
     mod = ScoreMod(hook)
-    assert not mod.tables
+    assert not mod._tables
     assert evaluate(mod, 1, 0, 0, 0, [0, 1], 0).tolist() == [1, -2.5]
 
 
@@ -135,8 +135,8 @@ def hooks_with_arrays():
 @pytest.mark.parametrize("name", hooks_with_arrays())
 def test_numpy_arrays_are_reached(name):
     mod = ScoreMod(hooks_with_arrays()[name])
-    assert [type(x) for x in mod.tables] == [np.ndarray]
-    assert (mod.tables[0] is GLOBAL_SLOPES) == (name != "derived")
+    assert [type(x) for x in mod._tables] == [np.ndarray]
+    assert (mod._tables[0] is GLOBAL_SLOPES) == (name != "derived")
     np.testing.assert_allclose(evaluate(mod, 0, 0, np.arange(8), 0, 0, 0), GLOBAL_SLOPES, 1e-7)
 
 
@@ -158,7 +158,7 @@ def test_who_gets_the_kv_head():
 
 def test_what_makes_hooks_equal():
     def hook(table, factor=2):
-        return ScoreMod(lambda s, b, h, q, k: s * factor + table[h]).hook
+        return ScoreMod(lambda s, b, h, q, k: s * factor + table[h])._hook
 
     assert len({hook(torch.ones(3)), hook(torch.zeros(9)), hook(np.ones(2, np.float32))}) == 1
     assert len({hook(torch.ones(3)), hook(torch.ones(3).half()), hook(torch.ones(3), 3)}) == 3
@@ -166,11 +166,11 @@ def test_what_makes_hooks_equal():
 
 def test_rebuilding():
     mod = ScoreMod(hooks.bucketed_bias)
-    for copy in ScoreMod.from_parts(mod.text, list(mod.tables)), pickle.loads(pickle.dumps(mod)):
-        assert copy.hook == mod.hook
+    for copy in rebuild(mod._hook.text, list(mod._tables)), pickle.loads(pickle.dumps(mod)):
+        assert copy._hook == mod._hook
         np.testing.assert_array_equal(evaluate(copy, *ARGUMENTS), evaluate(mod, *ARGUMENTS))
     with pytest.raises(ValueError, match="Make a new ScoreMod"):
-        ScoreMod.from_parts(mod.text, [mod.tables[0].double()])
+        rebuild(mod._hook.text, [mod._tables[0].double()])
 
 
 @pytest.mark.parametrize(
@@ -200,6 +200,6 @@ import sys, numpy as np
 from sparge._hooks import ScoreMod
 slopes = np.ones(3)
 mod = ScoreMod(lambda s, b, h, q, k: np.where(q < k, np.finfo(s.dtype).min, slopes[h]))
-assert mod.tables[0] is slopes and "torch" not in sys.modules
+assert mod._tables[0] is slopes and "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)

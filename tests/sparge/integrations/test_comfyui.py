@@ -155,7 +155,7 @@ def test_the_node_loads_and_runs_after_another_override(comfy, tmp_path, caplog)
         return original(q, k, *args, **kwargs)
 
     model = load(comfy, "WAN21_T2V")
-    model.model_options["transformer_options"][comfyui.OVERRIDE] = earlier
+    model.model_options["transformer_options"][comfyui._OVERRIDE] = earlier
     inputs = node.INPUT_TYPES()["required"]
     defaults = {name: x[1]["default"] for name, x in inputs.items() if len(x) > 1}
     for method in inputs["method"][0]:
@@ -170,8 +170,8 @@ def test_the_node_loads_and_runs_after_another_override(comfy, tmp_path, caplog)
 def test_a_second_call_replaces_the_first_also_behind_another_override(comfy):
     model, first = comfyui.enable(load(comfy, "WAN21_T2V"), RULE, min_tokens=0)
     options, seen = model.model_options["transformer_options"], []
-    ours = options[comfyui.OVERRIDE]
-    options[comfyui.OVERRIDE] = lambda *x, **y: seen.append(1) or ours(*x, **y)
+    ours = options[comfyui._OVERRIDE]
+    options[comfyui._OVERRIDE] = lambda *x, **y: seen.append(1) or ours(*x, **y)
     model, second = comfyui.enable(model, RULE, min_tokens=256)
     sample(comfy, model, "WAN21_T2V")
     assert (first.report().sparse, second.report().sparse, len(seen)) == (0, 6, 6)

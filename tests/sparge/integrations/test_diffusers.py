@@ -106,7 +106,7 @@ def test_orders_belong_to_one_transformer_layer_branch_and_generation(sparse_cal
     found = [call.stats.order for call in sparse_calls]
     expected = [None] * 4 + found[:4] + [None] * 4 + found[8:12]
     assert [call.blocks.order for call in sparse_calls] == expected
-    assert not router._orders
+    assert not router._arbiter._orders
     with pytest.raises(KeyboardInterrupt):
         generate(pipeline, guidance_scale=2, callback_on_step_end=interrupt)
     assert torch.equal(generate(pipeline), first)

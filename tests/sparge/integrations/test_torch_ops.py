@@ -4,7 +4,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparge
-from sparge._dropin.router import Router
+from sparge._dropin.arbiter import Arbiter
 from sparge._dropin.site import Site
 from tests.inputs import make_qkv, random_map
 
@@ -105,7 +105,7 @@ def test_every_op_passes_opcheck(device):
     q, k, v = make_qkv(device, 200, 300, batch=2, heads=4, kv_heads=2, v_dim=32)
     lengths, site = (
         torch.tensor([300, 99], device=device),
-        Site(Router(sparge.Budget(), min_tokens=0)),
+        Site(Arbiter(sparge.Budget(), min_tokens=0)),
     )
     with Recorder() as recorder:
         sparge.attention(q.requires_grad_(), k, v, is_causal=True, q_offset=100, softcap=20)
