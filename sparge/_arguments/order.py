@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparge._base.arrays import Array, dtype_name, moved, place_of
+from sparge._base.stored import Stored
 
 
 @dataclass(frozen=True, eq=False)
-class TokenOrder:
+class TokenOrder(Stored):
     """The order in which `Budget` and `Within` cut tokens into blocks. `stats.order` gives one.
 
     Attributes:

@@ -16,12 +16,13 @@ from sparge._base.options import (
     as_real,
     as_series,
 )
+from sparge._base.stored import Stored
 
 THRESHOLDS = ("simthreshd1", "cdfthreshd", "topk")
 
 
 @dataclass(frozen=True, kw_only=True)
-class MeanSim:
+class MeanSim(Stored):
     """Choose blocks by their mean-pooled scores, as `blockmap` does.
 
     Each threshold is one number, or a sequence or tensor with one for each query head.
@@ -65,7 +66,7 @@ class MeanSim:
 
 
 @dataclass(frozen=True)
-class Budget:
+class Budget(Stored):
     """The least error for a share of the blocks. A skipped block's means stand in for it.
 
     Attributes:
@@ -85,7 +86,7 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Within:
+class Within(Stored):
     """As `Budget`, with the least density for about this error. An estimate, not a guarantee.
 
     Attributes:

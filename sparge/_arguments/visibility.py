@@ -1,6 +1,6 @@
 """The masks of a call as `host_ref` takes them. Reading them waits for the device."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from host_ref.sight import Sight
 from sparge._arguments.masks import Masks, longest
 from sparge._arguments.problem import MAX_TOKENS
-from sparge._base.arrays import to_numpy
+from sparge._base.arrays import is_tensor, moved, to_numpy
 from sparge._base.options import Series, read_series
 
 
@@ -28,6 +28,20 @@ class Visibility(NamedTuple):
     is_causal: bool
     q_offset: Series
     masks: Masks
+
+    def to(self, device: Any) -> "Visibility":
+        def move(x: Any) -> Any:
+            return moved(x, device) if is_tensor(x) or isinstance(x, np.ndarray) else x
+
+        return self._replace(q_offset=move(self.q_offset), masks=Masks(*map(move, self.masks)))
+
+    def as_dict(self) -> dict[str, Any]:
+        """The names of these fields and of the masks' are part of a map's stored format."""
+        return self._asdict() | {"masks": self.masks._asdict()}
+
+    @classmethod
+    def from_dict(cls, masks: dict[str, Any], **others: Any) -> "Visibility":
+        return cls(masks=Masks(**masks), **others)
 
     def parts(self) -> list[Part]:
         masks = self.masks

@@ -16,10 +16,24 @@ from sparge._attention.routing import operations_for
 from sparge._base.arrays import Array, dtype_name, is_tensor, moved, place_of
 from sparge._base.memory import require_host_memory
 from sparge._base.options import as_block_size
+from sparge._base.stored import Stored
+
+
+class _UnderMasks(Stored):
+    """A map that remembers the masks of its call, for its density."""
+
+    def _state(self) -> dict[str, Any]:
+        state = dict(vars(self))
+        visibility = state.pop("_visibility")
+        return state | {"visibility": visibility and visibility.as_dict()}
+
+    def _restore(self, visibility: dict[str, Any] | None, **fields: Any) -> None:
+        known = None if visibility is None else Visibility.from_dict(**visibility)
+        super()._restore(**fields, _visibility=known)
 
 
 @dataclass(frozen=True, eq=False)
-class BlockMap(Blocks):
+class BlockMap(Blocks, _UnderMasks):
     """The blocks of the attention matrix to compute. Make one with `blockmap` or `from_mask`.
 
     Attention reads the LUT and the counts, so to change a map, pass a new mask to `from_mask`.
@@ -71,11 +85,12 @@ class BlockMap(Blocks):
     def to(self, device: Any) -> "BlockMap":
         """This map as tensors on a torch device, or with `None` as NumPy arrays."""
         names = "block_map", "lut", "valid_block_num"
-        return replace(self, **{x: moved(getattr(self, x), device) for x in names})
+        arrays = {x: moved(getattr(self, x), device) for x in names}
+        return replace(self, **arrays, _visibility=self._visibility and self._visibility.to(device))
 
 
 @dataclass(frozen=True, eq=False)
-class Selection:
+class Selection(_UnderMasks):
     """What `Budget` or `Within` chose, from `stats.blocks`. Pass it as `blocks` to use it again.
 
     Attributes:
@@ -103,11 +118,12 @@ class Selection:
     def to(self, device: Any) -> "Selection":
         """This selection as tensors on a torch device, or with `None` as NumPy arrays."""
         order = self.order and self.order.to(device)
-        return Selection(moved(self.block_map, device), order, self._visibility)
+        visibility = self._visibility and self._visibility.to(device)
+        return Selection(moved(self.block_map, device), order, visibility)
 
 
 @dataclass(frozen=True, eq=False)
-class AttentionStats:
+class AttentionStats(Stored):
     """What a call to `attention` computed.
 
     Attributes:

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from sparge._base.stored import Stored
+
 
 @dataclass(frozen=True)
-class Report:
+class Report(Stored):
     """Print it for a summary.
 
     Attributes:

@@ -6,6 +6,7 @@ from sparge._arguments.operands import check_tuned_backend
 from sparge._arguments.variants import as_out_dtype
 from sparge._base.arrays import Array, check_strided, is_tensor
 from sparge._base.options import Series, as_flag, as_integer, as_integers, series_length
+from sparge._base.stored import Stored
 from sparge._base.torch_modes import needs_dispatcher
 from sparge._gemm import calls
 from sparge._gemm.problem import Segments, Settings
@@ -55,7 +56,7 @@ def segment_gemm(
     return operations.segment_gemm(x, weights, out, segments, settings)
 
 
-class SegmentGEMMWrapper:
+class SegmentGEMMWrapper(Stored):
     """FlashInfer's class. sparge needs no workspace, and picks the kernel for the GPU itself."""
 
     def __init__(self, float_workspace_buffer: Array | None = None, backend: str = "auto") -> None:
@@ -99,6 +100,9 @@ class SegmentGEMMWrapper:
         )
 
     forward = run
+
+    def _state(self) -> dict[str, Any]:
+        return {"backend": self._backend}
 
 
 def _as_list(name: str, value: Any) -> Series:

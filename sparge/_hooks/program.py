@@ -2,6 +2,7 @@
 
 The text is a list of steps, such as `load 0 float32 v2;sub v4 v3;float v7;mul v6 v8;add v0 v9`.
 v0 to v5 are the hook's parameters, each step defines the next value, and the last is the result.
+A stored `ScoreMod` holds this text, so an operation's name and meaning never change.
 """
 
 import re
@@ -42,9 +43,6 @@ class Hook:
             raise ValueError(f"This is not the text of a ScoreMod: {self.text!r}") from None
         object.__setattr__(self, "steps", steps)
         object.__setattr__(self, "table_types", table_types)
-
-    def __reduce__(self) -> tuple:
-        return Hook, (self.text,)
 
     def source(self) -> str:
         names, lines = list(PARAMETERS), []

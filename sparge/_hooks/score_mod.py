@@ -6,6 +6,7 @@ from types import FunctionType
 from typing import Any
 
 from sparge._base.arrays import Array
+from sparge._base.stored import Stored
 from sparge._hooks.program import Hook
 from sparge._hooks.proxies import WantedAsArray
 from sparge._hooks.trace import Trace, check_table, table_dtype
@@ -14,7 +15,7 @@ from sparge._hooks.watching import watching
 _SIGNATURE = "(score, batch, head, q_idx, kv_idx)"
 
 
-class ScoreMod:
+class ScoreMod(Stored):
     """A `score_mod` that is traced here, once, and not on each call.
 
     `function(score, batch, head, q_idx, kv_idx)` gives the new logit, as in FlexAttention. A sixth
@@ -33,6 +34,9 @@ class ScoreMod:
 
     def __repr__(self) -> str:
         return f"ScoreMod({self._hook.text!r})"
+
+    def _state(self) -> dict[str, Any]:
+        return {"text": self._hook.text, "tables": self._tables}
 
     def _restore(self, text: str, tables: Sequence[Array]) -> None:
         self._hook, self._tables = Hook(text), tuple(tables)

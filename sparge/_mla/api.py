@@ -22,6 +22,10 @@ class FlashMLASchedMeta:
     def have_initialized(self) -> bool:
         return self._config is not None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is empty, since a schedule fits only the GPU that made it."""
+        return type(self), ()
+
 
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
     """An empty schedule. As in FlashMLA, the arguments of its older versions are not needed."""

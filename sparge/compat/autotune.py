@@ -56,7 +56,7 @@ class SparseAttentionMeansim(Module):
         self.head_num: int | None = None
         self.tuning_sparsity: Tensor | None = None
         self.num_data_passed = 0
-        self._findings: tuning.Findings | None = None
+        self._findings: tuple[Tensor, ...] = ()  # Not as `Findings`, which a pickle would name
         for name in _STORED:
             self.register_parameter(name, None)
 
@@ -116,8 +116,10 @@ class SparseAttentionMeansim(Module):
 
         pv_judge = (lambda out: l1(out) < self.pv_l1) if self.tune_pv else None
         found = tuning.search(trial, is_close, pv_judge, exact.new_ones(exact.shape[1]))
-        self._findings = found if self._findings is None else found.joined(self._findings)
-        similarity, cdf, pv, self.tuning_sparsity = self._findings.best()
+        if self._findings:
+            found = found.joined(tuning.Findings(*self._findings))
+        self._findings = tuple(found)
+        similarity, cdf, pv, self.tuning_sparsity = found.best()
         is_sparse = self.tuning_sparsity > _LEAST_SPARSITY
         self._store(
             {

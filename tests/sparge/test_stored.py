@@ -1,0 +1,134 @@
+"""Objects in files. `data/stored_1.*` hold `samples()` in format 1, and must never change."""
+
+import copy
+import io
+import pickle
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import sparge
+from sparge.compat import SparseAttentionMeansim
+from tests.inputs import make_qkv
+
+DATA = Path(__file__).parents[1] / "data"
+KINDS = [x for x in map(vars(sparge).get, sparge.__all__) if isinstance(x, type)]
+
+
+def every_operation(table):
+    def hook(s, b, h, q, k, kv_head):
+        bits = ((q & k) | (q ^ ~k)) << 1 >> 2
+        rounded = (s / 2).floor() + s.ceil() + s.round() + (-s).maximum(s).minimum(table[h, -1])
+        curves = s.tanh() + s.sigmoid() + s.sin() + s.cos() + s.exp() * s.exp2()
+        roots = sum(getattr(abs(s) + 1, name)() for name in ("log", "log2", "log1p", "sqrt"))
+        keep = ((q == k) | (q != b) & (q < k) | (k <= kv_head)) & s.bool()
+        return (rounded + curves - roots + (abs(s) + 1) ** 0.3).where(keep, bits // 3 % 5 + s.int())
+
+    return sparge.ScoreMod(hook)
+
+
+def samples(array):
+    """`array` turns a NumPy array into the kind to store. No choice here depends on a method."""
+    q, k = (array(np.ones((2, 1, n, 8), np.float32)) for n in (130, 260))
+    padding = array(np.arange(260)[None] >= 64)
+    masks = {"is_causal": True, "q_offset": [0, 70], "window_size": (200, None)}
+    order = sparge.TokenOrder(*(array(np.arange(n, dtype=np.int32)[None, None]) for n in (3, 5)))
+    packed = {"cu_seqlens_q": [0, 10, 130], "cu_seqlens_k": [0, 200, 260]}
+    return {
+        "map": sparge.BlockMap.from_mask(array(np.eye(2, 3, dtype=bool)), blkq=64, blkk=128),
+        "masked": sparge.blockmap(q, k, topk=0.5, kv_lens=250, key_padding_mask=padding, **masks),
+        "packed": sparge.blockmap(q[:1], k[:1], topk=0.5, **packed),
+        "selection": sparge.Selection(array(np.ones((1, 1, 1, 1), np.uint8)), order),
+        "stats": sparge.attention(q, k, k, sparge.Budget(1), return_stats=True, **masks)[1],
+        "rule": sparge.MeanSim(topk=[0.5, None], blkq=64, smooth_k=True, dense_ranges=[(-9, None)]),
+        "budget": sparge.Budget(0.3, order=order),
+        "within": sparge.Within(0.1, dense_ranges=[(0, 7)]),
+        "hook": every_operation(array(np.array([[0, 0.5]], np.float32))),
+        "report": sparge.Report(3, 0.25, {"a reason": 1}, {}),
+        "gemm": sparge.SegmentGEMMWrapper(None, "host"),
+    }
+
+
+def contents(x):
+    """Its attributes at any depth, as values that can be compared. A hook gives its results."""
+    if isinstance(x, sparge.ScoreMod):
+        return contents(
+            sparge.attention(*[y / 4 for y in make_qkv("cpu", 9, heads=1)], score_mod=x)
+        )
+    if isinstance(x, (np.ndarray, torch.Tensor)):
+        return type(x), x.dtype, x.tolist()
+    if isinstance(x, tuple):
+        return type(x), [contents(item) for item in x]
+    if isinstance(x, dict):
+        return {name: contents(item) for name, item in x.items()}
+    return (type(x), contents(vars(x))) if type(x) in KINDS else x
+
+
+def named_in(x):
+    """The modules that a pickle of it names."""
+    modules = set()
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    Reader(io.BytesIO(pickle.dumps(x))).load()
+    return modules
+
+
+def test_torch_reads_format_1_and_runs_no_other_code():
+    with torch.serialization.safe_globals(KINDS):
+        stored = torch.load(DATA / "stored_1.pt", weights_only=True)
+    assert contents(stored) == contents(samples(torch.from_numpy))
+
+
+def test_pickle_reads_format_1():
+    stored = pickle.loads((DATA / "stored_1.pickle").read_bytes())
+    assert contents(stored) == contents(samples(np.asarray))
+
+
+def test_what_is_written_now_is_read_back_and_names_only_public_modules():
+    module = SparseAttentionMeansim(tune_pv=False)
+    module(*make_qkv("cpu", 8, heads=1), tune_mode=True)
+    made, others = samples(torch.from_numpy), [module, *sparge.mla.get_mla_metadata()]
+    others += [partial(sparge.attention, is_causal=True), sparge.OutOfMemoryError()]
+    ours = {x for x in named_in([made, others]) if x.startswith(("sparge", "host_ref"))}
+    assert ours == {"sparge", "sparge.mla", "sparge.compat.autotune"}
+    for again in pickle.loads(pickle.dumps(made)), copy.deepcopy(made):
+        assert contents(again) == contents(made)
+
+
+@pytest.mark.parametrize(
+    "selector", [sparge.MeanSim(topk=0.5), sparge.Budget(0.5)], ids=["map", "selection"]
+)
+def test_a_map_as_numpy_arrays_is_read_without_torch(selector):
+    qkv, padding = make_qkv("cpu", 300), torch.arange(300)[None] < 200
+    blocks = sparge.attention(*qkv, selector, key_padding_mask=padding, return_stats=True)[1].blocks
+    code = "import pickle, sys; sys.modules['torch'] = None\n"
+    code += "print(pickle.load(sys.stdin.buffer).density)"
+    found = subprocess.check_output(
+        [sys.executable, "-c", code], input=pickle.dumps(blocks.to(None))
+    )
+    assert float(found) == blocks.density < 1
+
+
+def test_a_later_format_is_refused(monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr("sparge._base.stored.FORMAT_VERSION", 2)
+        data = pickle.dumps(sparge.Budget())
+    with pytest.raises(ValueError, match=r"Budget is stored in format 2.*Upgrade sparge"):
+        pickle.loads(data)
+
+
+def test_a_schedule_is_stored_empty_since_it_fits_only_one_gpu():
+    metadata, _ = sparge.mla.get_mla_metadata()
+    q, cache, indices = torch.ones(1, 1, 1, 576), torch.ones(1, 4, 1, 576), torch.zeros(1, 1, 1)
+    sparge.mla.flash_mla_with_kvcache(q, cache, None, None, 512, metadata, indices=indices.int())
+    assert metadata.have_initialized
+    assert not pickle.loads(pickle.dumps(metadata)).have_initialized
