@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sparge._base.arrays import Array, dtype_name, moved, place_of
+from sparge._base.extras import from_extra
 from sparge._base.stored import Stored
 
 
@@ -27,6 +28,7 @@ class TokenOrder(Stored):
             if dtype_name(x.dtype) != "int32":
                 raise TypeError(f"{name} is {dtype_name(x.dtype)}, but must be int32. Cast it.")
 
+    @from_extra("torch")
     def to(self, device: Any) -> "TokenOrder":
         """This order as tensors on a torch device, or with `None` as NumPy arrays."""
         return TokenOrder(moved(self.q, device), moved(self.k, device))

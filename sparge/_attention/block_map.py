@@ -14,6 +14,7 @@ from sparge._arguments.visibility import Visibility
 from sparge._attention.density import density
 from sparge._attention.routing import operations_for
 from sparge._base.arrays import Array, dtype_name, is_tensor, moved, place_of
+from sparge._base.extras import from_extra
 from sparge._base.memory import require_host_memory
 from sparge._base.options import as_block_size
 from sparge._base.stored import Stored
@@ -82,6 +83,7 @@ class BlockMap(Blocks, _UnderMasks):
         lut, counts = operations_for([block_map]).encode_lut(block_map)
         return cls(block_map, lut, counts, blkq, blkk)
 
+    @from_extra("torch")
     def to(self, device: Any) -> "BlockMap":
         """This map as tensors on a torch device, or with `None` as NumPy arrays."""
         names = "block_map", "lut", "valid_block_num"
@@ -115,6 +117,7 @@ class Selection(_UnderMasks):
         """Kept blocks over visible blocks. Reading it waits for the device."""
         return density(self.block_map, self.blkq, self.blkk, self._visibility, self.order)
 
+    @from_extra("torch")
     def to(self, device: Any) -> "Selection":
         """This selection as tensors on a torch device, or with `None` as NumPy arrays."""
         order = self.order and self.order.to(device)

@@ -11,6 +11,7 @@ import numpy as np
 
 from sparge._arguments.problem import as_bhsd, describe
 from sparge._base.arrays import Array, to_numpy
+from sparge._base.extras import from_extra
 from sparge._base.files import write_atomically
 from sparge._base.options import as_flag
 
@@ -57,7 +58,8 @@ def capture(
     Yields:
         The list of the files, which grows as they are written.
     """
-    from sparge._dropin.intercept import OnAttention
+    with from_extra("torch"):
+        from sparge._dropin.intercept import OnAttention
 
     try:
         wanted = None if calls is None else {index(number) for number in calls}

@@ -6,6 +6,7 @@ from typing import Any
 
 from sparge._attention.block_map import BlockMap, Selection
 from sparge._base.arrays import Array, is_tensor
+from sparge._base.extras import from_extra
 from sparge._dropin.router import MIN_TOKENS, Router
 
 
@@ -26,12 +27,12 @@ def scaled_dot_product_attention(
     `attn_mask` may hold padding and a causal mask. A call that sparge cannot serve goes to torch,
     with a `SlowPathWarning` that says why. With a given map it raises `ValueError` instead.
     """
+    if not all([is_tensor(x) for x in (query, key, value)]):
+        raise TypeError("query, key and value must be torch tensors. For NumPy, call attention.")
     from sparge._dropin.arbiter import check_blocks
     from sparge._dropin.attn_mask import read_mask
     from sparge._dropin.call import Call, obstacle, serve, warn_of_fallback
 
-    if not all([is_tensor(x) for x in (query, key, value)]):
-        raise TypeError("query, key and value must be torch tensors. For NumPy, call attention.")
     check_blocks(blocks, "blocks is")
     call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     call = call.after_autocast()
@@ -67,10 +68,11 @@ def patch(
     Yields:
         The `Router`, whose `report()` says where the calls went.
     """
-    from sparge._dropin.arbiter import Arbiter
-    from sparge._dropin.clock import check_model, following
-    from sparge._dropin.intercept import OnAttention
-    from sparge._dropin.site import Site
+    with from_extra("torch"):
+        from sparge._dropin.arbiter import Arbiter
+        from sparge._dropin.clock import check_model, following
+        from sparge._dropin.intercept import OnAttention
+        from sparge._dropin.site import Site
 
     arbiter = Arbiter(blocks, min_tokens=min_tokens, reuse_steps=reuse_steps, precision=precision)
     check_model(model)

@@ -29,5 +29,5 @@ def plain_errors() -> Iterator[None]:
     """Shows what a user can mend as one message, without a traceback."""
     try:
         yield
-    except (ValueError, TypeError, RuntimeError, MemoryError, OSError) as error:
+    except (ValueError, TypeError, RuntimeError, MemoryError, OSError, ImportError) as error:
         raise click.ClickException(str(error) or type(error).__name__) from error

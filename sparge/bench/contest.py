@@ -1,6 +1,5 @@
 """One of our operations beside its peers, on torch tensors: timing it, and printing the result."""
 
-import importlib.util
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ import click
 
 from sparge._arguments.operands import BACKENDS
 from sparge._base.arrays import is_gpu
+from sparge._base.extras import from_extra
 from sparge.bench import report
 from sparge.bench.command import plain_errors
 from sparge.bench.machine import Machine, find_machine
@@ -95,9 +95,8 @@ def hold(args: Mapping[str, Any], contests: Callable[[Machine], Iterable[Contest
     """For a command with `common_options`."""
     results: list[dict[str, Any]] = []
     with plain_errors():
-        if not importlib.util.find_spec("torch"):
-            raise RuntimeError("This command needs torch for its inputs and its peers. Install it.")
-        import torch
+        with from_extra("torch"):
+            import torch
 
         torch.manual_seed(args["seed"])
         machine = find_machine(args["backend"])

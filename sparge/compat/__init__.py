@@ -2,21 +2,24 @@
 
 import sys
 
-from sparge.compat import autotune, core, utils
-from sparge.compat.autotune import (
-    SparseAttentionMeansim,
-    extract_sparse_attention_state_dict,
-    load_sparse_attention_state_dict,
-    load_thresholds,
-)
-from sparge.compat.core import (
-    block_sparse_sage2_attn_cuda,
-    spas_sage2_attn_meansim_cuda,
-    spas_sage2_attn_meansim_topk_cuda,
-    spas_sage_attn_meansim_cuda,
-    spas_sage_attn_meansim_topk_cuda,
-)
-from sparge.compat.utils import get_block_map_meansim, precision_metric
+from sparge._base.extras import from_extra
+
+with from_extra("torch"):
+    from sparge.compat import autotune, core, utils
+    from sparge.compat.autotune import (
+        SparseAttentionMeansim,
+        extract_sparse_attention_state_dict,
+        load_sparse_attention_state_dict,
+        load_thresholds,
+    )
+    from sparge.compat.core import (
+        block_sparse_sage2_attn_cuda,
+        spas_sage2_attn_meansim_cuda,
+        spas_sage2_attn_meansim_topk_cuda,
+        spas_sage_attn_meansim_cuda,
+        spas_sage_attn_meansim_topk_cuda,
+    )
+    from sparge.compat.utils import get_block_map_meansim, precision_metric
 
 __all__ = [
     "SparseAttentionMeansim",

@@ -7,8 +7,11 @@ import logging
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
+from sparge._base.extras import from_extra
+
+with from_extra("torch"):
+    import torch
+    from torch import Tensor
 
 from sparge._arguments.selectors import Budget, MeanSim, Within
 from sparge._base.options import check_choice

@@ -7,10 +7,13 @@ block sees the calls that they make to torch's SDPA.
 import warnings
 from typing import Any
 
-import torch
-from diffusers.hooks import HookRegistry, ModelHook
-from torch import Tensor
-from torch.nn import Module, ModuleList
+from sparge._base.extras import from_extra
+
+with from_extra("diffusers"):
+    import torch
+    from diffusers.hooks import HookRegistry, ModelHook
+    from torch import Tensor
+    from torch.nn import Module, ModuleList
 
 from sparge._base.errors import SlowPathWarning
 from sparge._dropin.arbiter import NO_PROMPT, Arbiter

@@ -10,9 +10,12 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch import Tensor
+from sparge._base.extras import from_extra
+
+with from_extra("torch"):
+    import torch
+    import torch.distributed as dist
+    from torch import Tensor
 
 from sparge._arguments.problem import LAYOUTS, as_bhsd
 from sparge._arguments.selectors import THRESHOLDS, MeanSim

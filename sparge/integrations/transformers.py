@@ -4,11 +4,14 @@ from collections import defaultdict
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
-from torch import Tensor
-from torch.nn import Module
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from sparge._base.extras import from_extra
+
+with from_extra("transformers"):
+    import torch
+    from torch import Tensor
+    from torch.nn import Module
+    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from sparge._base.options import as_flag
 from sparge._dropin.arbiter import Arbiter

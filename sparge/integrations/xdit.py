@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
+from sparge._base.extras import from_extra
+
+with from_extra("xdit"):
+    import torch
+    from torch import Tensor
 
 from sparge._dropin.arbiter import Arbiter
 from sparge._dropin.call import Call
@@ -27,7 +30,8 @@ def register(
         blocks, model, settings: As for `sparge.patch`. A function for `blocks` needs the model.
         backend: The name of an `AttentionBackendType` that computes in 16 bits.
     """
-    from xfuser.core.distributed import attention_backend as xdit
+    with from_extra("xdit"):
+        from xfuser.core.distributed import attention_backend as xdit
 
     names = xdit.AttentionBackendType.__members__
     if backend not in names:
