@@ -56,6 +56,31 @@ def make_mask(name, device, q, k):
     }[name]
 
 
+def random_masks(rng, device, batch, sq, sk):
+    def series(low, high):
+        values = [rng.randint(low, high) for _ in range(batch)]
+        return rng.choice([values, torch.tensor(values, device=device)])
+
+    masks = {}
+    if rng.random() < 0.5:
+        masks["kv_lens"] = series(0, sk)
+    if rng.random() < 0.5 or not masks:
+        run = rng.choice([1, 50, 150])
+        runs = [
+            [rng.random() < 0.7 for _ in range(0, sk, run)] for _ in range(rng.choice([1, batch]))
+        ]
+        masks["key_padding_mask"] = torch.tensor(runs, device=device).repeat_interleave(run, 1)[
+            :, :sk
+        ]
+    if rng.random() < 0.4:
+        masks["window_size"] = rng.randint(0, sk), rng.choice([-1, 0, rng.randint(1, sk)])
+    if rng.random() < 0.4:
+        masks["is_causal"] = True
+    if masks.keys() & {"window_size", "is_causal"}:
+        masks["q_offset"] = rng.choice([0, sk - sq, series(-sq // 2, sk)])
+    return masks
+
+
 def with_nan(qkv, masks):
     """NaN in every hidden key and value."""
     q, k, v = qkv

@@ -3,11 +3,10 @@
 import random
 
 import pytest
-import torch
 
 from tests.inputs import make_qkv, sized
 from tests.truth import checked_attention
-from tests.variant_inputs import KINDS, alibi, as_fp8, make_blocks, with_nan
+from tests.variant_inputs import KINDS, alibi, as_fp8, make_blocks, random_masks, with_nan
 
 # A head size, a Q block and variants. Each needs its own kernels, so they are few.
 PROFILES = [
@@ -18,31 +17,6 @@ PROFILES = [
     (72, 64, "int8 hook pvthreshd"),
     (160, 128, "fp8 softcap pvthreshd"),
 ]
-
-
-def random_masks(rng, device, batch, sq, sk):
-    def series(low, high):
-        values = [rng.randint(low, high) for _ in range(batch)]
-        return rng.choice([values, torch.tensor(values, device=device)])
-
-    masks = {}
-    if rng.random() < 0.5:
-        masks["kv_lens"] = series(0, sk)
-    if rng.random() < 0.5 or not masks:
-        run = rng.choice([1, 50, 150])
-        runs = [
-            [rng.random() < 0.7 for _ in range(0, sk, run)] for _ in range(rng.choice([1, batch]))
-        ]
-        masks["key_padding_mask"] = torch.tensor(runs, device=device).repeat_interleave(run, 1)[
-            :, :sk
-        ]
-    if rng.random() < 0.4:
-        masks["window_size"] = rng.randint(0, sk), rng.choice([-1, 0, rng.randint(1, sk)])
-    if rng.random() < 0.4:
-        masks["is_causal"] = True
-    if masks.keys() & {"window_size", "is_causal"}:
-        masks["q_offset"] = rng.choice([0, sk - sq, series(-sq // 2, sk)])
-    return masks
 
 
 @pytest.mark.parametrize("seed", range(120))

@@ -1,12 +1,10 @@
-"""Streams, graphs, threads and devices."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""Streams, graphs and devices."""
 
 import pytest
 import torch
 
 import sparge
-from tests.inputs import make_qkv, sized
+from tests.inputs import make_qkv
 from tests.truth import assert_attention
 
 RULE = sparge.MeanSim(topk=[0.3, 0.6], smooth_k=True)
@@ -49,23 +47,6 @@ def test_a_graph_replays_with_new_data_and_offsets(gpu, blocks):
         expected, expected_stats = sparge.attention(*qkv, blocks, **options)
         assert torch.equal(out, expected)
         assert stats.density == expected_stats.density
-
-
-@pytest.mark.parametrize("blocks", [RULE, sparge.Budget(0.5)], ids=["rule", "budget"])
-def test_threads_share_a_plan(device, blocks):
-    inputs = [make_qkv(device, sized(device, 300, 140), seed=seed) for seed in range(4)]
-    expected = [sparge.attention(*qkv, blocks) for qkv in inputs]
-
-    def work(qkv):
-        with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
-            return [sparge.attention(*qkv, blocks) for _ in range(200 if device == "cuda" else 3)]
-
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(work, inputs))
-    if device == "cuda":
-        torch.cuda.synchronize()
-    for outs, right in zip(results, expected, strict=True):
-        assert all(torch.equal(out, right) for out in outs)
 
 
 def test_a_foreign_current_context_is_left_alone(gpu):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import pad
 
+from tests.truth.errors import judge
 from tests.truth.masks import any_in_blocks, in_map, in_reach, kept_keys
 from tests.truth.rounding import TILES, fp8_weights, int8_dots, is_fp8, real_values, to_fp8
 
@@ -73,13 +74,10 @@ class _Rows:
             outs.append((fp8_weights(weights, tile, fp8) @ values).to(dtype).double())
         return outs, float(moved) * abs(self.scale)
 
-    def assert_near(self, out, lse, atol, is_8_bit):
+    def assert_near(self, out, lse, atol, is_8_bit, errors):
         exact, exact_lse = self.plain(torch.float64)
         others, moved = self.eight_bit(out.dtype) if is_8_bit else (self.plain(out.dtype)[:1], 0)
-        ours = (out[:, :, self.queries].double() - exact).abs()
-        theirs = [(x - exact).abs() for x in others]
-        assert ours.max() <= (3 if is_8_bit else 2) * max(x.max() for x in theirs)
-        assert ours.mean() <= 2 * max(x.mean() for x in theirs)
+        judge(out[:, :, self.queries], others, exact, errors, factor=3 if is_8_bit else 2)
         if lse is not None:
             assert (lse.shape, lse.dtype) == (out.shape[:3], torch.float32)
             atol += moved + HOPPER_TANH * (self.options.get("softcap") or 0) * out.is_cuda
@@ -101,7 +99,7 @@ def _prepare(out, q, k, v, queries, options):
     return queries, q, *(x.masked_fill(~kept[..., None], 0) for x in (k, v)), kept
 
 
-def assert_attention(out, q, k, v, blocks=None, *, lse=None, queries=None, **options):
+def assert_attention(out, q, k, v, blocks=None, *, lse=None, queries=None, errors=None, **options):
     """`out` is at most twice as far from float64 as plain attention with the same rounding."""
     is_8_bit, sk = is_fp8(q) or options.get("precision"), k.shape[2]
     queries, q, k, v, kept = _prepare(out, q, k, v, queries, options)
@@ -109,7 +107,7 @@ def assert_attention(out, q, k, v, blocks=None, *, lse=None, queries=None, **opt
     if blocks is not None:
         allowed = allowed & in_map(blocks, queries, sk)
     rows = _Rows(queries, q[:, :, queries], k, v, kept, allowed, sk, options)
-    rows.assert_near(out, lse, 1e-4, is_8_bit)
+    rows.assert_near(out, lse, 1e-4, is_8_bit, errors)
 
 
 def _in_order(x, order):
@@ -138,7 +136,7 @@ def _log_weights(q, k, kept, options):
     return torch.stack(weights, 3)
 
 
-def assert_stand_ins(out, q, k, v, selection, *, lse=None, queries=None, **options):
+def assert_stand_ins(out, q, k, v, selection, *, lse=None, queries=None, errors=None, **options):
     """As `assert_attention`, where the means of each skipped block stand in for it."""
     queries, *qkv, kept = _prepare(out, q, k, v, queries, options)
     (q, k, v), sk = (x.to(out.dtype) for x in qkv), k.shape[2]
@@ -157,7 +155,7 @@ def assert_stand_ins(out, q, k, v, selection, *, lse=None, queries=None, **optio
     allowed = torch.cat([reach & flags & chosen, stands_in], 3)
     rows = _Rows(queries, q[:, :, queries], k, v, kept, allowed, sk, options, bias)
     # A mean may round the other way, and a GPU holds weights in float16.
-    rows.assert_near(out, lse, 1e-2, options.get("precision"))
+    rows.assert_near(out, lse, 1e-2, options.get("precision"), errors)
 
 
 def relative_l1(out, exact):

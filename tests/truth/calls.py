@@ -16,6 +16,19 @@ def assert_result(out, q, k, v, used, **options):
     check(out, q, k, v, used, **options)
 
 
+def rule_of(selector, options):
+    """The arguments with which `blockmap` chooses as a `MeanSim` does in a call with `options`."""
+    return vars(selector) | {x: options[x] for x in options if x not in NOT_FOR_MAPS}
+
+
+def assert_density(stats, q, k, blocks, **options):
+    if (used := stats.blocks) is not None:
+        visible = visible_blocks(q, k, used.blkq, used.blkk, stats.order, **options)
+        computed = int((visible & used.block_map.bool()).sum())
+        assert stats.density == pytest.approx(computed / max(int(visible.sum()), 1))
+        assert isinstance(blocks, sparge.BlockMap) or computed == used.block_map.sum()
+
+
 def checked_attention(q, k, v, blocks=None, *, layout="BHSD", backend="auto", **options):
     """The output and the stats. The tensors here are BHSD, and the call gets them in `layout`."""
     given = [x if layout == "BHSD" else x.transpose(1, 2).contiguous() for x in (q, k, v)]
@@ -31,15 +44,11 @@ def checked_attention(q, k, v, blocks=None, *, layout="BHSD", backend="auto", **
     assert out.is_contiguous()
     out, used = out if layout == "BHSD" else out.transpose(1, 2), stats.blocks
     if isinstance(blocks, sparge.MeanSim):
-        rule = vars(blocks) | {x: options[x] for x in options if x not in NOT_FOR_MAPS}
+        rule = rule_of(blocks, options)
         assert_same_map(used, sparge.blockmap(q, k, backend="host", **rule))
         assert_follows_rule(used, q, k, least_clear=0.4, **rule)
     if isinstance(blocks, sparge.BlockMap):
         assert_same_map(used, blocks)
     assert_result(out, q, k, v, used, lse=lse, **options)
-    if used is not None:
-        visible = visible_blocks(q, k, used.blkq, used.blkk, stats.order, **options)
-        computed = int((visible & used.block_map.bool()).sum())
-        assert stats.density == pytest.approx(computed / max(int(visible.sum()), 1))
-        assert isinstance(blocks, sparge.BlockMap) or computed == used.block_map.sum()
+    assert_density(stats, q, k, blocks, **options)
     return out, stats

@@ -4,6 +4,8 @@ import math
 
 import torch
 
+from tests.truth.errors import judge
+
 
 def real_tokens(tokens):
     """`[..., 656]` bytes, or `[..., 576]` floats, in float64."""
@@ -21,7 +23,7 @@ def real_tokens(tokens):
     return torch.cat([values * scales.repeat_interleave(128, -1), rope], -1)
 
 
-def assert_mla(out, lse, q, cache, slots, scale, sinks=None, max_logits=None):
+def assert_mla(out, lse, q, cache, slots, scale, sinks=None, max_logits=None, errors=None):
     """`slots[b][i]` lists what query i of sequence b sees. The LSE is `[batch, heads, sq]`.
 
     `out` is at most twice as far from float64 as plain attention in q's dtype.
@@ -46,9 +48,7 @@ def assert_mla(out, lse, q, cache, slots, scale, sinks=None, max_logits=None):
             logits = q[b, i].double() @ keys.to(q.dtype).double().T * scale
             exact_lse[b, :, i], top[b, :, i] = logits.logsumexp(1), logits.amax(1)
 
-    ours, theirs = (out.double() - exact).abs(), (plain - exact).abs()
-    assert ours.max() <= 2 * theirs.max()
-    assert ours.mean() <= 2 * theirs.mean()
+    judge(out, [plain], exact, errors)
     torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-5, atol=1e-4)
     if max_logits is not None:
         torch.testing.assert_close(max_logits.double(), top, rtol=1e-5, atol=1e-4)

@@ -80,10 +80,11 @@ class Decoding:
         fixed = self.q, self.cache, self.table, self.lengths, 512, metadata
         return mla.flash_mla_with_kvcache(*fixed, **self.options | changes)
 
-    def check(self, results=None):
+    def check(self, results=None, errors=None):
         out, lse = results or self.run()
         scale = self.options["softmax_scale"] or 576**-0.5
-        assert_mla(out, lse, self.q, self.cache, self.slots, scale, self.options["attn_sink"])
+        given = self.q, self.cache, self.slots, scale, self.options["attn_sink"]
+        assert_mla(out, lse, *given, errors=errors)
         return out, lse
 
     def prefill_arguments(self):
@@ -91,7 +92,7 @@ class Decoding:
         indices, sinks, lengths = map(self.options.get, ("indices", "attn_sink", "topk_length"))
         return self.q[:, 0], self.cache.flatten(0, 1), indices, 0.05, 512, sinks, lengths
 
-    def check_prefill(self, results=None):
+    def check_prefill(self, results=None, errors=None):
         out, top, lse = results or mla.flash_mla_sparse_fwd(*self.prefill_arguments())
         given = self.q, self.cache, self.slots, 0.05, self.options["attn_sink"]
-        assert_mla(out[:, None], lse[..., None], *given, max_logits=top[..., None])
+        assert_mla(out[:, None], lse[..., None], *given, max_logits=top[..., None], errors=errors)

@@ -1,0 +1,153 @@
+"""Launches every kernel at tiny sizes, for a sanitizer to watch.
+
+python -m tests.stress.tour [FAMILY ...]   visit these families, or all
+python -m tests.stress.tour --list         name them
+"""
+
+import sys
+import warnings
+from unittest import mock
+
+import torch
+
+import sparge
+from sparge._runtime.device import open_device
+from tests.inputs import make_qkv, random_map
+from tests.sparge.gemm.cases import FP8, inside_nan, operands
+from tests.sparge.mla.cases import Decoding
+from tests.stress.spy import gpu_of, watching
+from tests.variant_inputs import alibi, as_fp8, make_mask
+
+COMPUTE_UNITS = 6  # Plans then queue a few rows, and give each worker several.
+PACKED = {"cu_seqlens_q": [0, 9, 9, 130], "cu_seqlens_k": [0, 70, 75, 199]}
+
+
+def blockmap(device):
+    q, k, _ = make_qkv(device, 130, 200, batch=2, kv_heads=1, dim=72)
+    masks = make_mask("all at once", device, q, k)
+    yield sparge.blockmap(q, k, topk=[0.3, 0.6], blkq=64, is_causal=True).lut
+    yield sparge.blockmap(q, k, smooth_k=True, simthreshd1=-1, dense_ranges=[(0, 5)], **masks).lut
+    yield sparge.blockmap(q, k, as_spargeattn=True, simthreshd1=-1, blkk=128).lut
+    yield sparge.blockmap(q[:1], k[:1], **PACKED).lut
+    yield random_map(q, k).lut
+
+
+def attention(device, **options):
+    qkv = make_qkv(device, 130, 330, batch=2, kv_heads=1, dim=128)
+    yield sparge.attention(*qkv, **options)
+    yield sparge.attention(*qkv, random_map(*qkv[:2]), is_causal=True, q_offset=200, **options)
+    qkv = make_qkv(device, 260, 200, heads=6, kv_heads=1, dim=40, dtype=torch.float16)
+    yield sparge.attention(*qkv, random_map(*qkv[:2], 64, 128), **options)
+    yield sparge.attention(*make_qkv(device, 70, 200, heads=1, dim=256), **options)
+
+
+def masks(device, **options):
+    qkv = make_qkv(device, 130, 330, batch=2, kv_heads=1)
+    yield sparge.attention(*qkv, **make_mask("all at once", device, *qkv[:2]), **options)
+    yield sparge.attention(*(x[:1] for x in qkv), is_causal=True, **PACKED, **options)
+    qkv = make_qkv(device, 1, 2100, kv_heads=1)
+    yield sparge.attention(*qkv, kv_lens=2077, **options)  # In two parts
+
+
+def variants(device):
+    qkv = make_qkv(device, 130, 330, heads=4, kv_heads=1)
+    yield sparge.attention(*qkv, softcap=20.0, score_mod=alibi(qkv[0]))
+    yield sparge.attention(*qkv, scale=-2.0, pvthreshd=[2, 5, 10, 30])
+
+
+def eight_bit(device):
+    qkv = make_qkv(device, 130, 330, batch=2, kv_heads=1, dim=128)
+    yield sparge.attention(*qkv, sparge.MeanSim(topk=0.6), precision="int8_fp8")
+    stored, scales = as_fp8(make_qkv(device, 70, 200, kv_heads=1, dim=40))
+    yield sparge.attention(*stored, random_map(*stored[:2], 64), kv_lens=190, **scales)
+    yield sparge.attention(*stored, sparge.Budget(0.5), is_causal=True, q_offset=130, **scales)
+
+
+def budget(device):
+    qkv = make_qkv(device, 130, 2100, heads=1)  # Enough keys for a long run
+    out, stats = sparge.attention(
+        *qkv, sparge.Budget(0.15, dense_ranges=[(0, 5)]), kv_lens=2090, return_stats=True
+    )
+    yield out
+    yield sparge.attention(*qkv, stats.blocks, kv_lens=2090)
+
+
+def within(device):
+    yield sparge.attention(*make_qkv(device, 513, 200, heads=1), sparge.Within(0.5))
+
+
+def mla(device):
+    yield Decoding(device, [400], "dense", causal=True, sq=2).run()[0]
+    yield Decoding(device, [200, 0, 33], "positions", "fp8", topk=200, sinks=True).run()[0]
+    prefill = Decoding(device, [300, 70], topk=260, heads=65, seed=1).prefill_arguments()
+    yield sparge.mla.flash_mla_sparse_fwd(*prefill)[0]
+
+
+def gemm(device):
+    lengths = [130, 0, 1, 260]
+    for dtype, column_major, d_out, margin in (
+        (torch.bfloat16, False, 272, 0),  # In clusters of two
+        (FP8[0], True, 48, 0),
+        (FP8[0], False, 48, 0),
+        (torch.float16, True, 40, 1),
+    ):
+        x, weights = operands(device, lengths, 272, d_out, dtype, column_major=column_major)
+        x, weights = inside_nan(x, margin), inside_nan(weights, margin)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", sparge.SlowPathWarning)
+            out = sparge.segment_gemm(
+                x, weights, seg_lens=lengths, weight_column_major=column_major
+            )
+        yield out
+
+
+def triton(device):
+    yield from attention(device, backend="triton")
+    yield from masks(device, backend="triton")
+    qkv = make_qkv(device, 130, 330, heads=1)
+    yield sparge.attention(*qkv, sparge.Budget(0.5), is_causal=True, q_offset=200, backend="triton")
+
+
+FAMILIES = {
+    family.__name__: family
+    for family in (
+        blockmap,
+        attention,
+        masks,
+        variants,
+        eight_bit,
+        budget,
+        within,
+        mla,
+        gemm,
+        triton,
+    )
+}
+
+
+def visit(name, device, *, is_dry=False):
+    """The names of the kernels that a family launches. Its plans must not exist yet."""
+    with (
+        mock.patch.object(gpu_of(device), "compute_units", COMPUTE_UNITS),
+        watching(device, is_dry=is_dry) as seen,
+    ):
+        for index, result in enumerate(FAMILIES[name](device)):
+            assert is_dry or result.cpu().isfinite().all(), f"Result {index} of {name}"
+    return seen.kernels
+
+
+def main(names):
+    if names == ["--list"]:
+        print(*FAMILIES)
+        return
+    if unknown := [name for name in names if name not in FAMILIES]:
+        sys.exit(f"There is no family {unknown[0]}. Choose from {', '.join(FAMILIES)}.")
+    if not torch.cuda.is_available():
+        sys.exit("The tour needs a GPU, and torch finds none.")
+    for name in names or FAMILIES:
+        open_device.cache_clear()  # So that no family launches through another's plans
+        print(f"{name}:", *sorted(visit(name, "cuda")), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
