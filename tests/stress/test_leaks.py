@@ -18,7 +18,7 @@ from tests.stress.workload import OPERATIONS, Workload, operations_on
 MOST_QUERIES, MOST_KEYS = 9000, 5000  # Enough for a queue, for split rows and for long runs
 FILLING_CALLS = 270  # More than any cache holds
 # Less than one of Python's allocations for each call, and what malloc may take in one step
-SLACK_BLOCKS, SLACK_BYTES = 150, 4 * 2**20
+SLACK_BLOCKS, SLACK_BYTES = 100, 4 * 2**20
 
 
 class Usage(NamedTuple):
@@ -69,6 +69,8 @@ def growth(device, name, calls, monkeypatch):
             operation(*pair)
         if device == "cuda":
             torch.cuda.synchronize()
+        # Python's cache of attributes keeps thousands of names alive.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         gc.collect()
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         on_device = torch.cuda.memory_allocated() if device == "cuda" else 0

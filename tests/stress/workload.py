@@ -34,7 +34,9 @@ class Workload:
         self._hook = alibi(self._qkv[0])
         generator = torch.Generator().manual_seed(seed)
         self._mask = (torch.rand(sq // 128 + 1, sk // 64 + 1, generator=generator) < 0.6).to(device)
-        latents = torch.randn(256 + sq // 4 + 16, 576, generator=generator).to(device, torch.bfloat16)
+        latents = torch.randn(256 + sq // 4 + 16, 576, generator=generator).to(
+            device, torch.bfloat16
+        )
         self._cache, self._queries = latents[:256].view(4, 64, 1, 576), latents[256:]
         indices = torch.randint(256, (sq // 64 + 1, 1, sk), generator=generator)
         self._indices = indices.to(device, torch.int32)
