@@ -1,12 +1,6 @@
-"""`Options` as the flat arguments of a torch custom op, and back.
+"""`Options` and the selectors as the flat arguments of a torch custom op, and back."""
 
-An op takes no None inside a list and no union, so a series crosses as a list of numbers, with
-None as NaN, beside an optional tensor.
-"""
-
-import math
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,101 +8,146 @@ from torch import Tensor
 
 from sparge._arguments.masks import Masks, as_masks
 from sparge._arguments.operands import BACKENDS
-from sparge._arguments.problem import LAYOUTS
+from sparge._arguments.order import TokenOrder
+from sparge._arguments.problem import LAYOUTS, MAX_TOKENS
 from sparge._arguments.request import Options, as_options
+from sparge._arguments.selectors import THRESHOLDS, BudgetRequest, MeanSim, mean_sim
 from sparge._arguments.variants import Variant, as_variant
-from sparge._base.options import Series, as_real, check_choice
+from sparge._base.options import DenseRanges, Series, as_real, check_choice
 from sparge._base.shapes import to_bhsd
+from sparge._base.torch_ops import Flat, join, series_parameters, split
 from sparge._hooks import MAX_TABLES, rebuild
 
+_MASK_SERIES = ("kv_lens", "cu_seqlens_q", "cu_seqlens_k")
+_VARIANT_SERIES = ("pvthreshd", "scale_q", "scale_k", "scale_v")
+# These are single arguments, since a list of tensors changes how autograd sees all the others.
+_TABLES = tuple(f"table{i}" for i in range(MAX_TABLES))
+_RULE_SETTINGS = ("blkq", "blkk", "attention_sink", "smooth_k", "as_spargeattn")
 
-def series_schema(kind: str, *names: str) -> str:
-    return ", ".join(f"{kind}[]? {name}, Tensor? {name}_tensor" for name in names)
-
-
-# The tables are single arguments, since a list of tensors changes how autograd sees all the others.
-OPTIONS_SCHEMA = (
+OPTIONS = (
     "str layout, bool is_causal, float? scale, str backend, Tensor? key_padding_mask, "
     "SymInt? max_seqlen_q, SymInt? max_seqlen_k, SymInt? left, SymInt? right, "
     "float? softcap, str? hook, str? precision, str? out_dtype, "
-    f"{series_schema('SymInt', 'q_offset', 'kv_lens', 'cu_seqlens_q', 'cu_seqlens_k')}, "
-    f"{series_schema('float', 'pvthreshd', 'scale_q', 'scale_k', 'scale_v')}, "
-    + ", ".join(f"Tensor? table{i}" for i in range(MAX_TABLES))
+    f"{series_parameters('SymInt', 'q_offset', *_MASK_SERIES)}, "
+    f"{series_parameters('float', *_VARIANT_SERIES)}, "
+    + ", ".join(f"Tensor? {name}" for name in _TABLES)
+)
+RULE = (
+    f"{series_parameters('float', *THRESHOLDS)}, int blkq, int blkk, bool attention_sink, "
+    "bool smooth_k, bool as_spargeattn, int[] dense_ranges"
+)
+REQUEST = (
+    "Tensor? q_order, Tensor? k_order, Tensor? block_map, str aim, float goal, int[] dense_ranges"
 )
 
 
-def flatten(options: Options, q: Tensor, k: Tensor) -> tuple[Any, ...]:
+def flatten_options(options: Options, q: Tensor, k: Tensor) -> Flat:
     check_choice("layout", options.layout, LAYOUTS)
     check_choice("backend", options.backend, BACKENDS)
     masks = Masks() if options.masks is None else options.masks
     variant = Variant() if options.variant is None else options.variant
-    return (
-        options.layout,
-        options.is_causal,
-        None if options.scale is None else as_real("scale", options.scale),
-        options.backend,
-        as_tensor(masks.key_padding_mask),
-        _max_seqlen(masks.max_seqlen_q, masks.cu_seqlens_q, q, options.layout),
-        _max_seqlen(masks.max_seqlen_k, masks.cu_seqlens_k, k, options.layout),
-        *masks.window,
-        variant.softcap,
-        None if variant.score_mod is None else variant.score_mod._hook.text,
-        variant.precision,
-        variant.out_dtype,
-        *split(options.q_offset, masks.kv_lens, masks.cu_seqlens_q, masks.cu_seqlens_k),
-        *split(variant.pvthreshd, variant.scale_q, variant.scale_k, variant.scale_v),
-        *[as_tensor(x) for x in variant.tables],
-        *[None] * (MAX_TABLES - len(variant.tables)),
+    tables = [as_tensor(x) for x in variant.tables] + [None] * (MAX_TABLES - len(variant.tables))
+    return {
+        "layout": options.layout,
+        "is_causal": options.is_causal,
+        "scale": None if options.scale is None else as_real("scale", options.scale),
+        "backend": options.backend,
+        "key_padding_mask": as_tensor(masks.key_padding_mask),
+        "max_seqlen_q": _max_seqlen(masks.max_seqlen_q, masks.cu_seqlens_q, q, options.layout),
+        "max_seqlen_k": _max_seqlen(masks.max_seqlen_k, masks.cu_seqlens_k, k, options.layout),
+        "left": masks.window[0],
+        "right": masks.window[1],
+        "softcap": variant.softcap,
+        "hook": None if variant.score_mod is None else variant.score_mod._hook.text,
+        "precision": variant.precision,
+        "out_dtype": variant.out_dtype,
+        **split(q_offset=options.q_offset),
+        **split(**_fields(masks, _MASK_SERIES), **_fields(variant, _VARIANT_SERIES)),
+        **dict(zip(_TABLES, tables, strict=True)),
+    }
+
+
+def read_options(flat: Flat) -> Options:
+    """Reads no tensor, so it also serves while torch traces. `checked_options` completes it."""
+    masks = Masks(
+        key_padding_mask=flat["key_padding_mask"],
+        max_seqlen_q=flat["max_seqlen_q"],
+        max_seqlen_k=flat["max_seqlen_k"],
+        window=(flat["left"], flat["right"]),
+        **{name: _read_series(flat, name) for name in _MASK_SERIES},
     )
-
-
-def unflatten(flat: Sequence[Any]) -> Options:
-    """Reads no tensor, so it also serves while torch traces. `checked` completes it."""
-    rest = iter(flat)
-    layout, is_causal, scale, backend, padding, most_q, most_k, left, right = islice(rest, 9)
-    softcap, hook, precision, out_dtype = islice(rest, 4)
-    q_offset, kv_lens, cu_seqlens_q, cu_seqlens_k = join(rest, 4)
-    pvthreshd, scale_q, scale_k, scale_v = join(rest, 4)
-    tables = tuple(x for x in rest if x is not None)
-    score_mod = None if hook is None else rebuild(hook, tables)
-    masks = Masks(kv_lens, padding, cu_seqlens_q, cu_seqlens_k, most_q, most_k, (left, right))
+    tables = [flat[name] for name in _TABLES if flat[name] is not None]
     variant = Variant(
-        softcap, score_mod, precision, pvthreshd, scale_q, scale_k, scale_v, out_dtype
+        softcap=flat["softcap"],
+        score_mod=None if flat["hook"] is None else rebuild(flat["hook"], tables),
+        precision=flat["precision"],
+        out_dtype=flat["out_dtype"],
+        **{name: _read_series(flat, name) for name in _VARIANT_SERIES},
     )
-    return Options(layout, is_causal, q_offset, scale, backend, masks, variant)
+    q_offset = _read_series(flat, "q_offset")
+    return Options(
+        flat["layout"], flat["is_causal"], q_offset, flat["scale"], flat["backend"], masks, variant
+    )
 
 
-def checked(flat: Sequence[Any]) -> Options:
+def checked_options(flat: Flat) -> Options:
     """The values of CPU tensors are unknown until the op runs, so the checks run again."""
-    layout, is_causal, q_offset, scale, backend, masks, variant = unflatten(flat)
+    layout, is_causal, q_offset, scale, backend, masks, variant = read_options(flat)
     masks, variant = masks and as_masks(*masks), variant and as_variant(*variant)
     return as_options(layout, is_causal, q_offset, scale, backend, masks, variant)
 
 
-def split(*all_series: Series) -> list[Any]:
-    flat: list[Any] = []
-    for series in all_series:
-        if series is None or isinstance(series, Tensor):
-            flat += [None, series]
-        else:
-            values = series if isinstance(series, tuple) else (series,)
-            flat += [[math.nan if value is None else value for value in values], None]
-    return flat
+def flatten_rule(rule: MeanSim) -> Flat:
+    return {
+        **split(**_fields(rule, THRESHOLDS)),
+        **_fields(rule, _RULE_SETTINGS),
+        "dense_ranges": _flatten_ranges(rule.dense_ranges),
+    }
 
 
-def join(flat: Iterator[Any], count: int) -> list[Series]:
-    return [_join(next(flat), next(flat)) for _ in range(count)]
+def read_rule(flat: Flat) -> MeanSim:
+    thresholds = [_read_series(flat, name) for name in THRESHOLDS]
+    return mean_sim(*thresholds, *[flat[name] for name in _RULE_SETTINGS], _read_ranges(flat))
+
+
+def flatten_request(request: BudgetRequest) -> Flat:
+    order = request.order
+    return {
+        "q_order": None if order is None else as_tensor(order.q),
+        "k_order": None if order is None else as_tensor(order.k),
+        "block_map": as_tensor(request.block_map),
+        "aim": request.aim,
+        "goal": request.goal,
+        "dense_ranges": _flatten_ranges(request.dense_ranges),
+    }
+
+
+def read_request(flat: Flat) -> BudgetRequest:
+    order = None if flat["q_order"] is None else TokenOrder(flat["q_order"], flat["k_order"])
+    return BudgetRequest(flat["aim"], flat["goal"], _read_ranges(flat), order, flat["block_map"])
 
 
 def as_tensor(x: Any) -> Tensor | None:
     return None if x is None else torch.as_tensor(x)
 
 
-def _join(values: list[Any] | None, tensor: Tensor | None) -> Series:
-    if values is None:
-        return tensor
-    series = tuple(None if isinstance(x, float) and math.isnan(x) else x for x in values)
-    return series[0] if len(series) == 1 else series
+def _fields(x: Any, names: Sequence[str]) -> Flat:
+    return {name: getattr(x, name) for name in names}
+
+
+def _read_series(flat: Flat, name: str) -> Series:
+    series = join(flat, name)
+    return series[0] if isinstance(series, tuple) and len(series) == 1 else series
+
+
+def _flatten_ranges(ranges: Sequence[Any]) -> list[int]:
+    bounds = [MAX_TOKENS if x is None else x for pair in ranges for x in pair]
+    return [max(-MAX_TOKENS, min(x, MAX_TOKENS)) for x in bounds]
+
+
+def _read_ranges(flat: Flat) -> DenseRanges:
+    bounds = flat["dense_ranges"]
+    return tuple(zip(bounds[::2], bounds[1::2], strict=True))
 
 
 def _max_seqlen(given: int | None, cu_seqlens: Series, x: Tensor, layout: str) -> int | None:

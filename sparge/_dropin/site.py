@@ -6,11 +6,11 @@ report work there, with no graph break, and one graph serves every layer and eve
 
 import itertools
 import weakref
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparge._base.torch_ops import Flat, define_op, pick
 from sparge._dropin.arbiter import NO_PROMPT, Arbiter, Prompt
 from sparge._dropin.call import Call, form_obstacle, has_tokens_first, warn_of_fallback
 
@@ -41,22 +41,19 @@ class Site:
         return out.transpose(1, 2) if swaps else out
 
 
-@torch.library.custom_op(
-    "sparge::routed_attention",
-    mutates_args=(),
-    schema="(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p, "
-    "bool is_causal, float? scale, bool enable_gqa, Tensor site, SymInt first, SymInt last, "
-    "bool swaps) -> Tensor",
-    **_TAGS,
-)
-def _routed(*flat: Any) -> Tensor:
-    *arguments, site, first, last, swaps = flat
+def _run(flat: Flat) -> Tensor:
     with torch._C.DisableTorchFunction():  # Or a call that is passed on would come back.
-        out = _SITES[int(site)].attend(Call(*arguments), (first, last))
-    return (out.transpose(1, 2) if swaps else out).contiguous()
+        out = _SITES[int(flat["site"])].attend(pick(Call, flat), (flat["first"], flat["last"]))
+    return (out.transpose(1, 2) if flat["swaps"] else out).contiguous()
 
 
-@_routed.register_fake
-def _routed_shape(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Tensor:
-    query = query.transpose(1, 2) if others[-1] else query
-    return query.new_empty((*query.shape[:-1], value.shape[-1]))
+def _fake(flat: Flat) -> Tensor:
+    query = flat["query"].transpose(1, 2) if flat["swaps"] else flat["query"]
+    return query.new_empty((*query.shape[:-1], flat["value"].shape[-1]))
+
+
+_PARAMETERS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p, bool is_causal, "
+    "float? scale, bool enable_gqa, Tensor site, SymInt first, SymInt last, bool swaps"
+)
+_routed = define_op("routed_attention", _PARAMETERS, 1, _run, _fake, **_TAGS)

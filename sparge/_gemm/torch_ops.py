@@ -1,74 +1,64 @@
 """`sparge._gemm.calls` as torch custom ops, for torch.compile and autograd to see."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from sparge._base.arrays import dtype_name, is_gpu
 from sparge._base.options import Series
 from sparge._base.torch_autograd import refuse_backward
+from sparge._base.torch_ops import Flat, define_op, join, pick, series_parameters, split
 from sparge._gemm import calls
 from sparge._gemm.problem import Segments, Settings, result_dtype
 
-# A list is either a tensor or numbers.
-_ARGUMENTS = (
-    "Tensor x, Tensor weights, Tensor? bounds, SymInt[]? listed_bounds, Tensor? weight_indices, "
-    "SymInt[]? listed_indices, bool are_lengths, bool column_major, str? out_dtype, str backend"
+_PARAMETERS = (
+    "Tensor x, Tensor weights, bool are_lengths, bool column_major, str? out_dtype, str backend, "
+    + series_parameters("SymInt", *Segments._fields)
 )
 
 
 def segment_gemm(
     x: Tensor, weights: Tensor, out: Tensor | None, segments: Segments, settings: Settings
 ) -> Tensor:
-    flat = x, weights, *_split(segments.bounds), *_split(segments.weight_indices), *settings
+    lists = split(bounds=segments.bounds, weight_indices=segments.weight_indices)
     if out is None:
-        return _segment_gemm(*flat)
+        return _segment_gemm(x, weights, *settings, **lists)
     if torch.is_grad_enabled() and any([array.requires_grad for array in (x, weights, out)]):
         raise RuntimeError(
             "sparge.segment_gemm has no backward pass, and writing to out would hide that. Call it "
             "under torch.no_grad(), or detach its arguments."
         )
-    _segment_gemm_into(out, *flat)
+    _segment_gemm_into(out, x, weights, *settings, **lists)
     return out
 
 
-def _split(series: Series) -> tuple[Tensor | None, list[int] | None]:
-    return (None, list(series)) if isinstance(series, tuple) else (series, None)
+def _read_list(flat: Flat, name: str) -> Series:
+    series = join(flat, name)
+    is_on_host = isinstance(series, Tensor) and not is_gpu(series.device)
+    return tuple(series.tolist()) if is_on_host else series
 
 
-def _join(tensor: Tensor | None, listed: list[int] | None) -> Series:
-    if tensor is None:
-        return None if listed is None else tuple(listed)
-    return tensor if is_gpu(tensor.device) else tuple(tensor.tolist())
+def _run(flat: Flat, out: Tensor | None = None) -> Tensor:
+    segments = Segments(*[_read_list(flat, name) for name in Segments._fields])
+    return calls.segment_gemm(flat["x"], flat["weights"], out, segments, pick(Settings, flat))
 
 
-def _call(out: Tensor | None, x: Tensor, weights: Tensor, *flat: Any) -> Tensor:
-    segments = Segments(_join(*flat[:2]), _join(*flat[2:4]))
-    return calls.segment_gemm(x, weights, out, segments, Settings(*flat[4:]))
+def _run_into(flat: Flat) -> None:
+    _run(flat, flat["out"])
 
 
-@torch.library.custom_op(
-    "sparge::segment_gemm", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor"
-)
-def _segment_gemm(*flat: Any) -> Tensor:
-    return _call(None, *flat)
+def _fake(flat: Flat) -> Tensor:
+    x, columns = flat["x"], flat["weights"].shape[1 if flat["column_major"] else -1]
+    dtype = getattr(torch, result_dtype(dtype_name(x.dtype), flat["out_dtype"], None))
+    return x.new_empty((x.shape[0], columns), dtype=dtype)
 
 
-@_segment_gemm.register_fake
-def _result_shape(x: Tensor, weights: Tensor, *flat: Any) -> Tensor:
-    settings = Settings(*flat[4:])
-    dtype = getattr(torch, result_dtype(dtype_name(x.dtype), settings.out_dtype, None))
-    return x.new_empty((x.shape[0], weights.shape[1 if settings.column_major else -1]), dtype=dtype)
-
-
-@torch.library.custom_op(
-    "sparge::segment_gemm_into",
+_segment_gemm = define_op("segment_gemm", _PARAMETERS, 1, _run, _fake)
+_segment_gemm_into = define_op(
+    "segment_gemm_into",
+    f"Tensor(a!) out, {_PARAMETERS}",
+    0,
+    _run_into,
+    lambda flat: None,
     mutates_args=("out",),
-    schema=f"(Tensor(a!) out, {_ARGUMENTS}) -> ()",
 )
-def _segment_gemm_into(out: Tensor, *flat: Any) -> None:
-    _call(out, *flat)
-
-
 refuse_backward(_segment_gemm, "sparge.segment_gemm", "torch.matmul")
