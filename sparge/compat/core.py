@@ -1,5 +1,6 @@
 """SpargeAttn's attention functions, with their arguments, defaults and results."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,98 +17,66 @@ __all__ = [
 ]
 
 
-def spas_sage2_attn_meansim_cuda(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    smooth_k: bool = True,
-    simthreshd1: Any = 0.6,
-    cdfthreshd: Any = 0.98,
-    pvthreshd: Any = 50,
-    attention_sink: bool = False,
-    tensor_layout: str = "HND",
-    output_dtype: torch.dtype = torch.float16,
-    return_sparsity: bool = False,
-) -> Any:
-    """The output, and with `return_sparsity` the share of the blocks that was skipped."""
-    rule = as_rule(q, sage2_blocks(q), simthreshd1, cdfthreshd, None, attention_sink, smooth_k)
-    call = as_call(q, k, v, tensor_layout, attn_mask, dropout_p, is_causal, scale)
-    return attend(call, rule, True, pvthreshd, tensor_layout, output_dtype, return_sparsity)
+def _meansim_functions(name: str, is_sage2: bool) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Those of SageAttention2 may round to 8 bits, and take blocks of 64 x 128 on Hopper."""
+    sizes = sage2_blocks if is_sage2 else lambda q: USUAL_BLOCKS
+
+    def by_cdf(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        smooth_k: bool = True,
+        simthreshd1: Any = 0.6,
+        cdfthreshd: Any = 0.98,
+        pvthreshd: Any = 50,
+        attention_sink: bool = False,
+        tensor_layout: str = "HND",
+        output_dtype: torch.dtype = torch.float16,
+        return_sparsity: bool = False,
+    ) -> Any:
+        """The output, and with `return_sparsity` the share of the blocks that was skipped."""
+        rule = as_rule(q, sizes(q), simthreshd1, cdfthreshd, None, attention_sink, smooth_k)
+        call = as_call(q, k, v, tensor_layout, attn_mask, dropout_p, is_causal, scale)
+        return attend(call, rule, is_sage2, pvthreshd, tensor_layout, output_dtype, return_sparsity)
+
+    def by_topk(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        smooth_k: bool = True,
+        simthreshd1: Any = -0.1,
+        cdfthreshd: Any = None,
+        topk: Any = 0.5,
+        pvthreshd: Any = 50,
+        attention_sink: bool = False,
+        tensor_layout: str = "HND",
+        output_dtype: torch.dtype = torch.float16,
+        return_sparsity: bool = False,
+    ) -> Any:
+        """As the function without `topk` in its name, for a share of the blocks."""
+        rule = as_rule(q, sizes(q), simthreshd1, cdfthreshd, topk, attention_sink, smooth_k)
+        call = as_call(q, k, v, tensor_layout, attn_mask, dropout_p, is_causal, scale)
+        return attend(call, rule, is_sage2, pvthreshd, tensor_layout, output_dtype, return_sparsity)
+
+    by_cdf.__name__ = by_cdf.__qualname__ = f"{name}_cuda"
+    by_topk.__name__ = by_topk.__qualname__ = f"{name}_topk_cuda"
+    return by_cdf, by_topk
 
 
-def spas_sage2_attn_meansim_topk_cuda(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    smooth_k: bool = True,
-    simthreshd1: Any = -0.1,
-    cdfthreshd: Any = None,
-    topk: Any = 0.5,
-    pvthreshd: Any = 50,
-    attention_sink: bool = False,
-    tensor_layout: str = "HND",
-    output_dtype: torch.dtype = torch.float16,
-    return_sparsity: bool = False,
-) -> Any:
-    """`spas_sage2_attn_meansim_cuda` for a share of the blocks."""
-    rule = as_rule(q, sage2_blocks(q), simthreshd1, cdfthreshd, topk, attention_sink, smooth_k)
-    call = as_call(q, k, v, tensor_layout, attn_mask, dropout_p, is_causal, scale)
-    return attend(call, rule, True, pvthreshd, tensor_layout, output_dtype, return_sparsity)
-
-
-def spas_sage_attn_meansim_cuda(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    smooth_k: bool = True,
-    simthreshd1: Any = 0.6,
-    cdfthreshd: Any = 0.98,
-    pvthreshd: Any = 50,
-    attention_sink: bool = False,
-    tensor_layout: str = "HND",
-    output_dtype: torch.dtype = torch.float16,
-    return_sparsity: bool = False,
-) -> Any:
-    """`spas_sage2_attn_meansim_cuda`, always in 16 bits and blocks of 128 x 64."""
-    rule = as_rule(q, USUAL_BLOCKS, simthreshd1, cdfthreshd, None, attention_sink, smooth_k)
-    call = as_call(q, k, v, tensor_layout, attn_mask, dropout_p, is_causal, scale)
-    return attend(call, rule, False, pvthreshd, tensor_layout, output_dtype, return_sparsity)
-
-
-def spas_sage_attn_meansim_topk_cuda(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    smooth_k: bool = True,
-    simthreshd1: Any = -0.1,
-    cdfthreshd: Any = None,
-    topk: Any = 0.5,
-    pvthreshd: Any = 50,
-    attention_sink: bool = False,
-    tensor_layout: str = "HND",
-    output_dtype: torch.dtype = torch.float16,
-    return_sparsity: bool = False,
-) -> Any:
-    """`spas_sage_attn_meansim_cuda` for a share of the blocks."""
-    rule = as_rule(q, USUAL_BLOCKS, simthreshd1, cdfthreshd, topk, attention_sink, smooth_k)
-    call = as_call(q, k, v, tensor_layout, attn_mask, dropout_p, is_causal, scale)
-    return attend(call, rule, False, pvthreshd, tensor_layout, output_dtype, return_sparsity)
+spas_sage2_attn_meansim_cuda, spas_sage2_attn_meansim_topk_cuda = _meansim_functions(
+    "spas_sage2_attn_meansim", is_sage2=True
+)
+spas_sage_attn_meansim_cuda, spas_sage_attn_meansim_topk_cuda = _meansim_functions(
+    "spas_sage_attn_meansim", is_sage2=False
+)
 
 
 def block_sparse_sage2_attn_cuda(

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import sparge
-from sparge.compat import SparseAttentionMeansim
+from sparge.compat import SparseAttentionMeansim, core
 from tests.inputs import make_qkv
 
 DATA = Path(__file__).parents[1] / "data"
@@ -98,8 +98,9 @@ def test_what_is_written_now_is_read_back_and_names_only_public_modules():
     module(*make_qkv("cpu", 8, heads=1), tune_mode=True)
     made, others = samples(torch.from_numpy), [module, *sparge.mla.get_mla_metadata()]
     others += [partial(sparge.attention, is_causal=True), sparge.OutOfMemoryError()]
+    others += map(vars(core).get, core.__all__)
     ours = {x for x in named_in([made, others]) if x.startswith(("sparge", "host_ref"))}
-    assert ours == {"sparge", "sparge.mla", "sparge.compat.autotune"}
+    assert ours == {"sparge", "sparge.mla", "sparge.compat.autotune", "sparge.compat.core"}
     for again in pickle.loads(pickle.dumps(made)), copy.deepcopy(made):
         assert contents(again) == contents(made)
 
