@@ -18,7 +18,8 @@ from sparge._dropin.attn_mask import Reading, read_mask
 from sparge._dropin.call import Call, Served, is_recorded, obstacle, serve, warn_of_fallback
 from sparge._dropin.clock import Clock
 from sparge._dropin.router import MIN_TOKENS, TOO_SHORT
-from sparge._dropin.tally import Tally, share_of
+from sparge._dropin.share import share_of
+from sparge._dropin.tally import Tally
 
 MOST_BRANCHES = 32  # That keep orders. A model at one timestep would add branches without end.
 SELECTORS = MeanSim, Budget, Within
@@ -125,9 +126,7 @@ class Arbiter:
             served = self._serve_reusing(call, reading, blocks, layer, want_lse)
         else:
             served = serve(call, blocks, *reading, want_lse, want_stats=True)
-        masks = call.query.shape[-2], call.key.shape[-2], reading.options
-        is_chosen = isinstance(blocks, SELECTORS)
-        self.tally.add_sparse(share_of(served.stats.blocks, *masks, is_chosen))
+        self.tally.add_sparse(share_of(served.stats.blocks, isinstance(blocks, SELECTORS)))
         return served
 
     def _serve_reusing(

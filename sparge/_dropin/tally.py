@@ -2,27 +2,16 @@
 
 import threading
 from collections import Counter, defaultdict
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from host_ref.geometry import NO_WINDOW, Window
-from host_ref.sight import Sight
-from sparge._attention.block_map import BlockMap, Selection
 from sparge._dropin.report import Report
+from sparge._dropin.share import Share
 
 MOST_WAITING_MAPS, MOST_WAITING_BYTES = 32, 2**23
 _LOCK = threading.Lock()
-
-
-class Share(NamedTuple):
-    """A density: the sum of `kept`, over `whole`."""
-
-    kept: Tensor
-    whole: int
 
 
 class _Sum:
@@ -82,40 +71,3 @@ class Tally:
             total = sum(float(x.total()) for x in self._densities.values())
             density = total / self._measured if self._measured else None
             return Report(self._sparse, density, dict(self._dense), dict(self._passed_on))
-
-
-def share_of(
-    blocks: BlockMap | Selection | None, sq: int, sk: int, options: dict[str, Any], is_chosen: bool
-) -> Share:
-    """`blocks.density` with no wait for the device, for the masks that models pass.
-
-    `is_chosen` says that a selector chose them under these masks, and so kept only visible ones.
-    """
-    if blocks is None:
-        return Share(torch.ones((), device="cpu"), 1)
-    kept = blocks.block_map
-    keys, (left, right) = options.get("key_padding_mask"), options.get("window_size", NO_WINDOW)
-    offset, right = options.get("q_offset", 0), 0 if options.get("is_causal") else right
-    if keys is None and isinstance(offset, int) and (is_chosen or (left, right) == NO_WINDOW):
-        count = _count_visible(sq, sk, offset, (left, right), blocks.blkq, blocks.blkk)
-        return Share(kept, max(count * kept.shape[0] * kept.shape[1], 1))
-
-    tokens = torch.arange(sk + 1, device=kept.device)
-    keys_before = tokens[None] if keys is None else torch.nn.functional.pad(keys.cumsum(1), (1, 0))
-    if getattr(blocks, "order", None) is not None:  # Hidden keys went last.
-        keys_before = tokens.minimum(keys_before[:, -1:])
-    start = tokens[: sk : blocks.blkk][None]
-    stop = (start + blocks.blkk).clamp(max=sk)
-    queries = torch.arange(0, sq, blocks.blkq, device=kept.device)[:, None]
-    if left is not None:
-        start = start.maximum(queries + (offset - left)).clamp(max=sk)
-    if right is not None:
-        stop = stop.minimum((queries + blocks.blkq).clamp(max=sq) + (offset + right)).clamp(min=0)
-    visible = (keys_before[:, stop] > keys_before[:, start])[:, None]
-    kept, visible = torch.broadcast_tensors(kept, visible)
-    return Share((kept * visible).sum().double() / visible.sum().clamp(min=1), 1)
-
-
-@lru_cache(64)
-def _count_visible(sq: int, sk: int, offset: int, window: Window, blkq: int, blkk: int) -> int:
-    return int(Sight(sq, np.ones(sk, bool), False, offset, window).visible(blkq, blkk).sum())

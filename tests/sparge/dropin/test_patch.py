@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import sparge
 from sparge._dropin.router import TOO_SHORT
-from sparge._dropin.tally import share_of
+from sparge._dropin.share import share_of
 from tests.inputs import make_qkv, random_map
 
 RULE = sparge.MeanSim(topk=0.25)
@@ -83,10 +83,10 @@ def test_the_density_is_that_of_the_stats(device, seed):
         options["key_padding_mask"] = torch.stack([keys % 400 > 140, keys < rng.randint(0, sk)])
     if rng.random() < 0.6:
         options |= rng.choice([{"is_causal": True}, {"window_size": (150, rng.choice([None, 70]))}])
-        options["q_offset"] = rng.choice([0, sk - sq, torch.tensor(90, device=device)])
+        options["q_offset"] = rng.choice([0, sk - sq, torch.tensor([90], device=device)])
     blocks = rng.choice([RULE, sparge.Budget(0.4), random_map(*qkv[:2], 64, 128)])
     _, stats = sparge.attention(*qkv, blocks, return_stats=True, **options)
-    kept, whole = share_of(stats.blocks, sq, sk, options, not isinstance(blocks, sparge.BlockMap))
+    kept, whole = share_of(stats.blocks, not isinstance(blocks, sparge.BlockMap))
     assert kept.sum().item() / whole == pytest.approx(stats.density)
 
 
