@@ -1,1 +1,1 @@
-"""`sparge-bench`, and the benchmark of the speed targets."""
+"""`sparge-bench`, and the benchmark of the speed targets. Only the commands are public."""

@@ -11,12 +11,13 @@ from click.core import ParameterSource
 
 import sparge
 from sparge._arguments.operands import BACKENDS
-from sparge._arguments.problem import HOST_DTYPES, LAYOUTS, describe, to_bhsd
+from sparge._arguments.problem import HOST_DTYPES, LAYOUTS, describe
 from sparge._arguments.variants import PRECISIONS
 from sparge._base.arrays import numpy_dtype
-from sparge.bench import gemm, inputs, mla, report
-from sparge.bench.command import POSITIVE, parse_lengths, plain_errors
-from sparge.bench.frontier import measure_frontier, plot_frontier
+from sparge._base.shapes import to_bhsd
+from sparge.bench import gemm, inputs, mla, pictures, report
+from sparge.bench.command import POSITIVE, plain_errors, seqlen_option
+from sparge.bench.frontier import measure_frontier
 from sparge.bench.machine import Machine, find_machine
 from sparge.bench.measure import Selector, Subject, measure
 
@@ -42,14 +43,7 @@ def _parse_ranges(context: click.Context, option: click.Parameter, given: list[s
     subcommand_metavar="[COMMAND [OPTIONS]]",
     context_settings={"show_default": True, "help_option_names": ["-h", "--help"]},
 )
-@click.option(
-    "--seqlen",
-    multiple=True,
-    default=["8192"],
-    callback=parse_lengths,
-    metavar="N[,N]",
-    help="Tokens. Repeat it, or write 4k,8k,16k, for a sweep.",
-)
+@seqlen_option("Tokens")
 @click.option("--batch", type=POSITIVE, default=1, help="Sequences.")
 @click.option("--heads", type=POSITIVE, help="Query heads.  [default: 16 on a GPU, 2 on the host]")
 @click.option("--kv-heads", type=POSITIVE, help="Key and value heads.  [default: as --heads]")
@@ -123,7 +117,7 @@ def main(**args: Any) -> None:  # fmt: skip
         if frontier:
             picture = Path(args["frontier"] or picture or "frontier.png")
         if picture:
-            report.picture_format(picture)
+            pictures.picture_format(picture)
         machine = find_machine(args["backend"])
         for given in _from_file(args) if args["path"] else _synthetic(args, machine):
             if args["causal"] is not None:
@@ -139,10 +133,10 @@ def main(**args: Any) -> None:  # fmt: skip
         if args["as_json"]:
             click.echo(report.as_json(results))
         if frontier:
-            plot_frontier(figures, picture)
+            pictures.plot_frontier(figures, picture)
             click.echo(f"The frontier is drawn in {picture}.", err=True)
         elif picture:
-            report.plot(blocks, picture)
+            pictures.plot_map(blocks, picture)
     if args["check"] and not all(figures["check"]["passed"] for figures in results):
         raise click.ClickException("The check failed.")
 

@@ -1,6 +1,6 @@
 """What the commands share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import click
@@ -10,7 +10,18 @@ from sparge._arguments.problem import MAX_TOKENS
 POSITIVE = click.IntRange(1, 2**20)
 
 
-def parse_lengths(
+def seqlen_option(meaning: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option(
+        "--seqlen",
+        multiple=True,
+        default=["8192"],
+        callback=_parse_lengths,
+        metavar="N[,N]",
+        help=f"{meaning}. Repeat it, or write 4k,8k,16k, for a sweep.",
+    )
+
+
+def _parse_lengths(
     context: click.Context, option: click.Parameter, given: Sequence[str]
 ) -> list[int]:
     lengths = []

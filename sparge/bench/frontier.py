@@ -1,22 +1,18 @@
 """`--frontier`: error against time, for each method at several settings."""
 
-import io
 import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import sparge
 from sparge._arguments.variants import LEAST_8_BIT_ERROR
 from sparge._base.arrays import is_gpu
-from sparge._base.files import write_atomically
 from sparge._base.options import DenseRanges
 from sparge.bench.measure import Subject
 from sparge.bench.progress import progress
-from sparge.bench.report import picture_format
 
 DENSITIES = (0.0625, 0.125, 0.25, 0.5)
 CDFS = (0.5, 0.8, 0.95)
@@ -61,38 +57,3 @@ def measure_frontier(subject: Subject, dense_ranges: DenseRanges) -> dict[str, A
     for number, point in enumerate(points):
         point["ms"] = ms.get(number, point["ms"])
     return subject.figures({name: ms[name] for name in dense}, notes) | {"frontier": points}
-
-
-def plot_frontier(figures: dict[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import FormatStrFormatter
-    from PIL import Image
-
-    figure = Figure(figsize=(7.5, 4.6), dpi=110, layout="constrained")
-    axes = figure.subplots()
-    # A logarithmic axis has no place for an exact result.
-    points = [x for x in figures["frontier"] if 0 < x["rel_l1"] < math.inf]
-    for method, marker in zip(dict.fromkeys(x["method"] for x in points), "s^oDv", strict=False):
-        own = [x for x in points if x["method"] == method]
-        times, errors = [x["ms"] for x in own], [x["rel_l1"] for x in own]
-        (line,) = axes.plot(times, errors, marker=marker, markersize=5, label=method)
-        for x in own:
-            at, style = (x["ms"], x["rel_l1"]), {"fontsize": 7, "color": line.get_color()}
-            axes.annotate(f"{x['setting']:g}", at, (4, 4), textcoords="offset points").set(**style)
-    axes.axvline(figures["dense_ms"], color="grey", linestyle="--", label=figures["dense"])
-    if points:
-        axes.set_yscale("log")
-        axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
-    meaningless = " [meaningless]" * figures["interpreted"]
-    axes.set(xlabel="whole call, ms" + meaningless, ylabel="relative L1 error", xlim=0)
-    shape = f"{figures['heads']} heads of size {figures['head_dim']}, {figures['seqlen']:,} tokens"
-    shape += "".join(f", {x} {figures[x]}" for x in ("precision", "pvthreshd") if figures[x])
-    title = f"{Path(figures['input']).name}: {shape}\n{figures['device']}"
-    axes.set_title(title, fontsize=10, parse_math=False)
-    axes.grid(which="both", alpha=0.2)
-    axes.legend(fontsize=8)
-
-    drawn, data = io.BytesIO(), io.BytesIO()
-    figure.savefig(drawn, format="png")
-    Image.open(drawn).convert("RGB").save(data, picture_format(path))
-    write_atomically(path, data.getvalue())

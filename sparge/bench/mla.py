@@ -14,7 +14,7 @@ from sparge import mla
 from sparge._base.arrays import is_gpu, to_numpy
 from sparge._base.memory import require_host_memory
 from sparge.bench.check import relative_l1
-from sparge.bench.command import POSITIVE, parse_lengths
+from sparge.bench.command import POSITIVE, seqlen_option
 from sparge.bench.contest import OURS, Contest, common_options, hold
 from sparge.bench.machine import Machine
 
@@ -127,14 +127,7 @@ class Case:
     "--queries", type=POSITIVE, help="Of each sequence.  [default: 2; prefill on a GPU: 4096]"
 )
 @click.option("--heads", type=POSITIVE, default=128)
-@click.option(
-    "--seqlen",
-    multiple=True,
-    default=["8k"],
-    callback=parse_lengths,
-    metavar="N[,N]",
-    help="Tokens of each sequence. Write 8k,32k for a sweep.",
-)
+@seqlen_option("Tokens of each sequence")
 @click.option("--topk", type=click.IntRange(0), default=2048, help="0 decodes over every token.")
 @click.option("--cache", type=click.Choice(CACHES), help="[default: fp8; prefill: bf16]")
 @common_options

@@ -1,22 +1,9 @@
-"""Figures as text or JSON, and a block map as a picture."""
+"""Figures as text or JSON."""
 
-import io
 import json
-import math
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image
-
-from sparge._attention.block_map import BlockMap
-from sparge._base.arrays import to_numpy
-from sparge._base.files import write_atomically
-
 TIMES = ("block map", "attention", "whole call", "fastest dense", "speed-up", "peer", "frontier")
-PLOTTED_HEADS = 16
-PANEL_PIXELS, GAP_PIXELS = 512, 8
-KEPT, SKIPPED, BACKGROUND = (20, 70, 140), (232, 232, 232), (255, 255, 255)
 
 
 def as_text(f: dict[str, Any]) -> str:
@@ -81,31 +68,3 @@ def as_json(results: list[dict[str, Any]]) -> str:
     """One object, or a list of them for a sweep. JSON has no NaN or infinity: they become null."""
     finite = json.loads(json.dumps(results), parse_constant=lambda _: None)
     return json.dumps(finite if len(finite) > 1 else finite[0], indent=2)
-
-
-def picture_format(path: Path) -> str:
-    name = Image.registered_extensions().get(path.suffix.lower())
-    if name not in Image.SAVE:
-        raise ValueError(f"Cannot tell a picture format from {path.name!r}. End the name in .png.")
-    if not path.parent.is_dir():
-        raise ValueError(f"Cannot write {path}: the directory {path.parent} does not exist.")
-    return str(name)
-
-
-def plot(blocks: BlockMap, path: Path) -> None:
-    """A panel for each head of the first sequence. Queries run down, and kept blocks are dark."""
-    heads = to_numpy(blocks.block_map[0, :PLOTTED_HEADS])
-    rows, columns = heads.shape[1] * blocks.blkq, heads.shape[2] * blocks.blkk
-    width, height = (max(8, PANEL_PIXELS * x // max(rows, columns)) for x in (columns, rows))
-    across = math.ceil(math.sqrt(len(heads)))
-    down = math.ceil(len(heads) / across)
-    step_x, step_y = width + GAP_PIXELS, height + GAP_PIXELS
-    size = across * step_x + GAP_PIXELS, down * step_y + GAP_PIXELS
-    sheet = Image.new("RGB", size, BACKGROUND)
-    for h, kept in enumerate(heads):
-        panel = Image.fromarray(np.array([SKIPPED, KEPT], np.uint8)[kept])
-        corner = GAP_PIXELS + h % across * step_x, GAP_PIXELS + h // across * step_y
-        sheet.paste(panel.resize((width, height), Image.Resampling.BOX), corner)
-    data = io.BytesIO()
-    sheet.save(data, picture_format(path))
-    write_atomically(path, data.getvalue())

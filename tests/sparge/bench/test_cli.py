@@ -14,7 +14,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import sparge
-from sparge.bench import measure, progress, report
+from sparge.bench import measure, pictures, progress
 from sparge.bench.cli import main
 from sparge.bench.timing import time_in_turns
 from tests.inputs import BACKEND, INTERPRETED, make_qkv, sized
@@ -155,11 +155,11 @@ def test_a_frontier_on_which_everything_is_exact(tmp_path):
 
 def test_the_picture_shows_the_map(tmp_path):
     blocks = sparge.BlockMap.from_mask(np.array([[1, 1], [0, 1]]), blkq=64, blkk=64)
-    report.plot(blocks, tmp_path / "map.png")
+    pictures.plot_map(blocks, tmp_path / "map.png")
     picture = Image.open(tmp_path / "map.png")
     assert [picture.getpixel(at) for at in ((400, 100), (100, 400))] == [
-        report.KEPT,
-        report.SKIPPED,
+        pictures.KEPT,
+        pictures.SKIPPED,
     ]
     assert bench("--seqlen", 100, "--plot", tmp_path / "map.jpg").exit_code == 0
     assert Image.open(tmp_path / "map.jpg").format == "JPEG"
