@@ -5,22 +5,24 @@
 
 using namespace sparge;
 
-KERNEL(POOL_THREADS) pool_blocks(const BlockMapParams p) { pool_q_or_k<Config, false>(p); }
+KERNEL(pool_blocks, BlockMapParams, POOL_THREADS) { pool_q_or_k<Config, false>(p); }
 
 // With smooth_k, these three take its place.
-KERNEL(POOL_THREADS) pool_raw_keys(const BlockMapParams p) {
+KERNEL(pool_raw_keys, BlockMapParams, POOL_THREADS) {
   pool_block<Config, false>(p, false, group_index());
 }
-KERNEL(POOL_THREADS) find_mean_key(const BlockMapParams p) { average_keys<Config>(p); }
-KERNEL(POOL_THREADS) pool_smoothed(const BlockMapParams p) { pool_q_or_k<Config, true>(p); }
+KERNEL(find_mean_key, BlockMapParams, POOL_THREADS) { average_keys<Config>(p); }
+KERNEL(pool_smoothed, BlockMapParams, POOL_THREADS) { pool_q_or_k<Config, true>(p); }
 
-SHARING_KERNEL(SCORE_THREADS, 4) score_blocks(const BlockMapParams p) { score_tile<Config>(p); }
+KERNEL(score_blocks, BlockMapParams, SCORE_THREADS, 4) { score_tile<Config, 64>(p); }
+// Its smaller tiles are for a map whose large ones would not fill the chip.
+KERNEL(score_few_blocks, BlockMapParams, SCORE_THREADS) { score_tile<Config, 16>(p); }
 
-KERNEL(WAVE) select_blocks(const BlockMapParams p) {
+KERNEL(select_blocks, BlockMapParams, WAVE) {
   extern SHARED Candidate cache[];
   select_row<false>(p, p.dense, group_index(), cache);
 }
-KERNEL(WAVE) select_as_spargeattn(const BlockMapParams p) {
+KERNEL(select_as_spargeattn, BlockMapParams, WAVE) {
   extern SHARED Candidate cache[];
   select_row<true>(p, p.dense, group_index(), cache);
 }

@@ -8,25 +8,18 @@ struct Widest {
   static constexpr int DIM = Config::DIM > Config::V_DIM ? Config::DIM : Config::V_DIM;
 };
 
-KERNEL(POOL_THREADS) arrange_tokens(const BudgetParams p) { arrange_block<Widest>(p); }
-KERNEL(PRODUCT_THREADS) score_keys(const BudgetParams p) { score_pooled_queries<Config>(p); }
-KERNEL(WAVE) rank_blocks(const BudgetParams p) { rank_row(p, group_index()); }
+KERNEL(arrange_tokens, BudgetParams, POOL_THREADS) { arrange_block<Widest>(p); }
+KERNEL(score_keys, BudgetParams, PRODUCT_THREADS, 2) { sweep_keys<Config>(p); }
+KERNEL(rank_blocks, BudgetParams, WAVE) { rank_row(p, group_index()); }
 
-// These four are for Within alone.
-SHARING_KERNEL(HEAD_THREADS, 1) find_rungs(const BudgetParams p) {
-  place_rungs(p, group_index());
-}
-SHARING_KERNEL(PRODUCT_THREADS, 1) sample_queries(const BudgetParams p) {
-  compute_samples<Config>(p);
-}
+// These three are for Within alone.
+KERNEL(find_rungs, BudgetParams, HEAD_THREADS, 1) { place_rungs(p, group_index()); }
 // Backward, since the last samples are still in the cache.
-KERNEL(WAVE) measure_samples(const BudgetParams p) {
+KERNEL(measure_samples, BudgetParams, WAVE) {
   const int samples = p.geometry.batch * p.geometry.q_heads * SAMPLES;
   measure_sample<Config::ELEMENT>(p, samples - 1 - group_index());
 }
-KERNEL(SUM_THREADS) sum_errors(const BudgetParams p) { sum_samples(p, group_index()); }
+KERNEL(sum_errors, BudgetParams, SUM_THREADS) { sum_samples(p, group_index()); }
 
-SHARING_KERNEL(HEAD_THREADS, 1) choose_blocks(const BudgetParams p) {
-  choose_in_head(p, group_index());
-}
-KERNEL(WAVE) write_rows(const BudgetParams p) { write_row(p, group_index()); }
+KERNEL(choose_blocks, BudgetParams, HEAD_THREADS, 1) { choose_in_head(p, group_index()); }
+KERNEL(write_rows, BudgetParams, WAVE) { write_row(p, group_index()); }

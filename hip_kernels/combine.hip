@@ -3,4 +3,4 @@
 
 using namespace sparge;
 
-KERNEL(COMBINE_THREADS) combine_parts(const AttentionParams p) { combine_row_parts<Config>(p); }
+KERNEL(combine_parts, AttentionParams, COMBINE_THREADS) { combine_row_parts<Config>(p); }

@@ -5,9 +5,9 @@
 
 using namespace sparge;
 
-KERNEL(WAVE) list_tokens(const OrderParams p) { list_part(p); }
-KERNEL(PRODUCT_THREADS) find_features(const OrderParams p) { describe_tokens<Config>(p); }
+KERNEL(list_tokens, OrderParams, WAVE) { list_part(p); }
+KERNEL(find_features, OrderParams, PRODUCT_THREADS) { describe_tokens<Config>(p); }
 
 // One of these runs for each depth.
-KERNEL(1024) split_long_runs(const OrderParams p) { split_run<1024>(p); }
-KERNEL(256) split_short_runs(const OrderParams p) { split_run<256>(p); }
+KERNEL(split_long_runs, OrderParams, 1024) { split_run<1024>(p); }
+KERNEL(split_short_runs, OrderParams, 256) { split_run<256>(p); }

@@ -5,7 +5,7 @@
 using namespace sparge;
 
 // These two are for 16-bit inputs. The workgroups for K come first, and then those for V.
-KERNEL(POOL_THREADS) survey_heads(const QuantiseParams p) {
+KERNEL(survey_heads, QuantiseParams, POOL_THREADS) {
   if constexpr (!is_byte(Config::ELEMENT)) {
     const int v_index = group_index() - p.geometry.batch * p.geometry.kv_heads * p.parts;
     if (v_index < 0) survey_part<Config::ELEMENT, Config::DIM, false>(p, group_index());
@@ -13,14 +13,14 @@ KERNEL(POOL_THREADS) survey_heads(const QuantiseParams p) {
   }
 }
 
-KERNEL(POOL_THREADS) join_surveys(const QuantiseParams p) {
+KERNEL(join_surveys, QuantiseParams, POOL_THREADS) {
   const int v_index = group_index() - p.geometry.batch * p.geometry.kv_heads;
   if (v_index < 0) join_survey<Config::DIM, false>(p, group_index());
   else join_survey<Config::V_DIM, true>(p, v_index);
 }
 
 // K comes first, then Q, and then V, whose short workgroups let the launch end evenly.
-KERNEL(POOL_THREADS) quantise_blocks(const QuantiseParams p) {
+KERNEL(quantise_blocks, QuantiseParams, POOL_THREADS) {
   const Geometry& g = p.geometry;
   const int spans = g.batch * g.kv_heads * p.to.spans;
   const int q_index = group_index() - spans / (g.blkk / SPAN), v_index = q_index - count_rows(g);
@@ -30,7 +30,7 @@ KERNEL(POOL_THREADS) quantise_blocks(const QuantiseParams p) {
 }
 
 // In their place, for FP8 inputs to Budget and Within, whose means need more bits.
-KERNEL(POOL_THREADS) widen_blocks(const QuantiseParams p) {
+KERNEL(widen_blocks, QuantiseParams, POOL_THREADS) {
   if constexpr (is_byte(Config::ELEMENT)) {
     constexpr int DIM = Config::DIM > Config::V_DIM ? Config::DIM : Config::V_DIM;
     const BlockOfSide at = BlockOfSide::of_group(p.geometry);

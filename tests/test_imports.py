@@ -61,7 +61,4 @@ def test_a_package_imports_only_from_lower_layers():
 
 
 def test_there_is_no_cycle_among_modules():
-    edges = graph(for_types=False)
-    for vendor in ("cuda", "hip"):  # `open_device` loads them, and they name its type `Launch`.
-        edges[f"sparge._runtime.{vendor}"].discard("sparge._runtime.device")
-    TopologicalSorter(edges).prepare()  # Raises an error that lists the cycle.
+    TopologicalSorter(graph(for_types=False)).prepare()  # Raises an error that lists the cycle.

@@ -7,9 +7,9 @@
 
 #define DEVICE __attribute__((device, always_inline)) inline
 #define SHARED __attribute__((shared))
-#define KERNEL(THREADS) \
+#define ENTRY(THREADS) \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(THREADS, THREADS))) void
-#define SHARING_KERNEL(THREADS, GROUPS) KERNEL(THREADS)  // GROUPS is tuned for Hopper alone.
+#define KERNEL(NAME, PARAMS, THREADS, ...) ENTRY(THREADS) NAME(const PARAMS p)
 
 namespace sparge {
 

@@ -177,8 +177,7 @@ struct BudgetParams {
   float scale;
   float softcap;
   int pitch;
-  int scored_blocks;  // The K blocks that one workgroup sweeps
-  int sampled_blocks;
+  int swept_blocks;  // The K blocks that one workgroup sweeps
 };
 
 struct EncodeLutParams {

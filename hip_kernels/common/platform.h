@@ -1,4 +1,7 @@
 // The primitives of the architecture being compiled for, and what is built from them alone.
+//
+// KERNEL(name, Params, THREADS[, GROUPS]) opens a kernel whose parameters are `p`. With GROUPS, an
+// NVIDIA workgroup may take up to its share of the registers where so many fill a compute unit.
 #pragma once
 
 using u8 = unsigned char;

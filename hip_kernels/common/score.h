@@ -5,8 +5,7 @@
 namespace sparge {
 
 constexpr int SCORE_THREADS = 128;
-constexpr int SCORE_TILE_Q = 64;  // The blocks that a workgroup scores
-constexpr int SCORE_TILE_K = 64;
+constexpr int SCORE_TILE_K = 64;  // The K blocks that a workgroup scores
 
 // A score as an integer in the same order. No key is 0, which is free to mean "no candidate".
 DEVICE u32 score_to_key(float score) {
@@ -44,7 +43,7 @@ struct PooledTile {
 };
 
 // One workgroup writes one tile of keys into the LUT's memory.
-template <class Config>
+template <class Config, int SCORE_TILE_Q>
 DEVICE void score_tile(const BlockMapParams& p) {
   constexpr int DIM = Config::DIM, EACH_K = 4, K_THREADS = SCORE_TILE_K / EACH_K;
   constexpr int Q_THREADS = SCORE_THREADS / K_THREADS, EACH_Q = SCORE_TILE_Q / Q_THREADS;
@@ -73,10 +72,10 @@ DEVICE void score_tile(const BlockMapParams& p) {
     k.load(p.pooled_k.rows + first_k_block * DIM + column, k_rows, DIM);
     group_barrier();
     UNROLL_BY(2) for (int quad = 0; quad < QTile::QUADS; ++quad) {
-      QTile::Quad b[EACH_K];
+      typename QTile::Quad b[EACH_K];
       UNROLL for (int j = 0; j < EACH_K; ++j) b[j] = k.quads[k_row(j)][quad];
       UNROLL for (int i = 0; i < EACH_Q; ++i) {
-        const QTile::Quad a = q.quads[q_row(i)][quad];
+        const auto a = q.quads[q_row(i)][quad];
         UNROLL for (int d = 0; d < 4; ++d)
           UNROLL for (int j = 0; j < EACH_K; ++j) dots[i][j] += a[d] * b[j][d];
       }

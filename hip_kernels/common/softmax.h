@@ -33,13 +33,13 @@ DEVICE void find_own_maxima(const float (&scores)[N], float (&top)[Layout::ROWS]
 //
 // FP8 has no range to spare for that. There the reference is each tile's own maximum, also where it
 // falls, so that the tiles after an attention sink do not round to zero.
-template <class Layout, bool FP8>
+template <class Layout, bool FP8, int ROOM = 8>
 class OnlineSoftmax {
   static constexpr int ROWS = Layout::ROWS;
   static constexpr float DEEPEST_FALL = 32;  // In base 2. The output grows by as much.
 
  public:
-  static constexpr float HEADROOM = 8;  // Weights stay below 2**8, well within fp16.
+  static constexpr float HEADROOM = ROOM;  // Weights stay below 2**HEADROOM.
   // Past this, rounding the scaled reference would shift the weights, so it is subtracted first.
   static constexpr float HUGE_EXPONENT = 4096;
 
@@ -57,17 +57,28 @@ class OnlineSoftmax {
   DEVICE void follow_maxima(float (&scores)[N], float (&offset)[ROWS]) {
     float top[ROWS];
     find_own_maxima<Layout>(scores, top);
+    keep_references(offset);
     bool stale = false;
-    UNROLL for (int row = 0; row < ROWS; ++row) {
-      offset[row] = reference_[row] * to_exponent_;
-      stale |= is_stale(top[row], row);
-    }
+    UNROLL for (int row = 0; row < ROWS; ++row) stale |= is_stale(top[row], row);
     moved_ = FP8 || any_lane(stale);
     if (moved_) {
       move_references(top);
       find_offsets(scores, offset);
     }
-    UNROLL for (int row = 0; row < ROWS; ++row) offset[row] -= log_gain_;
+  }
+
+  // In its place, for a caller that finds out by itself if the references must move.
+  DEVICE void keep_references(float (&offset)[ROWS]) {
+    UNROLL for (int row = 0; row < ROWS; ++row)
+      offset[row] = reference_[row] * to_exponent_ - log_gain_;
+    moved_ = false;
+  }
+
+  // Whether they must follow each tile's maxima: before the first key, and where logits are huge.
+  DEVICE bool has_huge_references() const {
+    bool any = false;
+    UNROLL for (int row = 0; row < ROWS; ++row) any |= is_huge(reference_[row] * to_exponent_);
+    return any_lane(any);
   }
 
   DEVICE void weigh(float& score, int row, const float (&offset)[ROWS]) {
@@ -101,6 +112,7 @@ class OnlineSoftmax {
     return weight;
   }
 
+  DEVICE void add_sum(float of_weights, int row) { sum_[row] += of_weights; }
   DEVICE const auto& sums() const { return sum_; }
   DEVICE bool must_rescale() const { return moved_; }
   DEVICE float correction(int row) const { return correction_[row]; }
@@ -148,7 +160,7 @@ class OnlineSoftmax {
     UNROLL for (int row = 0; row < ROWS; ++row) {
       const float reference = reference_[row];
       const bool huge = is_huge(reference * to_exponent_);
-      offset[row] = huge ? 0 : reference * to_exponent_;
+      offset[row] = (huge ? 0 : reference * to_exponent_) - log_gain_;
       shift[row] = huge ? reference : 0;
       any_huge |= huge;
     }

@@ -8,8 +8,7 @@ using namespace sparge;
 static_assert(sizeof(Pipeline<Config>) <= Config::SHARED_BYTES);
 constexpr int THREADS = (Config::WARPGROUPS + 1) * WARPGROUP;
 
-extern "C" __global__ __launch_bounds__(THREADS, Config::GROUPS_PER_SM) void attention(
-    const __grid_constant__ HopperAttentionParams params) {
+KERNEL(attention, HopperAttentionParams, THREADS, Config::GROUPS_PER_SM) {
   extern SHARED Pipeline<Config> pipeline[];
   if (thread_index() == 0) pipeline->init();
   group_barrier();
@@ -18,9 +17,9 @@ extern "C" __global__ __launch_bounds__(THREADS, Config::GROUPS_PER_SM) void att
   const int warp = shuffle(thread_index() / WAVE, 0), warpgroup = warp / (WARPGROUP / WAVE);
   if (warpgroup == Config::WARPGROUPS) {
     shrink_registers<Config::PRODUCER_REGISTERS>();
-    if (warp % (WARPGROUP / WAVE) == 0) Producer<Config>(params, *pipeline).run();
+    if (warp % (WARPGROUP / WAVE) == 0) Producer<Config>(p, *pipeline).run();
   } else {
     grow_registers<Config::CONSUMER_REGISTERS>();
-    Consumer<Config>(params.common, *pipeline, warpgroup).run();
+    Consumer<Config>(p.common, *pipeline, warpgroup).run();
   }
 }

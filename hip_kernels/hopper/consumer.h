@@ -1,12 +1,13 @@
 // The Hopper main loop. Each consumer warpgroup computes 64 queries of a row.
 //
-// The softmax of one tile runs under the weighted sum of the tile before it, also where that tile
+// The softmax of one tile starts under the weighted sum of the tile before it, also where that tile
 // ends another row. Two warpgroups take turns on the tensor cores, so that one's softmax runs
-// under the other's products as well. In 8 bits the softmax is the longer part, so they take turns
-// at its first half, and do not both want the same unit at once.
+// under the other's products. In 8 bits the softmax is the longer part, so they take turns at its
+// first half, and do not both want the same unit at once.
 #pragma once
 #include "common/logits.h"
 #include "common/skipping.h"
+#include "hopper/guess.h"
 #include "hopper/integer_scores.h"
 #include "hopper/output.h"
 #include "hopper/pipeline.h"
@@ -19,10 +20,8 @@ class Consumer {
   static constexpr bool QUANTISED = Pipeline<Config>::QUANTISED;
   static constexpr int KEYS = Config::TILE_KEYS, SCORES = KEYS / 2;  // Of a thread
   static constexpr int Q_STEPS = Config::QK_DIM * Pipeline<Config>::BYTES / 2 / MMA_DEPTH;
-  // With FP8 the steps of the sum go among the exponentials, after this many of a thread's.
-  static constexpr int EARLY = QUANTISED ? KEYS * 7 / 64 : 0, LATE = KEYS * (QUANTISED ? 3 : 4) / 8;
   using Layout = AccumulatorLayout;
-  using Softmax = OnlineSoftmax<Layout, QUANTISED>;
+  using Softmax = Either<QUANTISED, OnlineSoftmax<Layout, true>, GuessingSoftmax<Config::ELEMENT>>;
   using Dots = typename Logits<Config, Layout>::Dot[SCORES];
   using Scores = float[SCORES];
   using KvTile = TileOf<Config>;
@@ -38,19 +37,18 @@ class Consumer {
     if (warpgroup_ == 1) pass_turn();
     int k = next_slot();
     open_row();
-    bool matters = take_tile<false, true>(k, pipeline_.tiles[k]);
+    bool matters = take_tile<false, true>(k);
 
     for (;;) {
       k = next_slot();
-      const KvTile tile = pipeline_.tiles[k];
-      const bool new_row = has(tile, FIRST_OF_ROW | NO_MORE);
+      const bool new_row = row_has_ended_;
       const Work old_work = work_;
       if (new_row) {
-        if (has(tile, NO_MORE)) break;
+        if (has(pipeline_.tiles[k], NO_MORE)) break;
         totals_ = softmax_.finish();
         open_row();
       }
-      matters = matters ? take_tile<true>(k, tile) : take_tile<false>(k, tile);
+      matters = matters ? take_tile<true>(k) : take_tile<false>(k);
       if (new_row) close_row(old_work);
       else if (matters) sum_.rescale(softmax_);
     }
@@ -78,9 +76,7 @@ class Consumer {
   // ptxas lifts a wait to the top of its basic block, above the work that should hide it. A branch
   // that is never taken ends the block, and using that work's results keeps the work before it.
   // Branches in a row need different conditions.
-  DEVICE void keep_order(Scores& scores, int no_v_dim) const {
-    const auto& results = softmax_.sums();
-    pin(scores);
+  DEVICE void keep_order(const float (&results)[Layout::ROWS], int no_v_dim) const {
     if (p_.v_dim == no_v_dim)
       asm volatile("st.shared.v2.f32 [%0], {%1, %2};\ntrap;" ::"r"(0), "f"(results[0]),
                    "f"(results[1]));
@@ -149,17 +145,19 @@ class Consumer {
   // Leaves a tile's weights with `sum_`, and returns whether it matters. Meanwhile the tile before
   // it is released, and with SUMS added to the output.
   template <bool SUMS, bool IS_FIRST = false>
-  DEVICE bool take_tile(int k, const KvTile tile) {
+  DEVICE bool take_tile(int k) {
     Scores scores;
     Dots own_dots;
     Dots& dots = own_or_same(own_dots, scores);
     const KeyScales<Config, Layout> key_scales(pipeline_.key_scales[k]);
     if (!IS_FIRST && !QUANTISED) await_turn();
     start_dots(dots, k);
+    const KvTile tile = pipeline_.tiles[k];  // Only now, so that the products need not wait for it
     if (!IS_FIRST) v_ = next_slot();
     if (SUMS) sum_.start(values());
     if (!IS_FIRST) QUANTISED ? await_turn() : pass_turn();
 
+    row_has_ended_ = has(tile, LAST_OF_ROW);
     const bool of_means = Config::STAND_INS && has(tile, OF_MEANS);
     const auto await_dots = [&] {
       await_multiplies<SUMS>(dots);
@@ -190,34 +188,60 @@ class Consumer {
         return drop_tile<SUMS, IS_FIRST>();
       softmax_.move_references(top);
       UNROLL for (int i = 0; i < SCORES; ++i) scores[i] = integers.exponent(i, softmax_);
+      weigh_in_8_bits<SUMS, IS_FIRST>(scores);
     } else {
       await_dots();
       to_logits();
       if (Config::SKIPS && !any_in_warpgroup(judge_.matters(scores)))
         return drop_tile<SUMS, IS_FIRST>();
-      float offset[Layout::ROWS];
-      softmax_.follow_maxima(scores, offset);
-      UNROLL for (int i = 0; i < SCORES; ++i)
-        scores[i] = softmax_.exponent(scores[i], offset[Layout::row_of(i)]);
+      if constexpr (QUANTISED) {
+        float offset[Layout::ROWS];
+        softmax_.follow_maxima(scores, offset);
+        UNROLL for (int i = 0; i < SCORES; ++i)
+          scores[i] = softmax_.exponent(scores[i], offset[Layout::row_of(i)]);
+        weigh_in_8_bits<SUMS, IS_FIRST>(scores);
+      } else {
+        weigh_in_16_bits<SUMS, IS_FIRST>(scores);
+      }
     }
-    return keep_tile<SUMS, IS_FIRST>(scores);
+    return true;
   }
 
+  // The scores stay, in case of a wrong guess. So only a few weights find registers before the sum
+  // of the tile before is done with its own.
   template <bool SUMS, bool IS_FIRST>
-  DEVICE bool keep_tile(Scores& exponents) {
+  DEVICE void weigh_in_16_bits(Scores& scores) {
+    GuessedWeights<Softmax, SCORES> weights(softmax_, scores);
+    weights.template find<0, Config::EARLY_WEIGHTS>();
+    if (SUMS) {
+      keep_order(weights.sums, 0);
+      sum_.finish(values());
+    }
+    if (!IS_FIRST) pipeline_.slots[v_].release();
+    weights.template find<Config::EARLY_WEIGHTS, SCORES>();
+    weights.hand_over([&](const Scores& all) { sum_.take(all, softmax_); });
+  }
+
+  // The steps of the sum go among the exponentials, after EARLY and LATE of a thread's.
+  template <bool SUMS, bool IS_FIRST>
+  DEVICE void weigh_in_8_bits(Scores& exponents) {
+    constexpr int EARLY = KEYS * 7 / 64, LATE = KEYS * 3 / 8;
+    const auto keep_before_wait = [&](int no_v_dim) {
+      pin(exponents);
+      keep_order(softmax_.sums(), no_v_dim);
+    };
     weigh<0, EARLY>(exponents);
-    if (SUMS && QUANTISED) keep_order(exponents, 1);
-    if (!IS_FIRST && QUANTISED) pass_turn();
+    if (SUMS) keep_before_wait(1);
+    if (!IS_FIRST) pass_turn();
     if (SUMS) sum_.go_on(values());
     weigh<EARLY, LATE>(exponents);
     if (SUMS) {
-      keep_order(exponents, 0);
+      keep_before_wait(0);
       sum_.finish(values());
     }
     if (!IS_FIRST) pipeline_.slots[v_].release();
     weigh<LATE, SCORES>(exponents);
     sum_.take(exponents, softmax_);
-    return true;
   }
 
   template <bool SUMS, bool IS_FIRST>
@@ -247,6 +271,7 @@ class Consumer {
   Cursor<Config::SLOTS> ring_;
   Cursor<1> q_cursor_;
   Work work_;
+  bool row_has_ended_;
   int v_;  // The slot of the values of the tile before
   RegisterOperand q_[Q_STEPS];
   WeightedSum<Config> sum_;

@@ -9,9 +9,9 @@ using Ring = gemm::Pipeline<Config>;
 static_assert(sizeof(Ring) <= Config::SHARED_BYTES);
 constexpr int CONSUMER_REGISTERS = Ring::PRODUCER_WARPS > 1 ? 224 : 240;
 
-extern "C" __global__ __launch_bounds__((gemm::CONSUMERS + 1) * WARPGROUP, 1)
-    __cluster_dims__(Config::CLUSTER, 1, 1) void segment_gemm(
-        const __grid_constant__ HopperGemmParams params) {
+ENTRY((gemm::CONSUMERS + 1) * WARPGROUP, 1) __cluster_dims__(Config::CLUSTER, 1, 1)
+segment_gemm(const __grid_constant__ HopperGemmParams params) {
+  await_earlier_kernels();
   extern SHARED Ring pipeline[];
   if (thread_index() == 0) pipeline->init();
   cluster_barrier();

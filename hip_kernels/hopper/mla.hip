@@ -13,8 +13,7 @@ constexpr int SUMMER_REGISTERS = 160, GATHERER_REGISTERS = Config::FP8_CACHE ? 5
 constexpr int SCORER_REGISTERS = 512 - mla::HALVES * SUMMER_REGISTERS - GATHERER_REGISTERS;
 constexpr int HELD_COLUMNS = Config::FP8_CACHE ? 256 : 384;
 
-extern "C" __global__ __launch_bounds__((mla::HALVES + 2) * WARPGROUP, 1) void attend_to_latents(
-    const __grid_constant__ MlaParams p) {
+KERNEL(attend_to_latents, MlaParams, (mla::HALVES + 2) * WARPGROUP, 1) {
   extern SHARED mla::Pipeline pipeline[];
   const mla::Pieces pieces(p, u32(group_index()) / p.row_groups);
   if (thread_index() == 0) pipeline->init(mla::RowGroup::of(p, u32(group_index()) % p.row_groups));

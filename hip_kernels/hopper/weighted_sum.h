@@ -17,6 +17,8 @@ struct WeightedSum {
   DEVICE void take(const float (&scores)[KEYS / 2], const Softmax&) {
     UNROLL for (int i = 0; i < KEYS / 4; ++i)
       weights[i / 4].pairs[i % 4] = pack<Config::V_ELEMENT>(scores[2 * i], scores[2 * i + 1]);
+    UNROLL for (RegisterOperand& operand : weights)
+      UNROLL for (u32& pair : operand.pairs) asm volatile("" : "+r"(pair));  // Packs them here.
   }
 
   template <class Softmax>

@@ -3,10 +3,14 @@
 
 #define DEVICE __device__ __forceinline__
 #define SHARED __shared__
-#define KERNEL(THREADS) extern "C" __global__ __launch_bounds__(THREADS) void
-// For a workgroup that takes up to its share of the registers, where GROUPS fill a compute unit.
-#define SHARING_KERNEL(THREADS, GROUPS) \
-  extern "C" __global__ __launch_bounds__(THREADS, GROUPS) void
+#define ENTRY(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__) void
+#define KERNEL(NAME, PARAMS, ...)                             \
+  DEVICE void run_##NAME(const PARAMS& p);                    \
+  ENTRY(__VA_ARGS__) NAME(const __grid_constant__ PARAMS p) { \
+    await_earlier_kernels();                                  \
+    run_##NAME(p);                                            \
+  }                                                           \
+  DEVICE void run_##NAME(const PARAMS& p)
 
 namespace sparge {
 
@@ -15,6 +19,13 @@ enum { SHARED_KIB = 100 };  // Of one SM, at the least
 constexpr bool FP8_IS_FNUZ = false;
 using LaneMask = u32;
 constexpr LaneMask ALL_LANES = 0xffffffffu;
+
+// On Hopper a launch overlaps the end of the kernel before it. So every kernel starts with this.
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 DEVICE u32 thread_index() { return threadIdx.x; }
 DEVICE int group_index() { return blockIdx.x; }

@@ -42,15 +42,16 @@ def describe_with(
 
     All but the first `required` may be None. This runs on every call, so it only collects.
     """
+    signatures: list[Any] = []
     try:
-        signatures = [
-            x
-            if x is None and index >= required
-            else (x.shape, x.dtype, None, None, True)
-            if isinstance(x, np.ndarray)
-            else (x.shape, x.dtype, x.device, x.stride(), not x.data_ptr() % ALIGNMENT)
-            for index, x in enumerate(arrays)
-        ]
+        for x in arrays:
+            if x is None and len(signatures) >= required:
+                signatures.append(None)
+            elif isinstance(x, np.ndarray):
+                signatures.append((x.shape, x.dtype, None, None, True))
+            else:
+                is_aligned = not x.data_ptr() % ALIGNMENT
+                signatures.append((x.shape, x.dtype, x.device, x.stride(), is_aligned))
     except (AttributeError, RuntimeError, TypeError):
         for index, x in enumerate(arrays):
             if x is not None or index < required:

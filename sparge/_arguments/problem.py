@@ -95,6 +95,11 @@ class Problem:
         return self.is_causal or self.window != NO_WINDOW
 
     @cached_property
+    def rows_are_alike(self) -> bool:
+        """Whether each block of Q has the same keys to go through."""
+        return not (self.keeps_order or self.ragged or self.skips)
+
+    @cached_property
     def order_shapes(self) -> tuple[tuple[int, int, int], ...]:
         return (self.batch, self.q_heads, self.sq), (self.batch, self.kv_heads, self.sk)
 

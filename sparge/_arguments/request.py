@@ -30,7 +30,8 @@ def as_options(
     variant: Variant | None,
 ) -> Options:
     is_causal = as_flag("is_causal", is_causal)
-    q_offset = as_q_offset(q_offset, keeps_order(is_causal, masks))
+    if type(q_offset) is not int or q_offset:
+        q_offset = as_q_offset(q_offset, keeps_order(is_causal, masks))
     return Options(layout, is_causal, q_offset, scale, backend, masks, variant)
 
 

@@ -11,7 +11,7 @@ from sparge._backends.session import Buffer, Session, open_session
 from sparge._base.arrays import Array, Place, native_backend
 from sparge._plans import support
 from sparge._plans.attention import choose_main_loop, plan_attention, with_heads_as_queries
-from sparge._plans.blockmap import BlockMapPlan, plan_blockmap
+from sparge._plans.blockmap import BlockMapPlan, MapAddresses, plan_blockmap
 from sparge._plans.budget import plan_budget
 from sparge._plans.order import plan_order
 from sparge._plans.quantise import NO_POOLING, plan_widening
@@ -22,13 +22,13 @@ def blockmap(
 ) -> MapArrays:
     with open_session(problem.backend, problem.place) as session:
         plan = _plan_rule(session, problem, rule)
-        buffers = _map_buffers(session, plan)
+        buffers, outputs = _map_buffers(session, plan)
         plan.launch(
             session.stream,
             session.operands(problem, operands),
             send_options(session, problem, options),
             _send_thresholds(session, rule, problem.q_heads),
-            [buffer.data_ptr() for buffer in buffers],
+            outputs,
             session.scratch(plan.workspace_bytes),
         )
         return _deliver_map(session, buffers)
@@ -51,38 +51,65 @@ def attention(
     want_lse: bool,
     want_blocks: bool,
 ) -> tuple[Array, Array | None, Blocks | None]:
+    if isinstance(blocks, MeanSim):
+        return _attend_by_rule(problem, operands, blocks, options, want_lse, want_blocks)
     with open_session(problem.backend, problem.place) as session:
-        decodes = blocks is None and problem.sq == 1
-        planned = with_heads_as_queries(problem) if decodes else problem
-        plan = plan_attention(session.device, planned, *_map_layout(problem, blocks))
+        if blocks is None:
+            planned = with_heads_as_queries(problem) if problem.sq == 1 else problem
+            plan = plan_attention(session.device, planned, 1, 1, 128, 128, problem.rows_are_alike)
+            lut = 0, 0
+        else:
+            batch, heads, _ = blocks.valid_block_num.shape
+            layout = batch, heads, blocks.blkq, blocks.blkk
+            plan = plan_attention(session.device, problem, *layout, False)
+            lut = session.packed(blocks.lut), session.packed(blocks.valid_block_num)
+        out, lse, results = _result_buffers(session, problem, want_lse)
+        addresses = session.operands(problem, operands)
+        sent = send_options(session, problem, options, results)
+        workspace = session.scratch(plan.workspace_bytes) if plan.workspace_bytes else 0
+        if plan.quantiser:
+            plan.quantise(session.stream, addresses, sent, workspace)
+        plan.launch(session.stream, addresses, sent, lut, results, workspace)
+        return session.deliver(out), None if lse is None else session.deliver(lse), blocks
+
+
+def _attend_by_rule(
+    problem: Problem,
+    operands: Sequence[Array],
+    rule: MeanSim,
+    options: Options,
+    want_lse: bool,
+    want_blocks: bool,
+) -> tuple[Array, Array | None, Blocks | None]:
+    with open_session(problem.backend, problem.place) as session:
+        layout = problem.batch, problem.q_heads, rule.blkq, rule.blkk
+        even = problem.rows_are_alike and _keeps_even_rows(rule)
+        plan = plan_attention(session.device, problem, *layout, even)
+        selection = _plan_rule(session, problem, rule)
         out, lse, results = _result_buffers(session, problem, want_lse)
         stream, addresses = session.stream, session.operands(problem, operands)
         sent = send_options(session, problem, options, results)
+        thresholds = _send_thresholds(session, rule, problem.q_heads)
 
-        if isinstance(blocks, MeanSim):
-            # An allocation costs as much as a launch, so one serves both plans and the map.
-            selection = _plan_rule(session, problem, blocks)
-            extra = selection.workspace_bytes if want_blocks else selection.bytes_with_map
-            workspace = session.scratch(plan.workspace_bytes + extra)
-            behind = workspace + plan.workspace_bytes
-            buffers = _map_buffers(session, selection) if want_blocks else ()
-            outputs = [x.data_ptr() for x in buffers] or [behind + x for x in selection.map_offsets]
-            thresholds = _send_thresholds(session, blocks, problem.q_heads)
-            fused = plan.quantises and not blocks.smooth_k
-            pooled = selection.pooled(behind) if fused else NO_POOLING
-            ready = plan.quantise(stream, addresses, sent, workspace, pooled)
-            selection.launch(stream, addresses, sent, thresholds, outputs, behind, fused)
-            _, lut, counts = outputs
-            sizes = blocks.blkq, blocks.blkk
-            blocks = Blocks(*_deliver_map(session, buffers), *sizes) if want_blocks else None
+        # An allocation costs nearly as much as a launch, so one serves both plans and the map.
+        extra = selection.workspace_bytes if want_blocks else selection.bytes_with_map
+        workspace = session.scratch(plan.workspace_bytes + extra)
+        behind = workspace + plan.workspace_bytes
+        if want_blocks:
+            buffers, outputs = _map_buffers(session, selection)
         else:
-            workspace = session.scratch(plan.workspace_bytes) if plan.workspace_bytes else 0
-            ready = plan.quantise(stream, addresses, sent, workspace)
-            lut = session.packed(blocks.lut) if blocks else 0
-            counts = session.packed(blocks.valid_block_num) if blocks else 0
-
-        plan.launch(stream, ready, sent, (lut, counts), results, workspace)
-        return session.deliver(out), None if lse is None else session.deliver(lse), blocks
+            outputs = selection.map_within(behind)
+        is_pooled = False
+        if plan.quantiser:
+            is_pooled = not rule.smooth_k
+            pooled = selection.pooled(behind) if is_pooled else NO_POOLING
+            plan.quantise(stream, addresses, sent, workspace, pooled)
+        selection.launch(stream, addresses, sent, thresholds, outputs, behind, is_pooled)
+        plan.launch(stream, addresses, sent, outputs[1:], results, workspace)
+        used = (
+            Blocks(*_deliver_map(session, buffers), rule.blkq, rule.blkk) if want_blocks else None
+        )
+        return session.deliver(out), None if lse is None else session.deliver(lse), used
 
 
 def budget_attention(
@@ -137,19 +164,10 @@ def _result_buffers(
     return out, lse, (out.data_ptr(), 0 if lse is None else lse.data_ptr())
 
 
-def _map_layout(
-    problem: Problem, blocks: Blocks | MeanSim | None
-) -> tuple[int, int, int, int, bool]:
-    """The map's batch, heads, blkq and blkk, and whether its rows are known to be even."""
-    alike = not (problem.keeps_order or problem.ragged or problem.skips)
-    if blocks is None:
-        return 1, 1, 128, 128, alike
-    if isinstance(blocks, MeanSim):
-        plain_topk = type(blocks.topk) is float and blocks.topk > 0 and blocks.simthreshd1 is None
-        even = plain_topk and alike and not (blocks.dense_ranges or blocks.as_spargeattn)
-        return problem.batch, problem.q_heads, blocks.blkq, blocks.blkk, even
-    batch, heads, _ = blocks.valid_block_num.shape
-    return batch, heads, blocks.blkq, blocks.blkk, False
+def _keeps_even_rows(rule: MeanSim) -> bool:
+    """Whether it is known to keep as many blocks in each row."""
+    is_topk = type(rule.topk) is float and rule.topk > 0 and rule.simthreshd1 is None
+    return is_topk and not (rule.dense_ranges or rule.as_spargeattn)
 
 
 def _plan_rule(session: Session, problem: Problem, rule: MeanSim) -> BlockMapPlan:
@@ -157,12 +175,10 @@ def _plan_rule(session: Session, problem: Problem, rule: MeanSim) -> BlockMapPla
     return plan_blockmap(session.device, problem, rule.blkq, rule.blkk, *flags, rule.dense_ranges)
 
 
-def _map_buffers(session: Session, plan: BlockMapPlan) -> Sequence[Buffer]:
-    return (
-        session.empty(plan.shape, "uint8"),
-        session.empty(plan.shape, "int32"),
-        session.empty(plan.shape[:3], "int32"),
-    )
+def _map_buffers(session: Session, plan: BlockMapPlan) -> tuple[Sequence[Buffer], MapAddresses]:
+    block_map, lut = session.empty(plan.shape, "uint8"), session.empty(plan.shape, "int32")
+    counts = session.empty(plan.shape[:3], "int32")
+    return (block_map, lut, counts), (block_map.data_ptr(), lut.data_ptr(), counts.data_ptr())
 
 
 def _deliver_map(session: Session, buffers: Sequence[Buffer]) -> MapArrays:

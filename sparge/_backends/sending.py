@@ -25,13 +25,13 @@ def send_options(
     sent_masks = (*send(session, q_offset, problem.batch), *described)
     if variant is None:
         return Sent(sent_masks)
-    scales = (
+    qk_scales = (
         *send(session, variant.scale_q, problem.q_heads, 1),
         *send(session, variant.scale_k, problem.kv_heads, 1),
-        *send(session, variant.scale_v, problem.kv_heads, 1),
     )
+    v_scale = send(session, variant.scale_v, problem.kv_heads, 1)
     threshold = send(session, variant.pvthreshd, problem.q_heads) if problem.skips else ()
-    return Sent(sent_masks, scales, (*threshold, *map(session.packed, variant.tables)))
+    return Sent(sent_masks, qk_scales, v_scale, (*threshold, *map(session.packed, variant.tables)))
 
 
 def _describe_sequences(

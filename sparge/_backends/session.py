@@ -79,6 +79,11 @@ class TorchSession(Session):
         self._held.append(buffer)
         return buffer
 
+    def scratch(self, size: int) -> int:
+        """A bare storage takes half the time of a tensor."""
+        self._held.append(storage := self._torch.UntypedStorage(size, device=self._place))
+        return storage.data_ptr()
+
     def packed(self, x: Array) -> int:
         self._held.append(x := x.contiguous())
         return x.data_ptr()

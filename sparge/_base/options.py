@@ -119,8 +119,6 @@ def known_values(series: Series) -> tuple[Any, ...]:
 
 
 def as_q_offset(value: Any, is_used: bool) -> Series:
-    if type(value) is int and value == 0:
-        return 0
     series = as_integers("q_offset", value)
     if not is_used and (is_tensor(series) or any(known_values(series))):
         raise ValueError(

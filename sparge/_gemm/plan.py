@@ -1,6 +1,5 @@
 """The plan for a segment GEMM: its program, its grid and its one launch."""
 
-import threading
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -10,9 +9,10 @@ from sparge._arguments.problem import FP8_DTYPES
 from sparge._gemm.problem import NAMES, GemmProblem, Reading
 from sparge._plans.cdna import count_chiplets
 from sparge._plans.features import check_fp8
+from sparge._plans.launcher import Launcher
 from sparge._runtime.device import Device
 from sparge._runtime.gpus import require_tuned
-from sparge._runtime.params import field_writer, new_params
+from sparge._runtime.params import new_params
 from sparge._runtime.source import Program
 
 HOPPER_THREADS, HOPPER_COLUMNS, HOPPER_SHARED_BYTES = 384, 256, 193 * 1024
@@ -56,12 +56,12 @@ class GemmPlan:
             for name, x in zip(NAMES, readings, strict=True)
             if x == Reading.ONE_BY_ONE
         ]
-        self._tensor_maps: dict[int, Any] = {}
+        maps: dict[int, Any] = {}
         if is_hopper:
-            self._tensor_maps = _tensor_maps(whole, problem)
-            if 1 not in self._tensor_maps and readings[1] == Reading.ALONG_ROWS:
+            maps = _tensor_maps(whole, problem)
+            if 1 not in maps and readings[1] == Reading.ALONG_ROWS:
                 self.slow_paths.append(_TRANSPOSING)
-            pairs = len(self._tensor_maps) == 2 and count_blocks(p.columns, HOPPER_COLUMNS) % 2 == 0
+            pairs = len(maps) == 2 and count_blocks(p.columns, HOPPER_COLUMNS) % 2 == 0
             cluster = 1 + pairs  # Two workgroups with tiles side by side share x.
             p.workers = device.compute_units // cluster
             grid = p.workers * cluster, HOPPER_THREADS, HOPPER_SHARED_BYTES
@@ -70,17 +70,17 @@ class GemmPlan:
             p.workers = device.compute_units * CDNA_GROUPS_PER_UNIT
             grid = p.workers, CDNA_THREADS, 0
 
-        self._lock = threading.Lock()  # Held from writing the parameters until they are launched.
-        self._write = field_writer(p, *(f"{x}.data" for x in (*NAMES, "bounds", "weight_indices")))
+        def point_at(arrays: Sequence[int]) -> None:
+            for index, tensor_map in maps.items():
+                tensor_map.point_at(arrays[index])
+
+        given = (f"{x}.data" for x in (*NAMES, "bounds", "weight_indices"))
+        self._launcher = Launcher(p, given, point_at=point_at)
         program = gemm_program(device.target, problem.dtype, problem.out_dtype, readings, cluster)
         self._launch = device.bind(program, "segment_gemm", whole, *grid)
 
     def launch(self, stream: int, arrays: Sequence[int], bounds: int, weight_indices: int) -> None:
-        with self._lock:
-            self._write(*arrays, bounds, weight_indices)
-            for index, tensor_map in self._tensor_maps.items():
-                tensor_map.point_at(arrays[index])
-            self._launch(stream)
+        self._launcher.run([self._launch], stream, (*arrays, bounds, weight_indices), 0, arrays)
 
 
 plan_gemm = lru_cache(maxsize=256)(GemmPlan)

@@ -1,6 +1,5 @@
 """The plan for MLA: the schedule, an architecture's main loop, and joining split sequences."""
 
-import threading
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -8,10 +7,10 @@ from host_ref.geometry import count_blocks
 from host_ref.mla import V_DIM
 from sparge._mla.problem import MlaProblem, count_row_groups
 from sparge._plans.cdna import count_chiplets
-from sparge._plans.fields import Workspace
+from sparge._plans.launcher import Launcher, Workspace
 from sparge._runtime.device import Device
 from sparge._runtime.gpus import require_tuned
-from sparge._runtime.params import field_writer, new_params
+from sparge._runtime.params import new_params
 from sparge._runtime.source import Program
 
 HOPPER_THREADS, CDNA_THREADS = 512, 256
@@ -40,7 +39,7 @@ def count_partitions(device: Device, row_groups: int) -> int:
 class MlaPlan:
     def __init__(self, device: Device, problem: MlaProblem) -> None:
         require_tuned(device.target, device.name, "MLA")
-        self._params = p = new_params("MlaParams")
+        p = new_params("MlaParams")
         for name in ("batch", "sq", "heads", "table_width", "topk", "is_causal", "scale"):
             setattr(p, name, getattr(problem, name))
         p.pages, p.page_size = (problem.pages, problem.page_size) if problem.page_size else (0, 1)
@@ -52,16 +51,15 @@ class MlaPlan:
 
         # Each border between partitions splits one sequence at most, and adds one piece to it.
         most_split = min(problem.batch, p.partitions - 1)
-        partials, space = (most_split + p.partitions - 1) * rows, Workspace()
-        self._offsets = space.reserve(4 * partials * V_DIM), space.reserve(4 * partials)
+        partials = (most_split + p.partitions - 1) * rows
+        space = Workspace({"split.out": 4 * partials * V_DIM, "split.lse": 4 * partials})
         self.workspace_bytes = space.size
 
         threads, shared = HOPPER_THREADS, HOPPER_SHARED_BYTES
         if device.target != "sm_90a":
             threads, shared, p.chiplets = CDNA_THREADS, 0, count_chiplets(device)
-        self._lock = threading.Lock()  # Held from writing the parameters until they are launched.
-        outputs = "out", "lse", "max_logits", "schedule", "num_splits", "split.out", "split.lse"
-        self._write = field_writer(p, *INPUTS, *outputs)
+        outputs = "out", "lse", "max_logits", "schedule", "num_splits"
+        self._launcher = Launcher(p, (*INPUTS, *outputs), space)
         program = mla_program(device.target, problem.dtype, problem.is_fp8)
         self._schedule = device.bind(program, "schedule_pieces", p, 1, device.wave)
         groups = p.partitions * p.row_groups
@@ -72,9 +70,7 @@ class MlaPlan:
 
     def schedule(self, stream: int, lists: Sequence[int], schedule: int, num_splits: int) -> None:
         """`lists` are the addresses of all inputs but q and the cache."""
-        with self._lock:
-            self._write(0, 0, *lists, 0, 0, 0, schedule, num_splits, 0, 0)
-            self._schedule(stream)
+        self._launcher.run([self._schedule], stream, (0, 0, *lists, 0, 0, 0, schedule, num_splits))
 
     def launch(
         self,
@@ -85,11 +81,9 @@ class MlaPlan:
         workspace: int,
     ) -> None:
         """With a null schedule no sequence is split, and there is no need of a workspace."""
-        with self._lock:
-            self._write(*inputs, *results, schedule, 0, *map(workspace.__add__, self._offsets))
-            self._attend(stream)
-            if schedule and self.partitions > 1:
-                self._combine(stream)
+        splits = schedule and self.partitions > 1
+        launches = [self._attend, self._combine] if splits else [self._attend]
+        self._launcher.run(launches, stream, (*inputs, *results, schedule, 0), workspace)
 
 
 plan_mla = lru_cache(maxsize=256)(MlaPlan)

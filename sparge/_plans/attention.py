@@ -1,6 +1,5 @@
 """The plan for attention: the row queue, an architecture's main loop, and joining split rows."""
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -12,18 +11,17 @@ from sparge._plans.features import Features
 from sparge._plans.fields import (
     MASK_FIELDS,
     Sent,
-    Workspace,
     series_fields,
     set_geometry,
     set_output,
     stand_in_pitch,
 )
 from sparge._plans.hopper import HopperLoop
+from sparge._plans.launcher import Launcher, Workspace
 from sparge._plans.quantise import NO_POOLING, QUANTISED, QuantisePlan
 from sparge._plans.support import SUPPORT
 from sparge._plans.triton import TritonLoop
 from sparge._runtime.device import Device
-from sparge._runtime.params import field_writer
 from sparge._runtime.source import Program
 
 MainLoop = Callable[[Device, Problem, int, int], HopperLoop | CdnaLoop | TritonLoop]
@@ -106,10 +104,12 @@ class AttentionPlan:
     ) -> None:
         batch, heads, nq, nk = problem.map_shape(blkq, blkk)
         rows = batch * heads * nq
-        self._loop = (loop or choose_main_loop(device, problem))(device, problem, blkq, blkk)
-        self.parts = parts = count_parts(problem, rows, self._loop.workers)
+        self.main_loop = main_loop = (loop or choose_main_loop(device, problem))(
+            device, problem, blkq, blkk
+        )
+        self.parts = parts = count_parts(problem, rows, main_loop.workers)
 
-        p = self._loop.params
+        p = main_loop.params
         set_geometry(p.geometry, problem, blkq, blkk)
         set_output(p, problem)
         p.lse_head_stride = problem.lse_shape[2]
@@ -119,49 +119,44 @@ class AttentionPlan:
         p.scale, p.softcap = problem.scale, problem.softcap
         p.split.parts, p.split.queries = parts, min(blkq, problem.sq)
         p.stand_ins.pitch = stand_in_pitch(nk)
-        p.queue.workers = min(rows * parts, self._loop.workers)
+        p.queue.workers = min(rows * parts, main_loop.workers)
         p.queue.sorts_windows = 2 * problem.sk * (problem.dim + problem.v_dim) > L2_BYTES
         for table, shape in zip(p.tables, problem.table_shapes, strict=False):
             table.sizes[: len(shape)] = shape
 
-        space = Workspace()
         sizes: dict[str, int] = {}
-        self._quantiser = None
-        if problem.is_fp8 or problem.precision:
-            self._quantiser = QuantisePlan(device, problem, blkq, blkk)
-            p.quantised.spans = self._quantiser.spans
-            space.reserve(self._quantiser.workspace_bytes)
-        self._queued = not even and rows * parts > p.queue.workers
-        if self._queued:
+        if is_queued := not even and rows * parts > p.queue.workers:
             sizes |= {"queue.next_ticket": 4, "queue.order": 4 * rows}
         if parts > 1:
             partials = rows * parts * p.split.queries
             sizes |= {"split.out": 4 * partials * problem.v_dim, "split.lse": 4 * partials}
-        self._offsets = [space.reserve(size) for size in sizes.values()]
+        space = Workspace(sizes)
+        self.quantiser = None
+        if problem.is_fp8 or problem.precision:
+            self.quantiser = QuantisePlan(device, problem, blkq, blkk)
+            p.quantised.spans = self.quantiser.spans
+            self._quantised = start = space.reserve(self.quantiser.space.size)
+            offsets = self.quantiser.space.offsets
+            space.offsets |= {f"quantised.{x}": start + offsets[f"to.{x}"] for x in QUANTISED}
         self.workspace_bytes = space.size
 
-        self._lock = threading.Lock()  # Held from writing the parameters until they are launched.
-        self._write = field_writer(
-            p,
+        given = (
             *MASK_FIELDS,
             *(series_fields("pvthreshd") if problem.skips else ()),
             *(f"tables.{i}.data" for i in range(len(problem.table_shapes))),
             *("lut", "valid_block_num", "out.data", "lse"),
             *("stand_ins.log_weights", "stand_ins.q_order"),
-            *(f"quantised.{name}" for name in QUANTISED if self._quantiser),
-            *sizes,
         )
+        self._launcher = Launcher(p, given, space, None if self.quantiser else main_loop.point_at)
+
         # Two are bound even where they are not launched, so that no later length causes a compile.
         groups = 1 + p.queue.sorts_windows * count_blocks(rows, SCHEDULE_THREADS)
-        self._schedule = device.bind(SUPPORT, "schedule_rows", p, groups, SCHEDULE_THREADS)
+        schedule = device.bind(SUPPORT, "schedule_rows", p, groups, SCHEDULE_THREADS)
         program = combine_program(problem.out_dtype, Features.of(problem))
         queries = rows * p.split.queries if parts > 1 else 1
-        self._combine = device.bind(program, "combine_parts", p, queries, COMBINE_THREADS)
-        self._attend = self._loop.bind(rows * parts)
-
-    @property
-    def quantises(self) -> bool:
-        return self._quantiser is not None
+        combine = device.bind(program, "combine_parts", p, queries, COMBINE_THREADS)
+        attend = main_loop.bind(rows * parts)
+        self._launches = [*[schedule] * is_queued, attend, *[combine] * (parts > 1)]
 
     def quantise(
         self,
@@ -170,11 +165,10 @@ class AttentionPlan:
         sent: Sent,
         workspace: int,
         pooled: Sequence[int] = NO_POOLING,
-    ) -> Sequence[int]:
-        """The operands for `launch`. If it `quantises`, it can pool Q and K in the same pass."""
-        if self._quantiser is None:
-            return operands
-        return self._quantiser.launch(stream, operands, sent, workspace, pooled)
+    ) -> None:
+        """With a `quantiser`, this comes before `launch`. It can pool Q and K in the same pass."""
+        if self.quantiser:
+            self.quantiser.launch(stream, operands, sent, workspace + self._quantised, pooled)
 
     def launch(
         self,
@@ -187,23 +181,8 @@ class AttentionPlan:
         log_weights_and_q_order: tuple[int, int] = (0, 0),
     ) -> None:
         """A null LUT keeps every block, and a null LSE is not written."""
-        with self._lock:
-            self._write(
-                *sent.masks,
-                *sent.extras,
-                *lut_and_counts,
-                *out_and_lse,
-                *log_weights_and_q_order,
-                *(operands if self._quantiser else ()),
-                *map(workspace.__add__, self._offsets),
-            )
-            if self._quantiser is None:
-                self._loop.point_at(operands)
-            if self._queued:
-                self._schedule(stream)
-            self._attend(stream)
-            if self.parts > 1:
-                self._combine(stream)
+        values = sent.masks + sent.extras + lut_and_counts + out_and_lse + log_weights_and_q_order
+        self._launcher.run(self._launches, stream, values, workspace, operands)
 
 
 plan_attention = lru_cache(maxsize=256)(AttentionPlan)

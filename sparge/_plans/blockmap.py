@@ -1,6 +1,5 @@
 """The plan for a block map: pool, score, select."""
 
-import threading
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -10,28 +9,37 @@ from sparge._base.options import DenseRanges
 from sparge._plans.fields import (
     MASK_FIELDS,
     Sent,
-    Workspace,
     padded_dim,
     series_fields,
     set_geometry,
     set_ranges,
     set_source,
 )
+from sparge._plans.launcher import Launcher, Workspace, bind_all
 from sparge._runtime.device import Device
-from sparge._runtime.params import field_writer, new_params
+from sparge._runtime.params import new_params
 from sparge._runtime.source import Program
 
 # As in pool.h, score.h and select.h.
 POOL_THREADS, SCORE_THREADS = 64, 128
 MEAN_KEY_COLUMNS = 8
-SCORE_TILE_Q, SCORE_TILE_K = 64, 64
+SCORE_TILE_K = 64
 WAVES_IN_CACHE_STRIDE = 4
 # 8 bytes of shared memory each. Longer rows work too, and read the rest from memory.
 MAX_CACHED_BLOCKS = 4096
+POOLED = [f"pooled_{side}.{name}" for side in "qk" for name in ("rows", "similarity")]
+MapAddresses = tuple[int, int, int]  # Of the map, the LUT and the counts
 
 
 def blockmap_program(dtype: str, dim: int) -> Program:
     return Program("blockmap.hip", dtype, (("dim", padded_dim(dim)),), exact=True)
+
+
+def _scoring(device: Device, batch: int, heads: int, nq: int, nk: int) -> tuple[str, int, int]:
+    columns = batch * heads * count_blocks(nk, SCORE_TILE_K)
+    if (tiles := columns * count_blocks(nq, 64)) > device.compute_units:
+        return "score_blocks", tiles, SCORE_THREADS
+    return "score_few_blocks", columns * count_blocks(nq, 16), SCORE_THREADS
 
 
 class BlockMapPlan:
@@ -50,7 +58,6 @@ class BlockMapPlan:
         kv_heads, dim = batch * problem.kv_heads, padded_dim(problem.dim)
         rows, k_blocks = batch * q_heads * nq, kv_heads * nk
 
-        space = Workspace()
         floats = {
             "pooled_q.rows": rows * dim,
             "pooled_q.similarity": rows,
@@ -58,10 +65,10 @@ class BlockMapPlan:
             "pooled_k.similarity": k_blocks,
             "mean_key": kv_heads * dim,
         }
-        self._offsets = [space.reserve(4 * count) for count in floats.values()]
+        self._space = space = Workspace({path: 4 * count for path, count in floats.items()})
         self.workspace_bytes = space.size
         # A map that the caller never sees can lie right behind the workspace.
-        self.map_offsets = [space.reserve(size) for size in (rows * nk, 4 * rows * nk, 4 * rows)]
+        self._map_offsets = [space.reserve(size) for size in (rows * nk, 4 * rows * nk, 4 * rows)]
         self.bytes_with_map = space.size
 
         p = new_params("BlockMapParams")
@@ -74,34 +81,37 @@ class BlockMapPlan:
         p.softcap = problem.softcap
         stride = WAVES_IN_CACHE_STRIDE * device.wave
         p.cached_blocks = min(count_blocks(nk, stride) * stride, MAX_CACHED_BLOCKS)
-        self._lock = threading.Lock()  # Held from writing the parameters until they are launched.
-        self._write = field_writer(
-            p,
+        given = (
             *("q.data", "k.data"),
             *MASK_FIELDS,
             *series_fields("scale_q", "scale_k", "simthreshd1", "cdfthreshd", "topk"),
             *("block_map", "lut", "valid_block_num"),
-            *floats,
         )
+        self._launcher = Launcher(p, given, space)
 
-        tiles = batch * q_heads * count_blocks(nq, SCORE_TILE_Q) * count_blocks(nk, SCORE_TILE_K)
         smoothing = [
             ("pool_raw_keys", k_blocks, POOL_THREADS, 0),
             ("find_mean_key", kv_heads * dim // MEAN_KEY_COLUMNS, POOL_THREADS, 0),
             ("pool_smoothed", rows + k_blocks, POOL_THREADS, 0),
         ]
+        pooling = smoothing if smooth_k else [("pool_blocks", rows + k_blocks, POOL_THREADS, 0)]
         select = "select_as_spargeattn" if as_spargeattn else "select_blocks"
-        steps = [
-            *(smoothing if smooth_k else [("pool_blocks", rows + k_blocks, POOL_THREADS, 0)]),
-            ("score_blocks", tiles, SCORE_THREADS, 0),
+        choosing = [
+            _scoring(device, *self.shape),
             (select, rows, device.wave, 8 * p.cached_blocks),
         ]
         program = blockmap_program(problem.dtype, problem.dim)
-        self._launches = [device.bind(program, kernel, p, *grid) for kernel, *grid in steps]
+        self._choosing = bind_all(device, program, p, choosing)
+        self._all = bind_all(device, program, p, pooling) + self._choosing
+
+    def map_within(self, workspace: int) -> MapAddresses:
+        """In a workspace of `bytes_with_map`."""
+        block_map, lut, counts = self._map_offsets
+        return workspace + block_map, workspace + lut, workspace + counts
 
     def pooled(self, workspace: int) -> list[int]:
         """Where the pooled rows and similarities of Q and of K go."""
-        return [workspace + offset for offset in self._offsets[:4]]
+        return self._space.addresses(workspace, POOLED)
 
     def launch(
         self,
@@ -109,18 +119,13 @@ class BlockMapPlan:
         operands: Sequence[int],
         sent: Sent,
         thresholds: Sequence[float],
-        outputs: Sequence[int],
+        outputs: MapAddresses,
         workspace: int,
         is_pooled: bool = False,
     ) -> None:
-        """`thresholds` is three `DeviceSeries`, joined. `outputs` is the map, LUT and counts."""
-        scratch = [workspace + offset for offset in self._offsets]
-        with self._lock:
-            self._write(
-                *operands[:2], *sent.masks, *sent.scales[:4], *thresholds, *outputs, *scratch
-            )
-            for launch in self._launches[-2:] if is_pooled else self._launches:
-                launch(stream)
+        """`thresholds` is three `DeviceSeries`, joined."""
+        values = operands[0], operands[1], *sent.masks, *sent.qk_scales, *thresholds, *outputs
+        self._launcher.run(self._choosing if is_pooled else self._all, stream, values, workspace)
 
 
 plan_blockmap = lru_cache(maxsize=256)(BlockMapPlan)

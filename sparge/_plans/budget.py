@@ -1,6 +1,5 @@
 """The plan for `Budget` and `Within`: arrange, rank, choose, and attend with stand-ins."""
 
-import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -17,7 +16,6 @@ from sparge._plans.blockmap import POOL_THREADS
 from sparge._plans.fields import (
     MASK_FIELDS,
     Sent,
-    Workspace,
     keys_are_ordered,
     padded_dim,
     set_geometry,
@@ -25,14 +23,16 @@ from sparge._plans.fields import (
     set_strides,
     stand_in_pitch,
 )
+from sparge._plans.launcher import Launcher, Workspace, bind_all
 from sparge._plans.order import PRODUCT_WAVES
 from sparge._runtime.device import Device
-from sparge._runtime.params import field_writer, new_params
+from sparge._runtime.params import new_params
 from sparge._runtime.source import Program
 
 HEAD_THREADS, SUM_THREADS = 1024, 512  # As in choose.h and estimate.h
 MAX_BLOCKS_IN_HEAD = 2**30  # One workgroup counts them, in 32 bits.
-# A sweep is cut into parts for this many workgroups on each compute unit, within these K blocks.
+# A sweep is cut into parts that fill whole rounds, with this many workgroups on each compute unit
+# and between so many K blocks in each.
 SWEEPS_ON_UNIT, FEWEST_SWEPT, MOST_SWEPT = 2, 4, 32
 
 
@@ -59,7 +59,7 @@ class BudgetPlan:
         p.scale, p.softcap, p.pitch = problem.scale, problem.softcap, pitch
 
         space = Workspace()
-        offsets, strides = _lay_out_tokens(p, problem, space)
+        strides = _lay_out_tokens(p, problem, space)
         arranged = replace(problem, strides=strides, stand_ins=True)
         set_geometry(p.geometry, arranged, BLKQ, BLKK)
         self._attention = AttentionPlan(device, arranged, batch, heads, BLKQ, BLKK, False)
@@ -82,21 +82,19 @@ class BudgetPlan:
                 "sample_errors": 4 * samples * RUNGS,
                 "head_errors": 4 * batch * heads * RUNGS,
             }
-        self._offsets = offsets | {name: space.reserve(size) for name, size in sizes.items()}
+        space.offsets |= {name: space.reserve(size) for name, size in sizes.items()}
         self._attention_offset = space.reserve(self._attention.workspace_bytes)
         self.workspace_bytes = space.size
 
         steps = _steps(p, device, problem, aim)
-        self._lock = threading.Lock()  # Held from writing the parameters until they are launched.
-        self._write = field_writer(
-            p,
+        given = (
             *(f"sides.{i}.{name}" for name in ("source.data", "order") for i in range(3)),
             *MASK_FIELDS,
             *("source_key_bits", "queries.data", "goal", "given_map", "block_map"),
-            *self._offsets,
         )
+        self._offsets, self._launcher = space.offsets, Launcher(p, given, space)
         program = budget_program(problem.dtype, problem.dim, problem.v_dim)
-        self._launches = [device.bind(program, kernel, p, *grid) for kernel, *grid in steps]
+        self._launches = bind_all(device, program, p, steps)
 
     def launch(
         self,
@@ -118,15 +116,13 @@ class BudgetPlan:
         )
         *others, key_bits = sent.masks
         sent = sent._replace(masks=(*others, at.get("ordered_key_bits", key_bits)))
-        inputs = *operands, *order, order[1], *sent.masks, key_bits
-        with self._lock:
-            self._write(*inputs, q, goal, *given_map_and_map, *at.values())
-            for launch in self._launches:
-                launch(stream)
+        values = *operands, *order, order[1], *sent.masks, key_bits, q, goal, *given_map_and_map
+        self._launcher.run(self._launches, stream, values, workspace)
         workspace += self._attention_offset
+        self._attention.quantise(stream, (q, k, v), sent, workspace)
         self._attention.launch(
             stream,
-            self._attention.quantise(stream, (q, k, v), sent, workspace),
+            (q, k, v),
             sent,
             (at["lut"], at["valid_block_num"]),
             out_and_lse,
@@ -135,17 +131,15 @@ class BudgetPlan:
         )
 
 
-def _lay_out_tokens(
-    p: Any, problem: Problem, space: Workspace
-) -> tuple[dict[str, int], tuple[Strides, ...]]:
-    """Where the copies and their means lie, and the strides with which attention reads q, k, v."""
+def _lay_out_tokens(p: Any, problem: Problem, space: Workspace) -> tuple[Strides, ...]:
+    """Places the copies and their means. Returns the strides with which attention reads q, k, v."""
     batch, q_heads, nq, nk = problem.map_shape(BLKQ, BLKK)
     shapes = (
         (q_heads, nq, 0 if problem.keeps_order else nq * BLKQ, problem.dim),
         (problem.kv_heads, nk, nk * BLKK, problem.dim),
         (problem.kv_heads, nk, nk * BLKK, problem.v_dim),
     )
-    offsets, read_with = {}, []
+    offsets, read_with = space.offsets, []
     for i, (side, (heads, blocks, copied, dim)) in enumerate(zip(p.sides, shapes, strict=True)):
         strides = packed_strides((batch, heads, copied + blocks, dim), "BHSD")
         start = space.reserve(2 * batch * strides.batch)
@@ -158,24 +152,21 @@ def _lay_out_tokens(
         set_strides(side.means, strides)
         read_with.append(strides if copied else problem.strides[i])
     set_strides(p.queries, read_with[0])
-    return offsets, tuple(read_with)
+    return tuple(read_with)
 
 
 def _steps(p: Any, device: Device, problem: Problem, aim: Aim) -> list[tuple[str, int, int]]:
-    """Each kernel with its workgroups and threads. Tells `p` how the sweeps are cut."""
+    """Each kernel with its workgroups and threads. Tells `p` how the sweep is cut."""
     batch, q_heads, nq, nk = problem.map_shape(BLKQ, BLKK)
     heads, wave = batch * q_heads, device.wave
 
-    def sweep(rows: int) -> tuple[int, int]:
-        groups = heads * count_blocks(rows, PRODUCT_WAVES * (32 if problem.dim <= 128 else 16))
-        even_share = count_blocks(groups * nk, SWEEPS_ON_UNIT * device.compute_units)
-        blocks = min(max(even_share, FEWEST_SWEPT), MOST_SWEPT)
-        return blocks, groups * count_blocks(nk, blocks)
-
-    (p.scored_blocks, scoring), (p.sampled_blocks, sampling) = sweep(nq), sweep(SAMPLES)
+    rows = nq + SAMPLES * (aim == "rel_l1")
+    groups = heads * count_blocks(rows, PRODUCT_WAVES * (32 if problem.dim <= 128 else 16))
+    at_once = SWEEPS_ON_UNIT * device.compute_units
+    parts = max(count_blocks(groups * nk, at_once * MOST_SWEPT) * at_once // groups, 1)
+    p.swept_blocks = min(max(count_blocks(nk, parts), FEWEST_SWEPT), MOST_SWEPT)
     estimate = [
         ("find_rungs", heads, HEAD_THREADS),
-        ("sample_queries", sampling, PRODUCT_WAVES * wave),
         ("measure_samples", heads * SAMPLES, wave),
         ("sum_errors", heads, SUM_THREADS),
     ]
@@ -186,7 +177,7 @@ def _steps(p: Any, device: Device, problem: Problem, aim: Aim) -> list[tuple[str
     ]
     return [
         ("arrange_tokens", heads * nq + 2 * batch * problem.kv_heads * nk, POOL_THREADS),
-        ("score_keys", scoring, PRODUCT_WAVES * wave),
+        ("score_keys", groups * count_blocks(nk, p.swept_blocks), PRODUCT_WAVES * wave),
         *([] if aim == "block_map" else choice),
         ("write_rows", heads * nq, wave),
     ]

@@ -7,9 +7,9 @@ from itertools import product
 from sparge._arguments.problem import MAX_HIP_TOKEN_STRIDE, Problem
 from sparge._plans.features import PLAIN, Features
 from sparge._plans.fields import padded_dim, set_strides
-from sparge._runtime.device import Device, Launch
+from sparge._runtime.device import Device
 from sparge._runtime.params import field_writer, new_params
-from sparge._runtime.source import Program
+from sparge._runtime.source import Launch, Program
 
 # The compute units of one chiplet (XCD). gfx90a is one die to a device.
 UNITS_IN_CHIPLET = {"gfx90a": 128, "gfx942": 38, "gfx950": 32}

@@ -1,4 +1,4 @@
-"""What all plans share: the common parts of kernel parameters, and workspace layout."""
+"""What all plans share: the common parts of kernel parameters."""
 
 import math
 from typing import Any, NamedTuple
@@ -24,7 +24,8 @@ class Sent(NamedTuple):
     """The options of one call, as the values of parameters."""
 
     masks: tuple[float, ...] = (0, 0, 0, 0)  # For MASK_FIELDS
-    scales: tuple[float, ...] = (0, 1) * 3  # The `DeviceSeries` of q, k and v
+    qk_scales: tuple[float, ...] = (0, 1, 0, 1)  # Two `DeviceSeries`
+    v_scale: DeviceSeries = (0, 1)
     extras: tuple[float, ...] = ()  # That of pvthreshd, if any, and then the hook's tables
 
 
@@ -87,15 +88,3 @@ def set_ranges(ranges: Any, dense_ranges: DenseRanges, tokens: int) -> None:
             ranges.starts[ranges.count], ranges.stops[ranges.count] = start, stop
             ranges.count += 1
             covered = stop
-
-
-class Workspace:
-    """Lays several arrays out in one allocation."""
-
-    def __init__(self) -> None:
-        self.size = 0
-
-    def reserve(self, size: int) -> int:
-        offset = self.size
-        self.size += -(-size // 256) * 256
-        return offset

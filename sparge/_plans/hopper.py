@@ -9,9 +9,9 @@ from host_ref.geometry import count_blocks
 from sparge._arguments.problem import Problem
 from sparge._plans.features import PLAIN, Features
 from sparge._plans.fields import padded_dim
-from sparge._runtime.device import Device, Launch
+from sparge._runtime.device import Device
 from sparge._runtime.params import new_params
-from sparge._runtime.source import Program
+from sparge._runtime.source import Launch, Program
 
 KIB = 1024
 SHARED_PER_SM = 228 * KIB
@@ -33,6 +33,7 @@ class HopperConfig:
     slots: int  # K and V tiles in shared memory
     sum_width: int  # Columns of V in one product
     q_in_registers: bool  # Spares the shared memory a read of Q for each tile
+    early_weights: int  # In 16 bits: those that a thread finds while the tile before is summed
     take_turns: bool  # Whether two warpgroups take turns, as consumer.h describes
     producer_registers: int
     consumer_registers: int
@@ -82,6 +83,7 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
             slots=slots,
             sum_width=sum_width,
             q_in_registers=held + spare <= consumer and qk_dim <= 192,
+            early_weights=16 if max(qk_dim, v_dim) == 64 else 4,
             take_turns=warpgroups == 2,
             producer_registers=producer,
             consumer_registers=consumer,

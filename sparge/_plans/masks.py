@@ -1,16 +1,16 @@
 """The plan that describes each sequence on the device, from its lengths and its padding."""
 
 import ctypes
-import threading
 from collections.abc import Sequence
 from functools import lru_cache
 
 from host_ref.geometry import count_blocks
 from sparge._arguments.problem import Problem
-from sparge._plans.fields import SPAN, Workspace, series_fields, set_geometry, set_output
+from sparge._plans.fields import SPAN, series_fields, set_geometry, set_output
+from sparge._plans.launcher import Launcher, Workspace
 from sparge._plans.support import SUPPORT
 from sparge._runtime.device import Device
-from sparge._runtime.params import field_writer, new_params, struct_types
+from sparge._runtime.params import new_params, struct_types
 
 SEQUENCE_THREADS = 512  # As in sequences.h
 
@@ -24,18 +24,13 @@ class SequencePlan:
         set_output(p, problem)
         p.mask_stride = problem.sk if mask_batch > 1 else 0
         p.packed_tokens[:] = problem.packed or (0, 0)
-        space = Workspace()
-        space.reserve(problem.batch * ctypes.sizeof(struct_types()["Sequence"]))
-        self._bits_offset = space.reserve(
-            8 * problem.batch * count_blocks(problem.sk, SPAN) if mask_batch else 0
-        )
-        self.workspace_bytes = space.size
-        self._lock = threading.Lock()  # Held from writing the parameters until they are launched.
-        self._write = field_writer(
-            p,
-            *series_fields("kv_lens", "cu_seqlens.0", "cu_seqlens.1"),
-            *("key_mask", "out.data", "lse", "sequences", "key_bits"),
-        )
+        sizes = {"sequences": problem.batch * ctypes.sizeof(struct_types()["Sequence"])}
+        if mask_batch:
+            sizes["key_bits"] = 8 * problem.batch * count_blocks(problem.sk, SPAN)
+        self._space = Workspace(sizes)
+        self.workspace_bytes = self._space.size
+        lengths = series_fields("kv_lens", "cu_seqlens.0", "cu_seqlens.1")
+        self._launcher = Launcher(p, (*lengths, "key_mask", "out.data", "lse"), self._space)
         self._launch = device.bind(
             SUPPORT, "describe_sequences", p, problem.batch, SEQUENCE_THREADS
         )
@@ -49,11 +44,9 @@ class SequencePlan:
         workspace: int,
     ) -> tuple[int, int]:
         """`lengths` is three `DeviceSeries`, joined. Returns the sequences and the key bits."""
-        results = workspace, workspace + self._bits_offset if key_mask else 0
-        with self._lock:
-            self._write(*lengths, key_mask, *out_and_lse, *results)
-            self._launch(stream)
-        return results
+        self._launcher.run([self._launch], stream, (*lengths, key_mask, *out_and_lse), workspace)
+        offsets = self._space.offsets
+        return workspace + offsets["sequences"], workspace + offsets["key_bits"] if key_mask else 0
 
 
 plan_sequences = lru_cache(maxsize=256)(SequencePlan)

@@ -1,8 +1,8 @@
 """The plan for an order of tokens: their features, then one round of splits for each depth."""
 
-import threading
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import Any
 
 from host_ref.budget.blocks import BLKK, BLKQ
 from host_ref.budget.order import PROBES
@@ -12,15 +12,15 @@ from sparge._base.options import DenseRanges
 from sparge._plans.fields import (
     MASK_FIELDS,
     Sent,
-    Workspace,
     padded_dim,
     set_geometry,
     set_ranges,
     set_strides,
 )
+from sparge._plans.launcher import Launcher, Workspace
 from sparge._runtime.device import Device
-from sparge._runtime.params import field_writer, new_params
-from sparge._runtime.source import Program
+from sparge._runtime.params import new_params
+from sparge._runtime.source import Launch, Program
 
 # As in products.h, list.h, features.h, histogram.h and order.hip.
 PRODUCT_WAVES, LISTED_TOKENS, DESCRIBED_TOKENS, RUN = 4, 512, 512, 8
@@ -34,60 +34,55 @@ def order_program(dtype: str, dim: int) -> Program:
 
 class OrderPlan:
     def __init__(self, device: Device, problem: Problem, dense_ranges: DenseRanges) -> None:
-        self._params = p = new_params("OrderParams")
+        p = new_params("OrderParams")
         set_geometry(p.geometry, problem, BLKQ, BLKK)
         p.dim = problem.dim
-        space = Workspace()
-        self._offsets: list[int] = []
+        sizes: dict[str, int] = {}
         sides = zip(p.sides, problem.order_shapes, problem.strides, (BLKQ, BLKK), strict=False)
-        for side, (batch, heads, length), strides, block_rows in sides:
+        for i, (side, (batch, heads, length), strides, block_rows) in enumerate(sides):
             set_strides(side.tokens, strides)
             side.heads, side.length, side.block_rows = heads, length, block_rows
             side.padded_length = count_blocks(length, RUN) * RUN
             side.blocks = count_blocks(length, block_rows)
             set_ranges(side.dense, dense_ranges, length)
             tokens = batch * heads * side.padded_length
-            sizes = PROBES * tokens, 4 * tokens, 2 * tokens, 4 * batch * length, 8 * batch
-            self._offsets += map(space.reserve, sizes)
+            sizes |= {
+                f"sides.{i}.features": PROBES * tokens,
+                f"sides.{i}.old_order": 4 * tokens,
+                f"sides.{i}.places": 2 * tokens,
+                f"sides.{i}.list": 4 * batch * length,
+                f"sides.{i}.counts": 8 * batch,
+            }
+        space = Workspace(sizes)
         self.workspace_bytes = space.size
-        self._lock = threading.Lock()  # Held from writing the parameters until they are launched.
-        self._write = field_writer(
-            p,
-            *(f"sides.{i}.{name}" for name in ("tokens.data", "order") for i in range(2)),
-            *MASK_FIELDS,
-            *(
-                f"sides.{i}.{name}"
-                for i in range(2)
-                for name in ("features", "old_order", "places", "list", "counts")
-            ),
-        )
+        given = (f"sides.{i}.{name}" for name in ("tokens.data", "order") for i in range(2))
+        self._launcher = Launcher(p, (*given, *MASK_FIELDS), space)
 
         program = order_program(problem.dtype, problem.dim)
         groups = problem.batch * sum(count_blocks(x.length, LISTED_TOKENS) for x in p.sides)
-        self._list = device.bind(program, "list_tokens", p, groups, device.wave)
+        self._launches = [device.bind(program, "list_tokens", p, groups, device.wave)]
         groups = problem.batch * sum(
             x.heads * count_blocks(x.length, DESCRIBED_TOKENS) for x in p.sides
         )
         threads = PRODUCT_WAVES * device.wave
-        self._describe = device.bind(program, "find_features", p, groups, threads)
-        self._splits = []
+        self._launches.append(device.bind(program, "find_features", p, groups, threads))
         for depth in range((max(x.blocks for x in p.sides) - 1).bit_length()):
             split = [x for x in p.sides if x.blocks > 1 << depth]
             kernel, threads = SPLITS[max(x.length for x in split) >> depth > LONG_RUN]
             runs = problem.batch * sum(x.heads for x in split) << depth
-            self._splits.append(device.bind(program, kernel, p, runs, threads))
+            launch = device.bind(program, kernel, p, runs, threads)
+            self._launches.append(partial(_split_at, p, depth, launch))
 
     def launch(
         self, stream: int, operands: Sequence[int], sent: Sent, order: Sequence[int], workspace: int
     ) -> None:
         """Writes the order of q and that of k."""
-        with self._lock:
-            self._write(*operands[:2], *order, *sent.masks, *[workspace + x for x in self._offsets])
-            self._list(stream)
-            self._describe(stream)
-            for depth, split in enumerate(self._splits):
-                self._params.depth = depth
-                split(stream)
+        self._launcher.run(self._launches, stream, (*operands[:2], *order, *sent.masks), workspace)
+
+
+def _split_at(params: Any, depth: int, launch: Launch, stream: int) -> None:
+    params.depth = depth
+    launch(stream)
 
 
 plan_order = lru_cache(maxsize=256)(OrderPlan)

@@ -1,6 +1,5 @@
 """The plans that change the precision of Q, K and V: to 8 bits, or from FP8 to 16."""
 
-import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -14,7 +13,6 @@ from sparge._plans.fields import (
     MASK_FIELDS,
     SPAN,
     Sent,
-    Workspace,
     padded_dim,
     series_fields,
     set_geometry,
@@ -22,8 +20,9 @@ from sparge._plans.fields import (
     set_strides,
     stand_in_pitch,
 )
+from sparge._plans.launcher import Launcher, Workspace
 from sparge._runtime.device import Device
-from sparge._runtime.params import field_writer, new_params
+from sparge._runtime.params import new_params
 from sparge._runtime.source import Program
 
 QUANTISED = ("q", "k", "v", "q_factors", "k_scales", "v_scales")  # The arrays of `Quantised`
@@ -73,12 +72,9 @@ class QuantisePlan:
             "surveyed.1": 4 * heads * p.parts * v_dim,
             "centre": 4 * heads * dim,
         }
-        space = Workspace()
-        self._offsets = [space.reserve(size) for size in sizes.values()]
-        self.workspace_bytes = space.size
-        self._lock = threading.Lock()  # Held from writing the parameters until they are launched.
+        self.space = Workspace(sizes)
         pooled = [f"pooled.{i}.{name}" for i in range(2) for name in ("rows", "similarity")]
-        self._write = field_writer(p, *_INPUTS, *pooled, *sizes)
+        self._launcher = Launcher(p, (*_INPUTS, *pooled), self.space)
 
         survey = [("survey_heads", 2 * heads * p.parts), ("join_surveys", 2 * heads)]
         blocks = rows + heads * (keys // blkk + self.spans)
@@ -91,15 +87,11 @@ class QuantisePlan:
         operands: Sequence[int],
         sent: Sent,
         workspace: int,
-        pooled: Sequence[int] = NO_POOLING,
-    ) -> list[int]:
-        """Returns the arrays of `Quantised`. `pooled` is where a block map wants Q and K pooled."""
-        arrays = [workspace + offset for offset in self._offsets]
-        with self._lock:
-            self._write(*operands, *sent.masks, *sent.scales, *pooled, *arrays)
-            for launch in self._launches:
-                launch(stream)
-        return arrays[: len(QUANTISED)]
+        pooled: Sequence[int],
+    ) -> None:
+        """`pooled` is where a block map wants Q and K pooled."""
+        values = *operands, *sent.masks, *sent.qk_scales, *sent.v_scale, *pooled
+        self._launcher.run(self._launches, stream, values, workspace)
 
 
 class WidenPlan:
@@ -113,21 +105,19 @@ class WidenPlan:
         self.problem = replace(fp8, dtype=fp8.out_dtype, strides=strides)
         for tensor, steps in zip(p.widened, strides, strict=True):
             set_strides(tensor, steps)
-        space = Workspace()
-        self._offsets = [space.reserve(2 * fp8.batch * steps.batch) for steps in strides]
-        self.workspace_bytes = space.size
-        self._lock = threading.Lock()  # Held from writing the parameters until they are launched.
-        self._write = field_writer(p, *_INPUTS, *(f"widened.{i}.data" for i in range(3)))
+        sizes = {f"widened.{i}.data": 2 * fp8.batch * x.batch for i, x in enumerate(strides)}
+        self._space = Workspace(sizes)
+        self.workspace_bytes = self._space.size
+        self._launcher = Launcher(p, _INPUTS, self._space)
         batch, heads, nq, nk = fp8.map_shape(SPAN, SPAN)
         blocks = batch * (heads * nq + 2 * fp8.kv_heads * nk)
         self._launch = device.bind(program, "widen_blocks", p, blocks, POOL_THREADS)
 
     def launch(self, stream: int, operands: Sequence[int], sent: Sent, workspace: int) -> list[int]:
-        copies = [workspace + offset for offset in self._offsets]
-        with self._lock:
-            self._write(*operands, *sent.masks, *sent.scales, *copies)
-            self._launch(stream)
-        return copies
+        """Returns the copies."""
+        values = *operands, *sent.masks, *sent.qk_scales, *sent.v_scale
+        self._launcher.run([self._launch], stream, values, workspace)
+        return self._space.addresses(workspace, self._space.offsets)
 
 
 plan_widening = lru_cache(maxsize=256)(WidenPlan)

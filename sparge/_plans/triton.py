@@ -8,10 +8,10 @@ from sparge._arguments.problem import Problem
 from sparge._plans.features import Features
 from sparge._plans.fields import set_strides
 from sparge._runtime import triton
-from sparge._runtime.device import Device, Launch
+from sparge._runtime.device import Device
 from sparge._runtime.gpus import family_of
 from sparge._runtime.params import field_writer, new_params
-from sparge._runtime.source import Prebuilt
+from sparge._runtime.source import Launch, Prebuilt
 
 PARAMS = "TritonAttentionParams"
 WAVES_ON_UNIT = 8  # As many as find registers
@@ -22,6 +22,7 @@ class Tiles(NamedTuple):
     keys: int
     waves: int
     stages: int  # Tiles of K and V in shared memory, or on their way there
+    registers: int | None = None  # The most for a thread
 
 
 class TritonKernel(NamedTuple):
@@ -42,6 +43,8 @@ def choose_tiles(target: str, width: int, blkq: int, blkk: int) -> Tiles:
         return Tiles(queries, 64 if width <= 64 else 32, queries // 32, 1)
     if target.startswith("gfx"):
         return Tiles(queries, 64 if width <= 64 else 32, waves if width <= 128 else 8, 1)
+    if target == "sm_90a" and width <= 64 and queries == 128:  # Two workgroups then share an SM.
+        return Tiles(queries, 64, 8, 4, 128)
     if width <= 64:
         return Tiles(queries, 64, 4, 3)
     if target == "sm_90a" and width <= 128:
@@ -67,6 +70,7 @@ def build_kernel(
         "POSITIVE": features.scale_is_positive,
     }
     options = {"num_warps": tiles.waves, "num_stages": tiles.stages, "enable_fp_fusion": True}
+    options |= {"maxnreg": tiles.registers} if tiles.registers else {}
     wave = family_of(target).wave
     return TritonKernel(
         tiles, *triton.build(attention, PARAMS, dtype, constants, options, target, wave)

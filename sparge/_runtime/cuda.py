@@ -1,7 +1,6 @@
 """NVIDIA GPUs, through the driver API of cuda-bindings."""
 
 import ctypes
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +8,10 @@ from cuda.bindings import driver
 
 from sparge._base.errors import OutOfMemoryError
 from sparge._runtime import log, nvrtc
-from sparge._runtime.device import Launch
 from sparge._runtime.gpus import family_of
+from sparge._runtime.modules import Modules
 from sparge._runtime.params import argument_list
-from sparge._runtime.source import Code, Prebuilt
+from sparge._runtime.source import Code, Launch, Program
 
 _ATTRIBUTE = driver.CUdevice_attribute
 
@@ -25,15 +24,36 @@ def _checked(result: tuple[Any, ...], doing: str) -> Any:
     return result[-1]
 
 
+def _driver() -> int:
+    return int(_checked(driver.cuDriverGetVersion(), "starting"))
+
+
 def driver_version() -> str:
     """The newest CUDA that the driver runs."""
     try:
-        version = _checked(driver.cuDriverGetVersion(), "starting")
+        version = _driver()
     except RuntimeError as error:
         raise RuntimeError(
             f"The NVIDIA driver did not load ({error}). Install it, and check it with nvidia-smi."
         ) from error
     return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def _load(program: Code, image: bytes) -> Any:
+    doing = f"loading {program}. The driver must be no older than its compiler's CUDA"
+    return _checked(driver.cuModuleLoadData(image), doing)
+
+
+def _launch_config(groups: int, threads: int, shared: int, starts_early: bool) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.blockDimX, config.sharedMemBytes = groups, threads, shared
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    if starts_early:
+        early = driver.CUlaunchAttribute()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [early], 1
+    return config
 
 
 class CudaDevice:
@@ -59,9 +79,7 @@ class CudaDevice:
         self.compute_units = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(self._handle), "opening a context")
         self._context_address = int(self._context)
-        # Never unloaded: a captured graph may launch their kernels at any time.
-        self._modules: dict[Code, Any] = {}
-        self._loading = threading.Lock()
+        self._modules = Modules(lambda program: nvrtc.binary(program, self.target), _load)
 
     def enter(self) -> bool:
         if int(_checked(driver.cuCtxGetCurrent(), "reading the context")) == self._context_address:
@@ -75,7 +93,7 @@ class CudaDevice:
     def bind(
         self, program: Code, kernel: str, params: Any, groups: int, threads: int, shared: int = 0
     ) -> Launch:
-        module = self._module(program)
+        module = self._modules[program]
         function = _checked(
             driver.cuModuleGetFunction(module, kernel.encode()), f"finding {kernel}"
         )
@@ -84,13 +102,16 @@ class CudaDevice:
             _checked(driver.cuFuncSetAttribute(function, limit, shared), f"preparing {kernel}")
         arguments = argument_list(params, program.argument_offsets)
         doing = f"launching {kernel} with {groups} groups of {threads} threads"
-
-        fixed = function, groups, 1, 1, threads, 1, 1, shared
+        config = _launch_config(groups, threads, shared, self._starts_early(program))
+        last_stream = 0
 
         def launch(stream: int) -> None:
+            nonlocal last_stream
             if log.ENABLED:
                 log.log(doing)
-            result = driver.cuLaunchKernel(*fixed, stream, ctypes.addressof(arguments), 0)
+            if stream != last_stream:
+                config.hStream = last_stream = stream
+            result = driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0)
             if result[0]:
                 _checked(result, doing)
 
@@ -108,22 +129,15 @@ class CudaDevice:
     def download(self, host_address: int, source: int, size: int) -> None:
         _checked(driver.cuMemcpyDtoH(host_address, source, size), "copying from the GPU")
 
+    def _starts_early(self, program: Code) -> bool:
+        """Whether its launch may overlap the kernel before it, for which it then waits itself.
+
+        Triton's kernels do not wait, and drivers before CUDA 12.3 cannot capture such a launch.
+        """
+        return self.target == "sm_90a" and isinstance(program, Program) and _driver() >= 12030
+
     def _attribute(self, attribute: Any) -> int:
         return int(_checked(driver.cuDeviceGetAttribute(attribute, self._handle), "querying"))
-
-    def _module(self, program: Code) -> Any:
-        with self._loading:
-            if program not in self._modules:
-                image = (
-                    program.image
-                    if isinstance(program, Prebuilt)
-                    else nvrtc.binary(program, self.target)
-                )
-                self._modules[program] = _checked(
-                    driver.cuModuleLoadData(image),
-                    f"loading {program}. The driver must be no older than its compiler's CUDA",
-                )
-            return self._modules[program]
 
 
 class TensorMap:

@@ -1,6 +1,6 @@
 """What plans need of a GPU, whichever its vendor."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,10 +9,9 @@ from sparge._base.arrays import Place, is_gpu, native_backend
 from sparge._runtime import rocm
 from sparge._runtime.gpus import Family
 from sparge._runtime.libraries import loaded_copies
-from sparge._runtime.source import Code
+from sparge._runtime.source import Code, Launch
 
 AMD_DRIVER, NVIDIA_DRIVER = Path("/dev/kfd"), Path("/dev/nvidiactl")
-Launch = Callable[[int], None]  # Takes a stream.
 
 
 class Device(Hashable, Protocol):
@@ -30,7 +29,10 @@ class Device(Hashable, Protocol):
     def bind(
         self, program: Code, kernel: str, params: Any, groups: int, threads: int, shared: int = 0
     ) -> Launch:
-        """Compile if need be. The result launches `kernel` with what `params` holds by then."""
+        """Compile if need be. The result launches `kernel` with what `params` holds by then.
+
+        Only one thread at a time may call it.
+        """
 
     def allocate(self, size: int) -> int: ...
 

@@ -8,10 +8,10 @@ from hip import hip
 
 from sparge._base.errors import OutOfMemoryError
 from sparge._runtime import hiprtc, log, rocm
-from sparge._runtime.device import Launch
 from sparge._runtime.gpus import family_of
+from sparge._runtime.modules import Modules
 from sparge._runtime.params import argument_list
-from sparge._runtime.source import Code, Prebuilt
+from sparge._runtime.source import Code, Launch
 
 MAX_THREADS = 2**32 - 1  # In one launch
 
@@ -39,6 +39,10 @@ def load_runtime() -> str:
     return f"{version // 10**7}.{version // 10**5 % 100} from {rocm.runtime_in_use()}"
 
 
+def _load(program: Code, image: bytes) -> Any:
+    return _checked(hip.hipModuleLoadData(image), f"loading {program}")
+
+
 class HipDevice:
     """One GPU. See `Device`."""
 
@@ -60,10 +64,7 @@ class HipDevice:
         self.compute_units: int = found.multiProcessorCount
         self._index = index
         self._thread = threading.local()
-        # Never unloaded: a captured graph may launch their kernels at any time. HIP may read a
-        # module's image as late as its first launch, so that is kept too.
-        self._modules: dict[Code, tuple[Any, bytes]] = {}
-        self._loading = threading.Lock()
+        self._modules = Modules(lambda program: hiprtc.binary(program, self.target), _load)
 
     def enter(self) -> bool:
         current = _checked(hip.hipGetDevice(), "reading the current GPU")
@@ -85,7 +86,7 @@ class HipDevice:
                 f"This call needs {doing}, but HIP takes {MAX_THREADS:,} threads at most. "
                 "Use fewer heads or sequences at a time."
             )
-        module = self._module(program)
+        module = self._modules[program]
         function = _checked(hip.hipModuleGetFunction(module, kernel.encode()), f"finding {kernel}")
         arguments = argument_list(params, program.argument_offsets)
 
@@ -111,15 +112,3 @@ class HipDevice:
 
     def download(self, host_address: int, source: int, size: int) -> None:
         _checked(hip.hipMemcpyDtoH(host_address, source, size), "copying from the GPU")
-
-    def _module(self, program: Code) -> Any:
-        with self._loading:
-            if program not in self._modules:
-                image = (
-                    program.image
-                    if isinstance(program, Prebuilt)
-                    else hiprtc.binary(program, self.target)
-                )
-                module = _checked(hip.hipModuleLoadData(image), f"loading {program}")
-                self._modules[program] = module, image
-            return self._modules[program][0]

@@ -81,12 +81,8 @@ def field_writer(params: Any, *paths: str) -> Callable[..., None]:
     fixed = layout.unpack_from(params)
     given = {offset: len(fixed) + i for i, offset in enumerate(code_at)}
     arrange = itemgetter(*(given.get(offset, i) for i, offset in enumerate(offsets)))
-    written = None
 
     def write(*values: float) -> None:
-        nonlocal written
-        if values != written:  # An allocator often hands out the same addresses again.
-            layout.pack_into(params, 0, *arrange(fixed + values))
-            written = values
+        layout.pack_into(params, 0, *arrange(fixed + values))
 
     return write

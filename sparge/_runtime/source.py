@@ -1,5 +1,6 @@
 """Kernel sources, and the programs that are made of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -68,3 +69,4 @@ class Prebuilt:
 
 
 Code = Program | Prebuilt
+Launch = Callable[[int], None]  # Launches one of its kernels on a stream.

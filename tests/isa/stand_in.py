@@ -59,6 +59,8 @@ class _LendingSession(session.TorchSession):
         tensor.untyped_storage().fill_(0xFF)  # NaN, or -1
         return self._lend(tensor)
 
+    scratch = session.Session.scratch
+
     def packed(self, x):
         return super().packed(self._lend(x.contiguous()))
 

@@ -69,7 +69,7 @@ CASES = [
     ),
 ]
 SOURCE = "using namespace sparge;\n" + "".join(
-    f"""KERNEL(64) case{index}(const u32* __restrict__ in, u32* __restrict__ out) {{
+    f"""ENTRY(64) case{index}(const u32* __restrict__ in, u32* __restrict__ out) {{
   [[maybe_unused]] SHARED u32 words[64];
   const int i = thread_index();
   [[maybe_unused]] const u32 x = in[i], one = in[20];

@@ -13,6 +13,7 @@ import torch
 import sparge
 from sparge import mla
 from sparge._plans import triton as plan
+from sparge._plans.attention import AttentionPlan
 from sparge._plans.features import PLAIN
 from sparge._runtime import gpus
 from tests.inputs import among_nans, make_qkv, random_map, sized
@@ -23,8 +24,13 @@ from tests.variant_inputs import alibi, make_blocks, masked_qkv
 @pytest.fixture
 def launches(monkeypatch):
     """Grows with each launch of the Triton kernel."""
-    seen, point_at = [], plan.TritonLoop.point_at
-    monkeypatch.setattr(plan.TritonLoop, "point_at", lambda *x: seen.append(point_at(*x)))
+    seen, launch = [], AttentionPlan.launch
+
+    def spy(self, *arguments):
+        seen.extend([self] * isinstance(self.main_loop, plan.TritonLoop))
+        launch(self, *arguments)
+
+    monkeypatch.setattr(AttentionPlan, "launch", spy)
     return seen
 
 

@@ -87,19 +87,21 @@ DEVICE void measure_sample(const BudgetParams& p, int index) {
     SampledBlock score;
     Chunk means;
     BlockScore pooled;
-    int level;
+    u16 level;
   };
   const auto load = [&](int first) {
     const int block = clamp(first + lane_index(), 0, greater(sight.end_block - 1, 0));
     return Loaded{scores[block], load_chunk(means + i64(block) * p.sides[2].dim, 0, CHUNK),
                   pooled[block], levels[block]};
   };
-  Loaded own = load(sight.first_block);
+  Loaded next = load(sight.first_block);
   const float total = log_total(g, scores, sight);
   const int end = total == minus_infinity() ? 0 : sight.end_block;  // A query with no key
 
   float exact[CHUNK] = {};
   for (int first = sight.first_block; first < end; first += WAVE) {
+    const Loaded own = next;
+    next = load(first + WAVE);
     const bool exists = sight.sees(g, first + lane_index());
     const SampledBlock& score = own.score;
     const Chunk own_values = exists ? score.values() : Chunk{};
@@ -113,7 +115,6 @@ DEVICE void measure_sample(const BudgetParams& p, int index) {
       exact[i] += share;
       gains[i] = weight * unpack<ELEMENT>(own.means[i / 2])[i % 2] - share;
     }
-    own = load(first + WAVE);
     ladder.add(level, gains, weight - mass);
   }
 

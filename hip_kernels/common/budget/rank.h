@@ -33,9 +33,8 @@ DEVICE BlockScore score_block(const Geometry& g, const BlockWeights& block) {
 }
 
 template <class Config>
-DEVICE void score_pooled_queries(const BudgetParams& p) {
+DEVICE void score_pooled_queries(const BudgetParams& p, const Sweep<Config>& sweep) {
   const Geometry& g = p.geometry;
-  const Sweep<Config> sweep(p, g.nq, p.scored_blocks);
   const Row& head = sweep.head;
   const Row first = {head.batch, head.head, sweep.first_row_of_group()};
   const auto pooled_query = [&](int own) {

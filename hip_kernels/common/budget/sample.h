@@ -32,44 +32,50 @@ DEVICE const u16* sampled_values(const BudgetParams& p, const Tensor& v, const R
   return token_address(v, row.batch, row.kv_head(p.geometry), 0) + chunk * CHUNK;
 }
 
-// A wave's chunk of each value of a block, on its way through registers into shared memory.
+// Each wave's chunk of each value of a block, on its way through registers into shared memory.
+// Neighbouring lanes bring the chunks of one value, since those lie close together.
 struct StagedValues {
-  const u16* first;
+  const u16* first;  // The chunk of `served_wave`
   int dim;
   Chunk own[BLKK / WAVE];
 
-  DEVICE static auto& chunks() {
-    SHARED Chunk of_wave[PRODUCT_WAVES][BLKK];
-    return of_wave[thread_index() / WAVE];
+  DEVICE static auto& chunks(u32 wave) {
+    SHARED Chunk of_wave[PRODUCT_WAVES][BLKK + 2];  // The padding spreads them over the banks.
+    return of_wave[wave];
   }
+
+  DEVICE static u32 served_wave() { return thread_index() % PRODUCT_WAVES; }
+  DEVICE static u32 key(int i) { return i * WAVE + thread_index() / PRODUCT_WAVES; }
 
   DEVICE void load(int block) {
     UNROLL for (int i = 0; i < BLKK / WAVE; ++i)
-      own[i] = load_chunk(first + i64(block * BLKK + i * WAVE + lane_index()) * dim, 0, CHUNK);
+      own[i] = load_chunk(first + i64(block) * BLKK * dim + key(i) * dim, 0, CHUNK);
   }
 
   DEVICE void store() const {
-    UNROLL for (int i = 0; i < BLKK / WAVE; ++i) chunks()[i * WAVE + lane_index()] = own[i];
+    UNROLL for (int i = 0; i < BLKK / WAVE; ++i) chunks(served_wave())[key(i)] = own[i];
   }
 
   // This slot's column, at the key that the lane's i-th weight belongs to.
   DEVICE static u32 value(int i) {
-    return reinterpret_cast<const u16*>(chunks())[own_column(i) * CHUNK + own_slot() % CHUNK];
+    const u16* const all = reinterpret_cast<const u16*>(chunks(thread_index() / WAVE));
+    return all[own_column(i) * CHUNK + own_slot() % CHUNK];
   }
 };
 
 // For each sample and K block: its mass, and the mean of its values under the weights.
 template <class Config>
-DEVICE void compute_samples(const BudgetParams& p) {
+DEVICE void compute_samples(const BudgetParams& p, const Sweep<Config>& sweep) {
   constexpr int OWN = Sweep<Config>::Rows::OWN;
   const Geometry& g = p.geometry;
-  const Sweep<Config> sweep(p, SAMPLES, p.sampled_blocks);
   const Row& head = sweep.head;
   const Sight sight = Sight::of(g, head, g.nq);
   const int start = sequence_of(g, head.batch).q_start;
   const Arrangement& v = p.sides[2];
-  const StagedValues values = {sampled_values(p, v.copy, head, sweep.row(0)), v.dim};
-  const i64 head_start = i64(sweep.batch_head) * SAMPLES * g.nk;
+  const u32 served = StagedValues::served_wave() * Sweep<Config>::Rows::IN_WAVE;
+  const StagedValues values = {
+      sampled_values(p, v.copy, head, sweep.first_row_of_group() + served), v.dim};
+  SampledBlock* const sampled = p.sampled + (i64(sweep.batch_head) * SAMPLES + sweep.row(0)) * g.nk;
   int queries[OWN];
   UNROLL for (int own = 0; own < OWN; ++own)
     queries[own] = sampled_query(g, head, sweep.row(own));
@@ -89,13 +95,13 @@ DEVICE void compute_samples(const BudgetParams& p) {
     }
     UNROLL for (int own = 0; own < OWN; ++own) {
       const BlockWeights& result = results[own];
-      const i64 at = head_start + i64(sweep.row(own)) * g.nk + block;
+      SampledBlock* const to = sampled + (own * SLOTS * g.nk + block);
       UNROLL for (int i = 0; i < IN_STRIP; i += 2) {
         const u32 means = pack<Config::ELEMENT>(sums[own][i] * result.inverse_mass,
                                                 sums[own][i + 1] * result.inverse_mass);
         const u32 note = float_to_bits(own_column(i) == 0 ? result.log_mass : result.mean_logit);
         if (own_column(i) < CHUNK)
-          reinterpret_cast<Vector<u32, 2>*>(p.sampled + at)[own_column(i) / 2] = {means, note};
+          reinterpret_cast<Vector<u32, 2>*>(to)[own_column(i) / 2] = {means, note};
       }
     }
   };
@@ -106,6 +112,14 @@ DEVICE void compute_samples(const BudgetParams& p) {
     return KeyRange{sight.lowest + queries[own], sight.diagonal + queries[own]};
   };
   sweep.run(address_of, range_of, sight, store_means, values);
+}
+
+// Samples and mean queries go through K in one launch, so that it comes from memory once.
+template <class Config>
+DEVICE void sweep_keys(const BudgetParams& p) {
+  const Sweep<Config> sweep(p, p.sampled ? SAMPLES : 0);
+  if (sweep.has_samples) compute_samples(p, sweep);
+  else score_pooled_queries(p, sweep);
 }
 
 }  // namespace sparge

@@ -27,12 +27,16 @@ class Sweep {
   using Rows = HeldRows<Config>;
   using Results = BlockWeights[Rows::OWN];
 
-  DEVICE Sweep(const BudgetParams& p, int rows, int blocks_in_part) : p_(p) {
+  // The rows are a head's samples, in whole workgroups, and then its mean queries.
+  DEVICE Sweep(const BudgetParams& p, int samples) : p_(p) {
     const Geometry& g = p.geometry;
-    const u32 groups = ceil_div(rows, Rows::IN_GROUP), parts = ceil_div(g.nk, blocks_in_part);
+    const u32 blocks_in_part = p.swept_blocks, parts = ceil_div(g.nk, blocks_in_part);
+    const u32 groups = ceil_div(samples + g.nq, Rows::IN_GROUP);
     first_row_ = group_index() % groups * Rows::IN_GROUP;
+    has_samples = first_row_ < samples;
+    if (!has_samples) first_row_ -= samples;
     first_block_ = group_index() / groups % parts * blocks_in_part;
-    end_block_ = lesser(first_block_ + blocks_in_part, g.nk);
+    end_block_ = lesser(first_block_ + p.swept_blocks, g.nk);
     batch_head = group_index() / groups / parts;
     head = Row::at(g, batch_head * g.nq);
   }
@@ -69,18 +73,17 @@ class Sweep {
     }
     const KeptTokens seen_by_all = sight.kept.between(uniform(reduce<Max>(of_all.first)),
                                                       uniform(reduce<Min>(of_all.last)) + 1);
-    staged.publish();
-    load_keys(first + 1);
     (others.load(first), ...);
+    staged.publish();
 
-    // Storing waits for all earlier results to land, so it comes as long after them as it can.
     for (int block = first; block < end; ++block) {
       typename Rows::Products products;
       rows.multiply_with_staged(products);
-      staged.store(others...);
-      load_keys(block + 2);
+      group_barrier();
+      (others.store(), ...);
+      load_keys(block + 1);
       (others.load(lesser(block + 1, end - 1)), ...);
-      group_barrier();  // After the loads, or the compiler would put them off.
+      end_batch();  // Or the compiler would put the loads off.
 
       // Hidden keys are zeros, so they add nothing to the mean.
       const u64 kept = sight.kept.from(block * BLKK);
@@ -105,10 +108,12 @@ class Sweep {
         results[own].mean_logit = means[own] * to_logit;
         weigh(results[own], products[own], to_logit);
       }
+      staged.publish();  // It waits for earlier stores too, so it comes before those of `finish`.
       finish(block, results);
     }
   }
 
+  bool has_samples;
   int batch_head;
   Row head;  // Its first row
 
@@ -150,13 +155,19 @@ class Sweep {
 // One wave finds the logarithm of the whole mass of the blocks in `sight`.
 template <class Score>
 DEVICE float log_total(const Geometry& g, const Score* scores, const Sight& sight) {
+  constexpr int IN_FLIGHT = 8;
   float top = LOWEST_FLOAT, mass = 0;
   const int first = sight.first_block + lane_index();
-  UNROLL_BY(4) for (int block = first; block < sight.end_block; block += WAVE) {
-    const float stored = scores[block].log_mass;
-    const float log_mass = sight.sees(g, block) ? stored : minus_infinity();
-    const float new_top = max_number(top, log_mass);
-    mass = mass * fast_exp2(top - new_top) + fast_exp2(log_mass - new_top);
+  for (int start = first; start < sight.end_block; start += IN_FLIGHT * WAVE) {
+    float log_masses[IN_FLIGHT], new_top = top;
+    UNROLL for (int i = 0; i < IN_FLIGHT; ++i)
+      log_masses[i] = scores[lesser(start + i * WAVE, sight.end_block - 1)].log_mass;
+    UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
+      if (!sight.sees(g, start + i * WAVE)) log_masses[i] = minus_infinity();
+      new_top = max_number(new_top, log_masses[i]);
+    }
+    mass *= fast_exp2(top - new_top);
+    UNROLL for (float log_mass : log_masses) mass += fast_exp2(log_mass - new_top);
     top = new_top;
   }
   const float highest = reduce<Max>(top);

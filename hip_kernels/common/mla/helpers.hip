@@ -4,8 +4,8 @@
 
 using namespace sparge;
 
-KERNEL(WAVE) schedule_pieces(const MlaParams p) { mla::write_schedule(p); }
+KERNEL(schedule_pieces, MlaParams, WAVE) { mla::write_schedule(p); }
 
 // A large batch has many sequences in few pieces, and a small one the opposite.
-KERNEL(64) combine_few_pieces(const MlaParams p) { mla::combine_row<Config::ELEMENT, 64>(p); }
-KERNEL(512) combine_many_pieces(const MlaParams p) { mla::combine_row<Config::ELEMENT, 512>(p); }
+KERNEL(combine_few_pieces, MlaParams, 64) { mla::combine_row<Config::ELEMENT, 64>(p); }
+KERNEL(combine_many_pieces, MlaParams, 512) { mla::combine_row<Config::ELEMENT, 512>(p); }

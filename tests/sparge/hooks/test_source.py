@@ -18,7 +18,7 @@ from tests.sparge.hooks import hooks
 KERNEL_SOURCE = """
 namespace sparge {
 struct Params@ { Table tables[8]; const int* arguments; float* out; };
-KERNEL(64) hook@(Params@ p) {
+ENTRY(64) hook@(Params@ p) {
   const int i = group_index() * 64 + thread_index();
   const int* x = p.arguments + 6 * i;
   p.out[i] = Hook@::apply(p.tables, bits_to_float(x[0]), x[1], x[2], x[3], x[4], x[5]);
@@ -29,7 +29,7 @@ KERNEL(64) hook@(Params@ p) {
 RUN_SOURCE = """
 using namespace sparge;
 struct Params { Table tables[8]; float* scores; int head, query; };
-KERNEL(64) run(Params p) {
+ENTRY(64) run(Params p) {
   float* x = p.scores + thread_index();
   UNROLL for (int i = 0; i < 32; ++i)
     x[64 * i] = Hook::apply(p.tables, x[64 * i], 0, p.head, p.query, thread_index() + i, 0);
