@@ -3,6 +3,7 @@
 #include "hopper/mla/gatherer.h"
 #include "hopper/mla/scorer.h"
 #include "hopper/mla/summer.h"
+#include "hopper/roles.h"
 
 using namespace sparge;
 

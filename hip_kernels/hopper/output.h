@@ -1,7 +1,7 @@
 // Writes a finished Q block from registers to memory.
 #pragma once
 #include "common/results.h"
-#include "hopper/wgmma.h"
+#include "hopper/fragments.h"
 
 namespace sparge {
 

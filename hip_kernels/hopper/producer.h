@@ -1,6 +1,8 @@
 // The warp that takes rows from the queue, walks their LUTs and starts every load.
 #pragma once
+#include "hopper/loads.h"
 #include "hopper/pipeline.h"
+#include "hopper/roles.h"
 
 namespace sparge {
 

@@ -1,6 +1,6 @@
 // Hopper's own StagedTile. See common/budget/products.h.
 #pragma once
-#include "hopper/async.h"
+#include "hopper/barriers.h"
 #include "hopper/wgmma.h"
 #include "nvidia/products.h"
 

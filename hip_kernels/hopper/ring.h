@@ -1,7 +1,7 @@
 // A ring of buffers in shared memory, which some warps fill and others use.
 #pragma once
 #include "common/wave.h"
-#include "hopper/async.h"
+#include "hopper/barriers.h"
 
 namespace sparge {
 

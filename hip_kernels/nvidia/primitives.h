@@ -94,6 +94,8 @@ DEVICE u32 e4m3_to_halves(u32 bytes) {
   return pair;
 }
 
+DEVICE u32 shared_address(const void* x) { return u32(__cvta_generic_to_shared(x)); }
+
 template <class T>
 DEVICE T* in_memory(T* x) { return x; }  // A hint that only CDNA needs
 

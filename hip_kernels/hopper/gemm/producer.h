@@ -3,6 +3,8 @@
 // The two workgroups of a cluster take tiles side by side, and each loads half of x for both.
 #pragma once
 #include "hopper/gemm/pipeline.h"
+#include "hopper/loads.h"
+#include "hopper/roles.h"
 
 namespace sparge::gemm {
 

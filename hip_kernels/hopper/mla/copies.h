@@ -4,6 +4,7 @@
 // zeros. Eight lanes copy each token. RoPE comes with the first half.
 #pragma once
 #include "common/mla/keys.h"
+#include "hopper/loads.h"
 #include "hopper/mla/pipeline.h"
 
 namespace sparge::mla {

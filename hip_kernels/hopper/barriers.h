@@ -1,18 +1,8 @@
-// Barriers in shared memory, TMA loads, and the other ways in which warps with roles cooperate.
+// How warps wait for each other and for copies: mbarriers, named barriers and the cluster's.
 #pragma once
-#include "common/params.h"
+#include "common/platform.h"
 
 namespace sparge {
-
-DEVICE u32 shared_address(const void* x) { return u32(__cvta_generic_to_shared(x)); }
-
-// True in one lane of the warp.
-DEVICE bool elected() {
-  u32 is_elected;
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}"
-               : "=r"(is_elected));
-  return is_elected;
-}
 
 // An mbarrier. A phase ends when all its arrivals and all its expected bytes have come.
 struct Barrier {
@@ -81,45 +71,6 @@ DEVICE void cluster_barrier() {
 // Shows our writes to shared memory to TMA and wgmma. A workgroup barrier must follow.
 DEVICE void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Copies 64 tokens x 64 columns. Whatever lies outside the tensor arrives as zeros, unread.
-DEVICE void load_box(u32 to, const TensorMap& from, int batch, int head, int token, int column,
-                     Barrier& done) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to), "l"(&from), "r"(column), "r"(token),
-      "r"(head), "r"(batch), "r"(shared_address(&done)) : "memory");
-}
-
-// Likewise, to the same place and barrier in both workgroups of a cluster of two.
-DEVICE void load_box_for_pair(u32 to, const TensorMap& from, int token, int column, Barrier& done) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3, 0, 0}], [%4], %5;" ::"r"(to), "l"(&from),
-      "r"(column), "r"(token), "r"(shared_address(&done)), "h"(u16(0b11)) : "memory");
-}
-
-// One thread starts to copy 16 bytes. If they do not exist they arrive as zeros, unread.
-DEVICE void copy_chunk(u32 to, const void* from, bool exists) {
-  asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}"
-               ::"r"(to), "l"(from), "r"(u32(exists)) : "memory");
-}
-
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits for this thread's oldest commits, while STILL_RUNNING later ones go on.
-template <int STILL_RUNNING>
-DEVICE void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_RUNNING) : "memory");
-}
-
-// Copies a multiple of 16 bytes, and makes the barrier expect them. An arrival must follow.
-DEVICE void load_bytes(u32 to, const void* from, int bytes, Barrier& done) {
-  done.expect(bytes);
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-      ::"r"(to), "l"(from), "r"(bytes), "r"(shared_address(&done)) : "memory");
-}
-
 DEVICE void wait_at_named_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
@@ -134,17 +85,6 @@ DEVICE bool vote_at_named_barrier(int id, int threads, bool condition) {
 
 DEVICE void arrive_at_named_barrier(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
-// Each warpgroup starts with an equal share of the registers, and may trade with the others.
-template <int REGISTERS>
-DEVICE void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
-}
-
-template <int REGISTERS>
-DEVICE void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
 }  // namespace sparge
