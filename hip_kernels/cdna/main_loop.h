@@ -8,6 +8,7 @@
 #include "cdna/output.h"
 #include "cdna/staging.h"
 #include "common/logits.h"
+#include "common/masks.h"
 #include "common/skipping.h"
 
 namespace sparge {

@@ -1,7 +1,7 @@
-// The matrix unit of the architecture being compiled for, with its layouts and roundings.
+// The register layout of the tuned main loop's matrix unit, which decides the order of an 8-bit V.
 #pragma once
 #ifdef __AMDGCN__
 #include "cdna/mfma.h"
 #else
-#include "hopper/wgmma.h"
+#include "hopper/fragments.h"
 #endif

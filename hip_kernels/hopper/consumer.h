@@ -6,6 +6,7 @@
 // first half, and do not both want the same unit at once.
 #pragma once
 #include "common/logits.h"
+#include "common/masks.h"
 #include "common/skipping.h"
 #include "hopper/guess.h"
 #include "hopper/integer_scores.h"

@@ -3,6 +3,7 @@
 // LDS has room for one copy of 32 tokens, which must serve as keys and as values. They lie there
 // as they do in a 16-bit cache, and the values are transposed in registers after they are read.
 #pragma once
+#include "cdna/mfma.h"
 #include "common/mla/keys.h"
 
 namespace sparge::mla {

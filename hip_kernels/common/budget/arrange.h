@@ -1,6 +1,5 @@
 // Copies Q, K and V into their new order, and takes each block's mean on the way.
 #pragma once
-#include "common/budget/products.h"
 #include "common/ranges.h"
 #include "common/rows.h"
 

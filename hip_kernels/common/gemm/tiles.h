@@ -5,8 +5,8 @@
 // two segments overlap. The rows before the first segment and after the last are two more segments,
 // with no weight.
 #pragma once
-#include "common/matrix.h"
 #include "common/params.h"
+#include "common/wave.h"
 
 namespace sparge::gemm {
 

@@ -1,8 +1,7 @@
 // The way from a list of keys to tokens in the cache, and what the rows see of them.
 #pragma once
-#include "common/matrix.h"
+#include "common/masks.h"
 #include "common/mla/work.h"
-#include "common/tiles.h"
 
 namespace sparge::mla {
 

@@ -5,6 +5,7 @@
 #pragma once
 #include "common/gemm/staging.h"
 #include "hopper/ring.h"
+#include "hopper/wgmma.h"
 
 namespace sparge::gemm {
 
