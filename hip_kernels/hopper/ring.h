@@ -34,6 +34,19 @@ struct Cursor {
     }
     return current;
   }
+
+  // Each takes the next slot, and waits until this side may have it.
+  DEVICE int take_filled(Handover (&slots)[SLOTS]) {
+    const Cursor at = take();
+    slots[at.slot].filled.wait(at.parity);
+    return at.slot;
+  }
+
+  DEVICE int take_released(Handover (&slots)[SLOTS]) {
+    const Cursor at = take();
+    slots[at.slot].released.wait(at.parity ^ 1);  // On the first lap, that passes at once.
+    return at.slot;
+  }
 };
 
 }  // namespace sparge

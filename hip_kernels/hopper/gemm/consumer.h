@@ -38,11 +38,7 @@ class Consumer {
   }
 
  private:
-  DEVICE int next_slot() {
-    const auto at = ring_.take();
-    pipeline_.slots[at.slot].filled.wait(at.parity);
-    return at.slot;
-  }
+  DEVICE int next_slot() { return ring_.take_filled(pipeline_.slots); }
 
   DEVICE void pass_over(int slot, int steps) {
     if (DEFERS) store_held();
@@ -52,7 +48,8 @@ class Consumer {
 
   template <int N, bool ACCUMULATE>
   DEVICE void start(float (&sums)[N / 2], int slot, int column) const {
-    const ClusterMatrix<TILE_ROWS> x = {shared_address(pipeline_.x[slot] + first_row_ * ROW_CHUNKS)};
+    const Chunk* const own_rows = pipeline_.x[slot] + first_row_ * ROW_CHUNKS;
+    const ClusterMatrix<TILE_ROWS> x = {shared_address(own_rows)};
     const ClusterMatrix<WORDS> weights = {shared_address(pipeline_.weights[slot])};
     const auto of_weights = [&](int depth) {
       return TRANSPOSED ? weights.descriptor(depth, column) : weights.descriptor(column, depth);

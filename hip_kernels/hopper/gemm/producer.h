@@ -25,15 +25,13 @@ class Producer {
       tile.first_column += rank() * TILE_COLUMNS;
       const int steps = tile.rows ? tile.count_steps<Config>(p_) : 0;
       for (int step = 0; step < greater(steps, 1); ++step) {
-        const auto at = ring_.take();
-        Handover& slot = pipeline_.slots[at.slot];
-        slot.released.wait(at.parity ^ 1);
+        const int slot = ring_.take_released(pipeline_.slots);
         const bool leads = thread_index() % WARPGROUP == 0;
-        if (leads && step == 0) pipeline_.tiles[at.slot] = tile;
-        if (steps && is_first_warp() && elected()) start_tma(at.slot, tile, step);
-        if (steps && Ring::PRODUCER_WARPS > 1) stage(at.slot, tile, step);
+        if (leads && step == 0) pipeline_.tiles[slot] = tile;
+        if (steps && is_first_warp() && elected()) start_tma(slot, tile, step);
+        if (steps && Ring::PRODUCER_WARPS > 1) stage(slot, tile, step);
         __syncwarp();
-        slot.filled.arrive_if(lane_index() == 0);
+        pipeline_.slots[slot].filled.arrive_if(lane_index() == 0);
       }
       if (!tile.rows) return;
     }

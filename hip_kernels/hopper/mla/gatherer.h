@@ -39,11 +39,7 @@ class Gatherer {
  private:
   DEVICE static int own_row() { return Layout::first_row() + lane_index() % WARP_ROWS; }
 
-  DEVICE int free_half() {
-    const auto at = halves_.take();
-    pipeline_.halves[at.slot].released.wait(at.parity ^ 1);
-    return at.slot;
-  }
+  DEVICE int free_half() { return halves_.take_released(pipeline_.halves); }
 
   // Each thread arrives for its data, and one of each warp for its notes.
   template <bool IS_COPYING>
