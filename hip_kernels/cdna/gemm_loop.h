@@ -69,6 +69,7 @@ class TileProduct {
 
   DEVICE void store(int group) const {
     constexpr int N = Layout::NEIGHBOURS;
+    constexpr float SCALE = NativeFp8<Config::INPUT>::SCALE;  // Of each operand
     const int row = first_row() + group * MMA_SIDE + mma_row();
     if (row >= tile_.rows) return;
     u8* const start = in_memory(p_.out.data) + (tile_.first_row + row) * p_.out.row_stride;
@@ -76,8 +77,7 @@ class TileProduct {
     UNROLL for (int i = 0; i < GROUPS * MMA_REGISTERS; i += N) {
       const int column = first + Layout::column_of(i);
       Vector<float, N> x;
-      UNROLL for (int j = 0; j < N; ++j)
-        x[j] = element(out_[group], i + j) * (IS_HALVED<Config> ? 4 : 1);
+      UNROLL for (int j = 0; j < N; ++j) x[j] = element(out_[group], i + j) * (SCALE * SCALE);
       if constexpr (Config::OUT_READING != ALONG_DEPTH) {
         UNROLL for (int j = 0; j < N; ++j)
           if (column + j < p_.columns)

@@ -71,6 +71,9 @@ struct KeptTokens {
 
 DEVICE int count_rows(const Geometry& g) { return g.batch * g.q_heads * g.nq; }
 
+// With stand-ins, the blocks' means follow K's and V's whole blocks as more tokens.
+DEVICE int first_mean(const Geometry& g) { return g.nk * g.blkk; }
+
 // One Q block of one head.
 struct Row {
   int batch, head, q_block;

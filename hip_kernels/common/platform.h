@@ -72,15 +72,4 @@ DEVICE Vector<float, 2> unpack(u32 pair) {
     return {half_to_float(u16(pair)), half_to_float(u16(pair >> 16))};
 }
 
-// An FP8 number's bits fit into a float16, where they mean a fixed power of two less or more.
-template <Element ELEMENT>
-DEVICE float fp8_to_float(u32 byte) {
-  constexpr float FACTOR = (is_e5m2(ELEMENT) ? 1.f : 256.f) / (is_fnuz(ELEMENT) ? 2 : 1);
-  const float not_a_number = bits_to_float(0x7fc00000);
-  if constexpr (ELEMENT == Element::E5M2) return half_to_float(byte << 8);
-  if (is_fnuz(ELEMENT) ? byte == 0x80 : (byte & 0x7f) == 0x7f) return not_a_number;
-  if (is_e5m2(ELEMENT) && (byte & 0x7f) >= 0x7c) return half_to_float((byte - 4) << 8);
-  return half_to_float(is_e5m2(ELEMENT) ? byte << 8 : (byte + (byte & 0x80)) << 7) * FACTOR;
-}
-
 }  // namespace sparge

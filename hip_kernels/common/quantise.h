@@ -1,6 +1,7 @@
 // Writes Q, K and V in 8 bits, as a main loop reads them. 16-bit inputs become int8 and e4m3, with
 // the scales of host_ref/quantise.py. FP8 inputs keep their values.
 #pragma once
+#include "common/bytes.h"
 #include "common/cells.h"
 #include "common/matrix.h"
 #include "common/pool.h"
@@ -9,23 +10,6 @@
 namespace sparge {
 
 using Bytes = Vector<u32, CHUNK / 4>;
-
-// FNUZ has no negative zero and one NaN, and reads all other bits as half of what OCP does.
-template <Element ELEMENT>
-struct NativeFp8 {
-  static constexpr bool CONVERTS = FP8_IS_FNUZ && !is_fnuz(ELEMENT);
-  static constexpr float SCALE = CONVERTS ? 2 : 1;
-
-  DEVICE static u32 of(u32 bytes) {
-    constexpr u32 SIGNS = 0x80808080, EACH = 0x01010101;
-    if (!CONVERTS) return bytes;
-    const u32 size = bytes & ~SIGNS, not_zero = (size + ~SIGNS) & SIGNS;
-    const u32 not_finite = (size + (is_e5m2(ELEMENT) ? 4 : 1) * EACH) & SIGNS;
-    return (size & ~(not_finite - (not_finite >> 7))) | (bytes & not_zero) | not_finite;
-  }
-
-  DEVICE static Bytes of(Bytes x) { return {of(x[0]), of(x[1])}; }
-};
 
 // Adding 1.5 * 2**23 leaves the nearest integer in the lowest bits.
 DEVICE Bytes to_int8(const Vector<float, CHUNK>& x, float factor) {
@@ -49,9 +33,8 @@ DEVICE float int8_scale(const RowShare<DIM>* rows, int count) {
 DEVICE Block kv_block(const QuantiseParams& p, int which, u32 index) {
   const Geometry& g = p.geometry;
   Block block = Block::at(g, p.sources[which], false, index, p.to.spans / (g.blkk / SPAN));
-  const int first_mean = g.nk * g.blkk;
-  if (block.first_token >= first_mean)
-    block.kept[0] = bits_below(first_mean + g.nk - block.first_token);
+  if (block.first_token >= first_mean(g))
+    block.kept[0] = bits_below(first_mean(g) + g.nk - block.first_token);
   return block;
 }
 
@@ -112,15 +95,6 @@ DEVICE void quantise_block(const QuantiseParams& p, u32 index) {
   if (p.pooled[!IS_Q].rows) pooler.finish(p.pooled[!IS_Q], index, block);
 }
 
-DEVICE void transpose_bytes(u32& a, u32& b, u32& c, u32& d) {
-  const u32 ab_low = pick_bytes<0, 4, 1, 5>(a, b), ab_high = pick_bytes<2, 6, 3, 7>(a, b);
-  const u32 cd_low = pick_bytes<0, 4, 1, 5>(c, d), cd_high = pick_bytes<2, 6, 3, 7>(c, d);
-  a = pick_bytes<0, 1, 4, 5>(ab_low, cd_low);
-  b = pick_bytes<2, 3, 6, 7>(ab_low, cd_low);
-  c = pick_bytes<0, 1, 4, 5>(ab_high, cd_high);
-  d = pick_bytes<2, 3, 6, 7>(ab_high, cd_high);
-}
-
 // One workgroup takes one span of V, in panels of 64 columns. A thread transposes 8 keys by 8
 // columns, and shared memory gathers them into whole lines.
 template <class Config>
@@ -158,14 +132,18 @@ DEVICE void quantise_values(const QuantiseParams& p, u32 span) {
         bytes[i] = {pack_fp8(x[0], x[1], x[2], x[3]), pack_fp8(x[4], x[5], x[6], x[7])};
       }
     }
+    Bytes of_column[CHUNK];
     UNROLL for (int i = 0; i < CHUNK; i += 4)
-      UNROLL for (int word = 0; word < 2; ++word)
-        transpose_bytes(bytes[i][word], bytes[i + 1][word], bytes[i + 2][word], bytes[i + 3][word]);
+      UNROLL for (int word = 0; word < 2; ++word) {
+        const Chunk keys = transpose<1>(
+            {bytes[i][word], bytes[i + 1][word], bytes[i + 2][word], bytes[i + 3][word]});
+        UNROLL for (int j = 0; j < 4; ++j) of_column[4 * word + j][i / 4] = keys[j];
+      }
 
     if (column > 0) group_barrier();
     UNROLL for (int j = 0; j < CHUNK; ++j)
-      reinterpret_cast<Bytes*>(&cells[lane][cell_index<SPAN>(j, slot / 2)])[slot % 2] = {
-          bytes[j % 4][j / 4], bytes[4 + j % 4][j / 4]};
+      reinterpret_cast<Bytes*>(&cells[lane][cell_index<SPAN>(j, slot / 2)])[slot % 2] =
+          of_column[j];
     group_barrier();
     Chunk* const to = p.to.v + (i64(span) * Config::V_DIM + column) * (SPAN / CELL_BYTES);
     UNROLL for (int i = 0; i < ROW_LANES * LANE_CELLS; i += POOL_THREADS) {

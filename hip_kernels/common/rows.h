@@ -1,6 +1,7 @@
 // A workgroup's pass over one block of Q, K or V. Eight lanes share a row, and row r goes to the
 // slot r % 8. No order of operations here depends on the wave size.
 #pragma once
+#include "common/bytes.h"
 #include "common/geometry.h"
 #include "common/wave.h"
 

@@ -36,8 +36,6 @@ struct alignas(16) Tile<SPANS, true> : Tile<SPANS, false> {
 template <class Config>
 using TileOf = Tile<(Config::TILE_KEYS + SPAN - 1) / SPAN, bool(Config::MASKED)>;
 
-DEVICE int first_mean(const Geometry& g) { return g.nk * g.blkk; }
-
 // The keys of a head, and with stand-ins the means behind them.
 template <bool STAND_INS>
 DEVICE int count_keys(const Geometry& g) { return STAND_INS ? first_mean(g) + g.nk : g.sk; }

@@ -3,6 +3,7 @@
 // There a row is STEP_BYTES of the depth, and its chunks are swizzled by XOR with the row's number.
 // That is what wgmma reads, and has no bank conflicts on CDNA. What lies outside becomes zeros.
 #pragma once
+#include "common/bytes.h"
 #include "common/gemm/tiles.h"
 
 namespace sparge::gemm {
@@ -13,19 +14,6 @@ enum Reading { ALONG_DEPTH, ALONG_ROWS, ONE_BY_ONE };
 constexpr int ROW_CHUNKS = STEP_BYTES / sizeof(Chunk);
 
 DEVICE u32 chunk_index(u32 row, u32 chunk) { return row * ROW_CHUNKS + (chunk ^ row % ROW_CHUNKS); }
-
-// gfx942 takes the bits of an OCP number for half of it. But it has no minus zero, whose bits are
-// its only NaN, and no infinity.
-template <Element ELEMENT>
-DEVICE u32 as_fnuz(u32 bytes) {
-  constexpr u32 SIGNS = 0x80808080, TO_CARRY = is_e5m2(ELEMENT) ? 0x04040404 : 0x01010101;
-  const u32 sizes = bytes & ~SIGNS, not_finite = (sizes + TO_CARRY) & SIGNS;
-  const u32 finite = sizes | (bytes & (sizes + ~SIGNS) & SIGNS);
-  return (finite & ~(not_finite - (not_finite >> 7))) | not_finite;
-}
-
-template <class Config>
-constexpr bool IS_HALVED = FP8_IS_FNUZ && is_byte(Config::INPUT) && !is_fnuz(Config::INPUT);
 
 // One step of the depth, of the rows of a tile.
 struct Slab {
@@ -89,7 +77,7 @@ class Piece {
     } else {
       Chunk of_row[CHUNKS];
       UNROLL for (int word = 0; word < 4; ++word) {
-        const Chunk words = transpose(chunks_[word]);
+        const Chunk words = transpose<BYTES>(chunks_[word]);  // One of each row
         UNROLL for (int i = 0; i < CHUNKS; ++i) of_row[i][word] = words[i];
       }
       UNROLL for (int i = 0; i < CHUNKS; ++i) put(tile, row(piece, i), of_row[i]);
@@ -111,15 +99,6 @@ class Piece {
     return (piece * AT_ONCE + thread() % (THREADS / 2) / 8 * 2 + thread() % 2) * CHUNKS + i;
   }
 
-  // From four rows' elements, one depth after another, to a word of each row.
-  DEVICE static Chunk transpose(Chunk x) {
-    if constexpr (BYTES == 1)
-      x = {pick_bytes<0, 4, 1, 5>(x[0], x[1]), pick_bytes<2, 6, 3, 7>(x[0], x[1]),
-           pick_bytes<0, 4, 1, 5>(x[2], x[3]), pick_bytes<2, 6, 3, 7>(x[2], x[3])};
-    return {pick_bytes<0, 1, 4, 5>(x[0], x[2]), pick_bytes<2, 3, 6, 7>(x[0], x[2]),
-            pick_bytes<0, 1, 4, 5>(x[1], x[3]), pick_bytes<2, 3, 6, 7>(x[1], x[3])};
-  }
-
   DEVICE static Chunk gather(const Slab& from, int piece, int i) {
     Chunk words = {};
     from.read<Either<BYTES == 1, u8, u16>, IN_CHUNK, false>(
@@ -129,10 +108,7 @@ class Piece {
   }
 
   DEVICE static void put(Chunk* tile, int row, Chunk words) {
-    if constexpr (IS_HALVED<Config>) {
-      UNROLL for (int i = 0; i < 4; ++i) words[i] = as_fnuz<Config::INPUT>(words[i]);
-    }
-    tile[chunk_index(row, chunk())] = words;
+    tile[chunk_index(row, chunk())] = NativeFp8<Config::INPUT>::of(words);
   }
 
   Chunk chunks_[CHUNKS];
