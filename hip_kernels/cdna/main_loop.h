@@ -128,7 +128,7 @@ class MainLoop {
     constexpr int CHORES_IN_STEP = ceil_div(Other::CHORES, HANDOVER);
     static_assert(HANDOVER > 0 && Current::STEPS % AHEAD == 0);
     if (Config::RAISE_PRIORITY) __builtin_amdgcn_s_setprio(1);
-    __builtin_amdgcn_sched_barrier(0);
+    end_batch();
     UNROLL for (int step = 0; step < Current::STEPS; ++step) {
       Cell& operand = operands_[step % AHEAD];
       multiply(step, operand);
@@ -137,7 +137,7 @@ class MainLoop {
       end_step<VECTOR_OPS>();
       if (step == HANDOVER) group_barrier();
       operand = step < HANDOVER ? Current::operand(step + AHEAD) : Other::operand(step - HANDOVER);
-      __builtin_amdgcn_sched_barrier(0);
+      end_batch();
     }
     if (Config::RAISE_PRIORITY) __builtin_amdgcn_s_setprio(0);
   }

@@ -90,7 +90,7 @@ DEVICE void end_step() {
   __builtin_amdgcn_sched_group_barrier(MFMA, 1, 0);
   __builtin_amdgcn_sched_group_barrier(VECTOR_ALU | TRANSCENDENTAL, VECTOR_OPS, 0);
   __builtin_amdgcn_sched_group_barrier(MFMA, 1, 0);
-  __builtin_amdgcn_sched_barrier(0);
+  end_batch();
 }
 
 }  // namespace sparge

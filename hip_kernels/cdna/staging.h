@@ -151,7 +151,8 @@ class ValueTile {
   Own own_;
 };
 
-// A span of an 8-bit K or V, which lies in memory as it does in LDS.
+// A span of an 8-bit K or V, which lies in memory as it does in LDS. IS_V gives each of the two
+// LDS of its own where their shapes are the same.
 template <class Config, int ROWS, int ROW_BYTES, bool IS_V>
 class ByteTile {
   static constexpr int THREADS = Config::WAVES * WAVE, CELLS = ROWS * ROW_BYTES / CELL_BYTES;

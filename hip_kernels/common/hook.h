@@ -1,4 +1,4 @@
-// What the generated source of a logits hook calls. sparge/_hooks/operations.py has the NumPy twins.
+// What a logits hook's generated source calls. sparge/_hooks/operations.py has the NumPy twins.
 // A hook also runs on padding, so every function here is defined for all operands.
 #pragma once
 #include "common/params.h"

@@ -7,7 +7,9 @@ using namespace sparge;
 using Ring = gemm::Pipeline<Config>;
 
 static_assert(sizeof(Ring) <= Config::SHARED_BYTES);
+// Three warpgroups start with 168 registers a thread. The producer gets what the consumers leave.
 constexpr int CONSUMER_REGISTERS = Ring::PRODUCER_WARPS > 1 ? 224 : 240;
+constexpr int PRODUCER_REGISTERS = 3 * 168 - gemm::CONSUMERS * CONSUMER_REGISTERS;
 
 ENTRY((gemm::CONSUMERS + 1) * WARPGROUP, 1) __cluster_dims__(Config::CLUSTER, 1, 1)
 segment_gemm(const __grid_constant__ HopperGemmParams params) {
@@ -18,7 +20,7 @@ segment_gemm(const __grid_constant__ HopperGemmParams params) {
 
   const int warp = shuffle(thread_index() / WAVE, 0), warpgroup = warp / (WARPGROUP / WAVE);
   if (warpgroup == gemm::CONSUMERS) {
-    shrink_registers<504 - gemm::CONSUMERS * CONSUMER_REGISTERS>();
+    shrink_registers<PRODUCER_REGISTERS>();
     if (warp % (WARPGROUP / WAVE) < Ring::PRODUCER_WARPS)
       gemm::Producer<Config>(params, *pipeline).run();
     cluster_barrier();  // Neither may leave while the other still writes to it.

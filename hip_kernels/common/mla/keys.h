@@ -8,7 +8,6 @@ namespace sparge::mla {
 // An FP8 token: V_DIM OCP e4m3 values, a float32 scale for each run of them, and RoPE in bfloat16.
 constexpr int SCALED_COLUMNS = 128, SCALES = V_DIM / SCALED_COLUMNS;
 constexpr int SCALES_AT = V_DIM, ROPE_AT = SCALES_AT + SCALES * sizeof(float);
-constexpr int FP8_TOKEN_BYTES = ROPE_AT + ROPE_DIM * sizeof(u16);
 
 // Eight values of an FP8 token, each rounded once.
 template <Element ELEMENT>

@@ -1,4 +1,4 @@
-// Where a piece's results go: to the caller, or to a slot from which `combine_pieces` joins them.
+// Where a piece's results go: to the caller, or to a slot from which `combine_row` joins them.
 #pragma once
 #include "common/combine.h"
 #include "common/mla/work.h"
