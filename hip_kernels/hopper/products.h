@@ -1,6 +1,6 @@
 // Hopper's own StagedTile. See common/budget/products.h.
 #pragma once
-#include "hopper/barriers.h"
+#include "hopper/loads.h"
 #include "hopper/wgmma.h"
 #include "nvidia/products.h"
 
