@@ -17,7 +17,7 @@ from sparge._plans.quantise import quantise_program
 from sparge._plans.support import SUPPORT
 from sparge._runtime import hiprtc, nvrtc
 from sparge._runtime.params import struct_types
-from sparge._runtime.source import Program
+from sparge._runtime.source import Program, kernel_files
 from tests.compilers import clang, run_clang
 from tests.hip_kernels.programs import DIMS, DTYPES, portable_programs
 from tests.isa.code_object import read_descriptors, read_kernels, read_notes
@@ -239,3 +239,11 @@ def test_a_compile_error_shows_nvrtcs_words():
 def test_a_compile_error_shows_hiprtcs_words(amd_tools):
     with pytest.raises(RuntimeError, match=r"(?s)gfx942:.*missing\.hip"):
         hiprtc.build(Program("missing.hip"), "gfx942")
+
+
+def test_each_nvidia_kernel_waits_for_the_one_before_it():
+    """KERNEL sees to that. One that is declared otherwise must start with the wait."""
+    for name, text in kernel_files().items():
+        if name.endswith(".hip"):
+            waiting = re.findall(r"ENTRY\([^{]*\{\s*await_earlier_kernels\(\);", text)
+            assert len(re.findall(r"ENTRY\(|__global__", text)) == len(waiting), name
