@@ -22,6 +22,12 @@ KERNEL(select_blocks, BlockMapParams, WAVE) {
   extern SHARED Candidate cache[];
   select_row<false>(p, p.dense, group_index(), cache);
 }
+// In the place of both, for a map so small that a launch takes longer than scoring it.
+KERNEL(score_and_select, BlockMapParams, WAVE) {
+  extern SHARED Candidate cache[];
+  score_row<Config::DIM>(p, group_index());
+  select_row<false>(p, p.dense, group_index(), cache);
+}
 KERNEL(select_as_spargeattn, BlockMapParams, WAVE) {
   extern SHARED Candidate cache[];
   select_row<true>(p, p.dense, group_index(), cache);

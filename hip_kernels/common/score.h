@@ -1,6 +1,7 @@
 // Scores of pooled Q against pooled K, summed left to right as in host_ref/selection.py.
 #pragma once
 #include "common/geometry.h"
+#include "common/wave.h"
 
 namespace sparge {
 
@@ -22,6 +23,33 @@ DEVICE float capped(float score, float cap) {
   const float x = confine(score / cap, -4.9f, 4.9f), y = x * x;
   return cap * (x * (((y + 378) * y + 17325) * y + 135135) /
                 (((28 * y + 3150) * y + 62370) * y + 135135));
+}
+
+DEVICE float scale_of(const BlockMapParams& p, const Row& row) {
+  const float of_k = value_at(p.scale_k, row.kv_head(p.geometry));
+  return p.scale * float(value_at(p.scale_q, row.head)) * of_k;
+}
+
+// One wave writes the keys of a short row, each lane those of the blocks that it owns in select.h.
+template <int DIM>
+DEVICE void score_row(const BlockMapParams& p, int index) {
+  using Quad = Vector<float, 4>;
+  const Geometry& g = p.geometry;
+  const Row row = Row::at(g, index);
+  const i64 first_k_block = i64(row.batch * g.kv_heads + row.kv_head(g)) * g.nk;
+  const Quad* const q = reinterpret_cast<const Quad*>(p.pooled_q.rows + i64(index) * DIM);
+  UNROLL_BY(1) for (int block = lane_index(); block < g.nk; block += WAVE) {
+    const Quad* const k =
+        reinterpret_cast<const Quad*>(p.pooled_k.rows + (first_k_block + block) * DIM);
+    float score = 0;
+    UNROLL_BY(8) for (int quad = 0; quad < DIM / 4; ++quad) {
+      const Quad a = q[quad], b = k[quad];
+      UNROLL for (int d = 0; d < 4; ++d) score += a[d] * b[d];
+    }
+    score *= scale_of(p, row);
+    if (p.softcap > 0) score = capped(score, p.softcap);
+    p.lut[i64(index) * g.nk + block] = score_to_key(score);
+  }
 }
 
 // COLUMNS columns of ROWS pooled rows, in shared memory.
@@ -61,8 +89,7 @@ DEVICE void score_tile(const BlockMapParams& p) {
   const Sight sight = Sight::of(g, row, q_rows);
   if (first_k >= sight.end_block || first_k + SCORE_TILE_K <= sight.first_block) return;
   const i64 first_k_block = i64(row.batch * g.kv_heads + row.kv_head(g)) * g.nk + first_k;
-  const float scale =
-      p.scale * float(value_at(p.scale_q, row.head)) * float(value_at(p.scale_k, row.kv_head(g)));
+  const float scale = scale_of(p, row);
 
   const auto q_row = [](int i) { return int(thread_index() / K_THREADS) + i * Q_THREADS; };
   const auto k_row = [](int j) { return int(thread_index() % K_THREADS) + j * K_THREADS; };

@@ -95,11 +95,7 @@ class Consumer {
     return any_lane(vote_at_named_barrier(3 + warpgroup_, WARPGROUP, condition));
   }
 
-  DEVICE int next_slot() {
-    const auto at = ring_.take();
-    pipeline_.slots[at.slot].filled.wait(at.parity);
-    return at.slot;
-  }
+  DEVICE int next_slot() { return ring_.take_filled(pipeline_.slots); }
 
   DEVICE u32 values() const { return pipeline_.matrix(v_).address; }
 

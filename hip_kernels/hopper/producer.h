@@ -11,6 +11,8 @@ class Producer {
   static constexpr int SPANS = Pipeline<Config>::SPANS;
   static constexpr bool QUANTISED = Pipeline<Config>::QUANTISED, MASKED = Config::MASKED;
 
+  static_assert(Config::SLOTS >= 3, "`scrub` reads a K slot's notes after two more are taken.");
+
   // Where the spans of a tile lie in K and V.
   struct Source {
     int batch, kv_head, first_token[SPANS];
@@ -49,11 +51,7 @@ class Producer {
   }
 
  private:
-  DEVICE int free_slot() {
-    const auto at = ring_.take();
-    pipeline_.slots[at.slot].released.wait(at.parity ^ 1);
-    return at.slot;
-  }
+  DEVICE int free_slot() { return ring_.take_released(pipeline_.slots); }
 
   // Fills `to` with runs of SPAN tokens.
   template <int DIM, int RUNS>

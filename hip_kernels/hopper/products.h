@@ -1,6 +1,6 @@
 // Hopper's own StagedTile. See common/budget/products.h.
 #pragma once
-#include "hopper/loads.h"
+#include "hopper/barriers.h"
 #include "hopper/wgmma.h"
 #include "nvidia/products.h"
 
@@ -16,19 +16,7 @@ struct alignas(1024) StagedTile {
     return chunks[SharedMatrix<ROWS>{0}.address_of(row, chunk * CHUNK) / sizeof(Chunk)];
   }
 
-  // It passes through no registers, which leaves room for more workgroups.
-  struct Copy {
-    DEVICE void start(Chunk& to, const u16* row, int chunk, int dim) {
-      copy_chunk(shared_address(&to), row + chunk * CHUNK, chunk * CHUNK < dim);
-    }
-    DEVICE void land(Chunk&) const {}
-  };
-
-  DEVICE static void end_writing() {
-    commit_copies();
-    await_copies<0>();
-    fence_for_async_reads();
-  }
+  DEVICE static void end_writing() { fence_for_async_reads(); }
 
   // wgmma gives each quarter two of every eight columns.
   DEVICE static Chunk to_operand(Chunk chunk) {

@@ -1,11 +1,13 @@
 """The options of a call, as the back ends take them."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from host_ref.geometry import NO_WINDOW
 from sparge._arguments.masks import Masks
+from sparge._arguments.order import TokenOrder
 from sparge._arguments.variants import Variant
-from sparge._base.options import Series, as_flag, as_q_offset
+from sparge._base.arrays import Array
+from sparge._base.options import DenseRanges, Series, as_flag, as_q_offset
 
 
 class Options(NamedTuple):
@@ -38,3 +40,23 @@ def as_options(
 def keeps_order(is_causal: bool, masks: Masks | None) -> bool:
     """`Problem.keeps_order`, for where there is no problem yet."""
     return is_causal or (masks is not None and masks.window != NO_WINDOW)
+
+
+Aim = Literal["density", "rel_l1", "block_map"]
+
+
+class BudgetRequest(NamedTuple):
+    """A `Budget`, a `Within` or a `Selection`, as the back ends take it."""
+
+    aim: Aim
+    goal: float = 0.0  # The density or the error
+    dense_ranges: DenseRanges = ()
+    order: TokenOrder | None = None
+    block_map: Array | None = None
+
+    def finds_order(self, keeps_order: bool) -> bool:
+        return self.order is None and self.block_map is None and not keeps_order
+
+
+# The output, the LSE, the map and the order. What is not wanted may be None.
+BudgetResults = tuple[Array, Array | None, Array | None, TokenOrder | None]

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from sparge._arguments.order import TokenOrder
-from sparge._base.arrays import Array, is_compiling
+from sparge._base.arrays import is_compiling
 from sparge._base.options import (
-    DenseRanges,
     Series,
     as_block_size,
     as_dense_ranges,
@@ -121,26 +120,6 @@ def check_order(order: Any) -> None:
             f"order must be a TokenOrder or None, not {type(order).__name__}. "
             "Pass the stats.order of a call with return_stats=True."
         )
-
-
-Aim = Literal["density", "rel_l1", "block_map"]
-
-
-class BudgetRequest(NamedTuple):
-    """A `Budget`, a `Within` or a `Selection`, as the back ends take it."""
-
-    aim: Aim
-    goal: float = 0.0  # The density or the error
-    dense_ranges: DenseRanges = ()
-    order: TokenOrder | None = None
-    block_map: Array | None = None
-
-    def finds_order(self, keeps_order: bool) -> bool:
-        return self.order is None and self.block_map is None and not keeps_order
-
-
-# The output, the LSE, the map and the order. What is not wanted may be None.
-BudgetResults = tuple[Array, Array | None, Array | None, TokenOrder | None]
 
 
 _FIELDS = [field.name for field in fields(MeanSim)]

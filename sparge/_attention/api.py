@@ -7,8 +7,8 @@ from host_ref.budget.estimate import SAMPLES
 from host_ref.geometry import Window
 from sparge._arguments.masks import as_masks, is_flat, with_batch_axis
 from sparge._arguments.problem import FP8_DTYPES
-from sparge._arguments.request import Options, as_options
-from sparge._arguments.selectors import NO_RANGES, Budget, BudgetRequest, MeanSim, Within, mean_sim
+from sparge._arguments.request import BudgetRequest, Options, as_options
+from sparge._arguments.selectors import NO_RANGES, Budget, MeanSim, Within, mean_sim
 from sparge._arguments.variants import as_variant, check_selector
 from sparge._attention.block_map import AttentionStats, BlockMap, Selection
 from sparge._attention.density import remember_visibility

@@ -15,8 +15,8 @@ from host_ref.budget.blocks import BLKK, BLKQ
 from sparge._arguments.masks import Masks, with_masks
 from sparge._arguments.order import TokenOrder
 from sparge._arguments.problem import Blocks, MapArrays, Problem, check_place, describe
-from sparge._arguments.request import Options
-from sparge._arguments.selectors import THRESHOLDS, BudgetRequest, BudgetResults, MeanSim
+from sparge._arguments.request import BudgetRequest, BudgetResults, Options
+from sparge._arguments.selectors import THRESHOLDS, MeanSim
 from sparge._arguments.variants import with_variant
 from sparge._backends import gpu, host
 from sparge._base.arrays import (

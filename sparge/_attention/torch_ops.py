@@ -11,8 +11,8 @@ from host_ref.geometry import count_blocks
 from sparge._arguments.masks import longest
 from sparge._arguments.order import TokenOrder
 from sparge._arguments.problem import Blocks, MapArrays, output_dtype
-from sparge._arguments.request import Options, keeps_order
-from sparge._arguments.selectors import BudgetRequest, BudgetResults, MeanSim
+from sparge._arguments.request import BudgetRequest, BudgetResults, Options, keeps_order
+from sparge._arguments.selectors import MeanSim
 from sparge._attention import calls
 from sparge._attention.torch_options import (
     OPTIONS,

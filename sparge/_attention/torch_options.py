@@ -10,8 +10,8 @@ from sparge._arguments.masks import Masks, as_masks
 from sparge._arguments.operands import BACKENDS
 from sparge._arguments.order import TokenOrder
 from sparge._arguments.problem import LAYOUTS, MAX_TOKENS
-from sparge._arguments.request import Options, as_options
-from sparge._arguments.selectors import THRESHOLDS, BudgetRequest, MeanSim, mean_sim
+from sparge._arguments.request import BudgetRequest, Options, as_options
+from sparge._arguments.selectors import THRESHOLDS, MeanSim, mean_sim
 from sparge._arguments.variants import Variant, as_variant
 from sparge._base.options import DenseRanges, Series, as_real, check_choice
 from sparge._base.shapes import to_bhsd

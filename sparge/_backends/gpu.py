@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from sparge._arguments.order import TokenOrder
 from sparge._arguments.problem import Blocks, MapArrays, Problem
-from sparge._arguments.request import Options
-from sparge._arguments.selectors import BudgetRequest, BudgetResults, MeanSim
+from sparge._arguments.request import BudgetRequest, BudgetResults, Options
+from sparge._arguments.selectors import MeanSim
 from sparge._backends.sending import send, send_options
 from sparge._backends.session import Buffer, Session, open_session
 from sparge._base.arrays import Array, Place, native_backend

@@ -14,8 +14,8 @@ from host_ref.quantise import widen
 from sparge._arguments.masks import Masks
 from sparge._arguments.order import TokenOrder
 from sparge._arguments.problem import Blocks, MapArrays, Problem, as_bhsd
-from sparge._arguments.request import Options
-from sparge._arguments.selectors import BudgetRequest, BudgetResults, MeanSim
+from sparge._arguments.request import BudgetRequest, BudgetResults, Options
+from sparge._arguments.selectors import MeanSim
 from sparge._arguments.variants import Variant
 from sparge._arguments.visibility import Part, Visibility
 from sparge._base.arrays import Array, Place, from_numpy, numpy_dtype, to_numpy

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 from host_ref.geometry import count_blocks
 from sparge._arguments.problem import Problem
@@ -27,6 +28,8 @@ SCORE_TILE_K = 64
 WAVES_IN_CACHE_STRIDE = 4
 # 8 bytes of shared memory each. Longer rows work too, and read the rest from memory.
 MAX_CACHED_BLOCKS = 4096
+# Up to these blocks in a row and products for a compute unit, scoring needs no launch of its own.
+SHORT_ROW, FEW_PRODUCTS = 128, 2**16
 POOLED = [f"pooled_{side}.{name}" for side in "qk" for name in ("rows", "similarity")]
 MapAddresses = tuple[int, int, int]  # Of the map, the LUT and the counts
 
@@ -95,11 +98,12 @@ class BlockMapPlan:
             ("pool_smoothed", rows + k_blocks, POOL_THREADS, 0),
         ]
         pooling = smoothing if smooth_k else [("pool_blocks", rows + k_blocks, POOL_THREADS, 0)]
-        select = "select_as_spargeattn" if as_spargeattn else "select_blocks"
-        choosing = [
-            _scoring(device, *self.shape),
-            (select, rows, device.wave, 8 * p.cached_blocks),
-        ]
+        selecting = rows, device.wave, 8 * p.cached_blocks
+        is_small = nk <= SHORT_ROW and rows * nk * dim <= FEW_PRODUCTS * device.compute_units
+        choosing: list[tuple[Any, ...]] = [("score_and_select", *selecting)]
+        if as_spargeattn or not is_small:
+            select = "select_as_spargeattn" if as_spargeattn else "select_blocks"
+            choosing = [_scoring(device, *self.shape), (select, *selecting)]
         program = blockmap_program(problem.dtype, problem.dim)
         self._choosing = bind_all(device, program, p, choosing)
         self._all = bind_all(device, program, p, pooling) + self._choosing

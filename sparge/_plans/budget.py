@@ -9,7 +9,7 @@ from host_ref.budget.blocks import BLKK, BLKQ
 from host_ref.budget.estimate import RUNGS, SAMPLES
 from host_ref.geometry import count_blocks
 from sparge._arguments.problem import Problem, Strides, packed_strides
-from sparge._arguments.selectors import Aim
+from sparge._arguments.request import Aim
 from sparge._base.options import DenseRanges
 from sparge._plans.attention import AttentionPlan
 from sparge._plans.blockmap import POOL_THREADS
@@ -31,9 +31,7 @@ from sparge._runtime.source import Program
 
 HEAD_THREADS, SUM_THREADS = 1024, 512  # As in choose.h and estimate.h
 MAX_BLOCKS_IN_HEAD = 2**30  # One workgroup counts them, in 32 bits.
-# A sweep is cut into parts that fill whole rounds, with this many workgroups on each compute unit
-# and between so many K blocks in each.
-SWEEPS_ON_UNIT, FEWEST_SWEPT, MOST_SWEPT = 2, 4, 32
+SWEEPS_ON_UNIT, MOST_SWEPT = 2, 32  # Workgroups on a compute unit, and K blocks for each
 
 
 def budget_program(dtype: str, dim: int, v_dim: int) -> Program:
@@ -155,6 +153,16 @@ def _lay_out_tokens(p: Any, problem: Problem, space: Workspace) -> tuple[Strides
     return tuple(read_with)
 
 
+def _blocks_in_part(groups: int, nk: int, at_once: int) -> int:
+    """How to cut a sweep, so that its workgroups fill whole rounds of the chip."""
+
+    def time(blocks: int) -> int:
+        rounds = count_blocks(groups * count_blocks(nk, blocks), at_once)
+        return rounds * (blocks + 1)  # Starting costs about as much as a block.
+
+    return min(range(MOST_SWEPT, 0, -1), key=time)
+
+
 def _steps(p: Any, device: Device, problem: Problem, aim: Aim) -> list[tuple[str, int, int]]:
     """Each kernel with its workgroups and threads. Tells `p` how the sweep is cut."""
     batch, q_heads, nq, nk = problem.map_shape(BLKQ, BLKK)
@@ -162,9 +170,7 @@ def _steps(p: Any, device: Device, problem: Problem, aim: Aim) -> list[tuple[str
 
     rows = nq + SAMPLES * (aim == "rel_l1")
     groups = heads * count_blocks(rows, PRODUCT_WAVES * (32 if problem.dim <= 128 else 16))
-    at_once = SWEEPS_ON_UNIT * device.compute_units
-    parts = max(count_blocks(groups * nk, at_once * MOST_SWEPT) * at_once // groups, 1)
-    p.swept_blocks = min(max(count_blocks(nk, parts), FEWEST_SWEPT), MOST_SWEPT)
+    p.swept_blocks = _blocks_in_part(groups, nk, SWEEPS_ON_UNIT * device.compute_units)
     estimate = [
         ("find_rungs", heads, HEAD_THREADS),
         ("measure_samples", heads * SAMPLES, wave),

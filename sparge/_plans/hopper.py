@@ -71,6 +71,11 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
     if size == 1:
         spare += sum_width // 2 + 8 * (1 + features.skips)  # A tile's own sum, and more state
 
+    # As many as find registers
+    early_weights = 4 if features.skips else 8 if features.stand_ins else 12
+    if max(qk_dim, v_dim) == 64:
+        early_weights = 16
+
     def config(tile_keys: int, slots: int) -> HopperConfig:
         # A thread holds its share of the output, the scores, the weights and perhaps Q.
         held = v_dim // 2 + tile_keys // 2 + size * (tile_keys + qk_dim) // 8
@@ -83,8 +88,8 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
             slots=slots,
             sum_width=sum_width,
             q_in_registers=held + spare <= consumer and qk_dim <= 192,
-            early_weights=16 if max(qk_dim, v_dim) == 64 else 4,
-            take_turns=warpgroups == 2,
+            early_weights=early_weights if tile_keys == 128 else 4,
+            take_turns=warpgroups == 2 and (size == 1 or max(qk_dim, v_dim) > 64),
             producer_registers=producer,
             consumer_registers=consumer,
             features=features,

@@ -73,7 +73,13 @@ def assert_fits_cdna(compiler, program, target, spills=0):
 
     A scalar that spills goes to a vector register, which only the tuned target must limit.
     """
-    scalars = {"select_blocks": 8, "select_as_spargeattn": 8, "quantise_blocks": 24}
+    scalars = {
+        "select_blocks": 8,
+        "score_and_select": 8,
+        "select_as_spargeattn": 8,
+        "quantise_blocks": 24,
+    }
+    scalars["score_keys"] = 16
     scalars["attention"] = 48 * (("masked", True) in program.constants)
     image = compiler(program, target)
     kernels, descriptors = read_notes(image), read_descriptors(image)

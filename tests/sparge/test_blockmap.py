@@ -10,6 +10,7 @@ import sparge
 from host_ref.pooling import pool
 from sparge._plans import blockmap as plans
 from tests.inputs import BLOCK_SIZES, as_bshd, make_qkv, random_case, sized
+from tests.stress.spy import gpu_of, watching
 from tests.truth import assert_follows_rule, assert_same_map, checked_blockmap
 
 
@@ -43,6 +44,20 @@ def test_random_shapes_and_options(device, seed):
     blocks = checked_blockmap(q, k, **options)
     assert_follows_rule(blocks, q, k, **options)
     assert_same_map(sparge.blockmap(*as_bshd((q, k)), layout="BSHD", **options), blocks)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "few_products", "compute_units"),
+    [("score_and_select", 2**30, 1), ("score_few_blocks", 0, 1000), ("score_blocks", 0, 1)],
+)
+def test_each_way_to_score(any_gpu, monkeypatch, kernel, few_products, compute_units):
+    q, k, _ = make_qkv(any_gpu, 1100, 4200, kv_heads=1, dim=72)
+    monkeypatch.setattr(plans, "FEW_PRODUCTS", few_products)
+    monkeypatch.setattr(gpu_of(any_gpu), "compute_units", compute_units)
+    plans.plan_blockmap.cache_clear()
+    with watching(any_gpu) as seen:
+        checked_blockmap(q, k, simthreshd1=-1, cdfthreshd=0.5, blkq=64, softcap=0.02)
+    assert kernel in seen.kernels
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def test_it_reaches_every_kernel(gfx942):
     named = set()
     for path in (ROOT / "hip_kernels").rglob("*.hip"):
         found = KERNEL.findall(text := path.read_text())
-        assert len(found) == len(re.findall(r"KERNEL\(|ENTRY\(|__global__", text)), path
+        assert len(found) == len(re.findall(r"KERNEL\(|ENTRY\(|MAIN_LOOP\(", text)), path
         named.update(found)
     families = [name for name in tour.FAMILIES if name != "triton"]
     assert set().union(*(tour.visit(name, gfx942, is_dry=True) for name in families)) == named

@@ -4,6 +4,7 @@ python -m tests.stress.tour [FAMILY ...]   visit these families, or all
 python -m tests.stress.tour --list         name them
 """
 
+import os
 import sys
 import warnings
 from unittest import mock
@@ -12,6 +13,7 @@ import torch
 
 import sparge
 from sparge._runtime.device import open_device
+from sparge._runtime.source import kernel_files
 from tests.inputs import make_qkv, random_map
 from tests.sparge.gemm.cases import FP8, inside_nan, operands
 from tests.sparge.mla.cases import Decoding
@@ -20,6 +22,25 @@ from tests.variant_inputs import alibi, as_fp8, make_mask
 
 COMPUTE_UNITS = 6  # Plans then queue a few rows, and give each worker several.
 PACKED = {"cu_seqlens_q": [0, 9, 9, 130], "cu_seqlens_k": [0, 70, 75, 199]}
+# racecheck misses two orderings: that of a warp's lanes where one of them arrives for all, and that
+# of copies which arrive by themselves.
+ORDERINGS = [
+    ("hopper/ring.h", "init(consumer_warps)", "init(consumer_warps * WAVE)"),
+    ("hopper/ring.h", "if (lane_index() == 0) released", "released"),
+    (
+        "hopper/gemm/pipeline.h",
+        "< Config::CLUSTER)",
+        "< Config::CLUSTER) for (int lane = 0; lane < WAVE; ++lane)",
+    ),
+    ("hopper/mla/pipeline.h", "weighed.init(WARPS)", "weighed.init(WARPGROUP)"),
+    ("hopper/mla/scorer.h", "to_tell_ = lane_index() == 0 ?", "to_tell_ = true ?"),
+    (
+        "hopper/mla/gatherer.h",
+        "filled.arrive_after_copies()",
+        "(commit_copies(), await_copies<0>(), filled.arrive())",
+    ),
+    ("hopper/mla/scorer.h", "any_lane(!filled.has_ended(at.parity))", "true"),
+]
 
 
 def blockmap(device):
@@ -30,6 +51,7 @@ def blockmap(device):
     yield sparge.blockmap(q, k, as_spargeattn=True, simthreshd1=-1, blkk=128).lut
     yield sparge.blockmap(q[:1], k[:1], **PACKED).lut
     yield random_map(q, k).lut
+    yield sparge.blockmap(*make_qkv(device, 1, 8300, heads=3)[:2], topk=0.5).lut  # Long rows
 
 
 def attention(device, **options):
@@ -136,7 +158,17 @@ def visit(name, device, *, is_dry=False):
     return seen.kernels
 
 
+def spell_out_orderings():
+    """Rewrites the ring's kernels to keep the same order by means that racecheck knows."""
+    for name, short, spelt_out in ORDERINGS[: int(os.environ.get("N", 9))]:
+        assert kernel_files()[name].count(short) == 1, (name, short)
+        kernel_files()[name] = kernel_files()[name].replace(short, spelt_out)
+
+
 def main(names):
+    if names[:1] == ["--for-racecheck"]:
+        names = names[1:]
+        spell_out_orderings()
     if names == ["--list"]:
         print(*FAMILIES)
         return

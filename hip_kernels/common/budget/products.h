@@ -38,26 +38,12 @@ DEVICE float across_quarters(float x) { return reduce<Op, 4, QUARTER_STRIDE>(x);
 template <class Op>
 DEVICE float across_slots(float x) { return reduce<Op, SLOTS, SLOT_STRIDE>(x); }
 
-// Columns from `dim` on are zeros, and are not read.
-DEVICE Chunk load_chunk(const u16* row, int chunk, int dim) {
-  return chunk * CHUNK < dim ? reinterpret_cast<const Chunk*>(row)[chunk] : Chunk{};
-}
-
 #ifndef __CUDA_ARCH_FEAT_SM90_ALL
 // Rows in shared memory, and their products with rows x.
 template <int DIM>
 struct StagedTile {
   static constexpr int STEPS = DIM / (4 * CHUNK);
   Chunk chunks[STAGED_ROWS][DIM / CHUNK + 1];  // The padding spreads a column over the banks.
-
-  // A chunk on its way here, through a lane's registers. See `load_chunk`.
-  struct Copy {
-    Chunk held;
-    DEVICE void start(Chunk&, const u16* row, int chunk, int dim) {
-      held = load_chunk(row, chunk, dim);
-    }
-    DEVICE void land(Chunk& to) const { to = held; }
-  };
 
   DEVICE Chunk& at(int row, int chunk) { return chunks[row][chunk]; }
   DEVICE static void end_writing() {}
@@ -78,6 +64,11 @@ struct StagedTile {
 };
 #endif
 
+// Columns from `dim` on are zeros, and are not read.
+DEVICE Chunk load_chunk(const u16* row, int chunk, int dim) {
+  return chunk * CHUNK < dim ? reinterpret_cast<const Chunk*>(row)[chunk] : Chunk{};
+}
+
 // One token from each of COUNT equal stretches, at a place that looks random.
 template <int COUNT>
 DEVICE int spread_sample(u32 stretch, u32 tokens, u32 salt = 0) {
@@ -85,24 +76,30 @@ DEVICE int spread_sample(u32 stretch, u32 tokens, u32 salt = 0) {
   return u64((stretch << 16) + jitter) * tokens / (COUNT << 16);
 }
 
-// A workgroup's STAGED_ROWS rows, on their way into shared memory.
+// A workgroup's STAGED_ROWS rows, on their way through registers into shared memory.
 template <int DIM>
 class StagedRows {
   static constexpr int CHUNKS = DIM / CHUNK, SHARE = STAGED_ROWS * CHUNKS / PRODUCT_THREADS;
 
  public:
-  // No wave may still read the rows before these.
   template <class AddressOf>
   DEVICE void load(AddressOf address_of, int dim) {
-    UNROLL for (int i = 0; i < SHARE; ++i)
-      copies_[i].start(tile().at(row(i), chunk(i)), address_of(row(i)), chunk(i), dim);
+    UNROLL for (int i = 0; i < SHARE; ++i) own_[i] = load_chunk(address_of(row(i)), chunk(i), dim);
   }
 
-  // Waits until all waves can read them.
+  // Waits until no wave reads the rows before these, and then until all can read these.
   DEVICE void publish() const {
-    UNROLL for (int i = 0; i < SHARE; ++i) copies_[i].land(tile().at(row(i), chunk(i)));
-    tile().end_writing();
+    store();
     group_barrier();
+  }
+
+  // The same, up to the second barrier. Any `others` store what they hold as well.
+  template <class... Others>
+  DEVICE void store(const Others&... others) const {
+    group_barrier();
+    (others.store(), ...);
+    UNROLL for (int i = 0; i < SHARE; ++i) tile().at(row(i), chunk(i)) = own_[i];
+    tile().end_writing();
   }
 
   DEVICE static StagedTile<DIM>& tile() {
@@ -116,7 +113,7 @@ class StagedRows {
   DEVICE static int row(int i) { return i / LINES * ROWS_AT_ONCE + thread_index() / 8; }
   DEVICE static int chunk(int i) { return i % LINES * 8 + thread_index() % 8; }
 
-  typename StagedTile<DIM>::Copy copies_[SHARE];
+  Chunk own_[SHARE];
 };
 
 // The COUNT rows that a wave holds. A lane has a share of OWN of them.

@@ -73,17 +73,18 @@ class Sweep {
     }
     const KeptTokens seen_by_all = sight.kept.between(uniform(reduce<Max>(of_all.first)),
                                                       uniform(reduce<Min>(of_all.last)) + 1);
-    (others.load(first), ...);
     staged.publish();
+    load_keys(first + 1);
+    (others.load(first), ...);
 
+    // Storing waits for all earlier results to land, so it comes as long after them as it can.
     for (int block = first; block < end; ++block) {
       typename Rows::Products products;
       rows.multiply_with_staged(products);
-      group_barrier();
-      (others.store(), ...);
-      load_keys(block + 1);
+      staged.store(others...);
+      load_keys(block + 2);
       (others.load(lesser(block + 1, end - 1)), ...);
-      end_batch();  // Or the compiler would put the loads off.
+      group_barrier();  // After the loads, or the compiler would put them off.
 
       // Hidden keys are zeros, so they add nothing to the mean.
       const u64 kept = sight.kept.from(block * BLKK);
@@ -108,7 +109,6 @@ class Sweep {
         results[own].mean_logit = means[own] * to_logit;
         weigh(results[own], products[own], to_logit);
       }
-      staged.publish();  // It waits for earlier stores too, so it comes before those of `finish`.
       finish(block, results);
     }
   }

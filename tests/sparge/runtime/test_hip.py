@@ -40,7 +40,7 @@ def test_every_launch_goes_to_torchs_current_stream(gfx942, hip_runtime):
     hip_runtime.compute_units = 1
     rule = sparge.MeanSim(topk=[0.3, 0.6], blkq=64)
     sparge.attention(*make_qkv(gfx942, 200, 64), rule)
-    kernels = ["store_values", "pool_blocks", "score_blocks", "select_blocks", "schedule_rows"]
+    kernels = ["store_values", "pool_blocks", "score_and_select", "schedule_rows"]
     assert [x.kernel for x in hip_runtime.launches] == [*kernels, "attention"]
     assert {x.stream for x in hip_runtime.launches} == {STREAM}
 
