@@ -5,7 +5,7 @@
 
 using namespace sparge;
 
-MAIN_LOOP(Config::WAVES* WAVE, Config::WAVES_PER_SIMD) attention(const CdnaAttentionParams params) {
+MAIN_LOOP(Config::WAVES* WAVE, Config::WAVES_PER_SIMD) attention(const StridedAttentionParams params) {
   const AttentionParams& p = params.common;
   const int ticket = own_ticket(count_tickets(p), params.operands.chiplets, Config::ROWS_IN_RUN);
   MainLoop<Config>(params, {uniform(scheduled_work(p, ticket).index)}).run();

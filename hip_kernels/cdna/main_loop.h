@@ -30,7 +30,7 @@ class MainLoop {
   static constexpr float LOG_GAIN = QUANTISED ? LOG_FP8_MAX : LOG_GAIN_FOR<ELEMENT>;
 
  public:
-  DEVICE MainLoop(const CdnaAttentionParams& params, Work work)
+  DEVICE MainLoop(const StridedAttentionParams& params, Work work)
       : in_(params.operands), p_(params.common), g_(p_.geometry), work_(work),
         index_(uniform(work.row(p_))), row_(Row::at(g_, index_)),
         sequence_(sequence_of<Config::MASKED>(g_, row_.batch)),
@@ -176,7 +176,7 @@ class MainLoop {
     });
   }
 
-  const CdnaOperands& in_;
+  const Operands& in_;
   const AttentionParams& p_;
   const Geometry& g_;
   const Work work_;

@@ -164,7 +164,8 @@ struct BudgetParams {
   Ranges dense[2];
   BlockScore* scores;          // [rows, nk]
   u16* levels;                 // [rows, pitch]
-  Rung* rungs;                 // [batch, q_heads, RUNGS]; null but for Within, like the next three
+  Rung* rungs;                 // [batch, q_heads, RUNGS]; null but for Within, like the next four
+  Chunk* mean_chunks;          // [batch, kv_heads, chunks, nk]: V's means, as a sample reads them
   SampledBlock* sampled;       // [batch, q_heads, SAMPLES, nk]
   float* sample_errors;        // [batch, q_heads, SAMPLES, RUNGS]
   float* head_errors;          // [batch, q_heads, RUNGS]
@@ -265,7 +266,8 @@ struct HopperAttentionParams {
   int kv_is_packed;
 };
 
-struct CdnaOperands {
+// For a main loop that works out its own addresses.
+struct Operands {
   Tensor q;
   Tensor k;
   Tensor v;
@@ -273,19 +275,8 @@ struct CdnaOperands {
   int chiplets;  // Dies with an L2 cache each, to which the hardware deals workgroups in turn
 };
 
-struct CdnaAttentionParams {
-  CdnaOperands operands;
-  AttentionParams common;
-};
-
-struct TritonOperands {
-  Tensor q;
-  Tensor k;
-  Tensor v;
-};
-
-struct TritonAttentionParams {
-  TritonOperands operands;
+struct StridedAttentionParams {
+  Operands operands;
   AttentionParams common;
 };
 

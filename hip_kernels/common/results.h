@@ -1,7 +1,7 @@
 // Where a main loop's results go: to the caller, or as one part of a row to `combine_parts`.
 #pragma once
 #include "common/geometry.h"
-#include "common/schedule.h"
+#include "common/queue.h"
 
 namespace sparge {
 

@@ -194,9 +194,10 @@ DEVICE void select_row(const BlockMapParams p, const Ranges (&dense)[2], int ind
   float simthreshd1 = value_at(p.simthreshd1, row.head);
   if (simthreshd1 != simthreshd1) simthreshd1 = topk > 0 ? minus_infinity() : CDF_SIMILARITY;
 
+  const KeptTokens queries = {nullptr, 0, row.first_query(g) + sight.queries};
   // A row without candidates keeps every visible block.
   const bool selects = p.pooled_q.similarity[index] > simthreshd1 && (topk > 0 || cdf < 1) &&
-                       !is_short && !is_dense(dense[0], row.q_block, g.blkq);
+                       !is_short && !holds_dense(dense[0], queries, row.q_block, g.blkq);
   const int count = selects ? end : 0;
   const float* similarity =
       p.pooled_k.similarity + i64(row.batch * g.kv_heads + row.kv_head(g)) * g.nk;
@@ -217,7 +218,7 @@ DEVICE void select_row(const BlockMapParams p, const Ranges (&dense)[2], int ind
     const int block = first + lane_index();
     const u32 key = candidates.own_key(first);
     const bool chosen = cut.chooses(key, block);
-    const bool in_range = is_dense(dense[1], block, g.blkk);
+    const bool in_range = holds_dense(dense[1], sight.kept, block, g.blkk);
     const bool always = key == 0 || block >= diagonal || block == sink || in_range;
     const bool kept = sight.sees(g, block) && (chosen || always);
     if (block < g.nk) block_map[block] = kept;

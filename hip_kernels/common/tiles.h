@@ -7,7 +7,7 @@
 // With STAND_INS, a row that skips blocks ends in tiles of means, which lie behind the keys.
 #pragma once
 #include "common/lut.h"
-#include "common/schedule.h"
+#include "common/queue.h"
 
 namespace sparge {
 

@@ -76,6 +76,7 @@ class BudgetPlan:
             samples = batch * heads * SAMPLES
             sizes |= {
                 "rungs": 8 * batch * heads * RUNGS,
+                "mean_chunks": 2 * batch * problem.kv_heads * nk * problem.v_dim,
                 "sampled": 32 * samples * nk,
                 "sample_errors": 4 * samples * RUNGS,
                 "head_errors": 4 * batch * heads * RUNGS,

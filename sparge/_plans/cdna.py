@@ -1,14 +1,13 @@
 """The CDNA main loop: its tile sizes, and its launch."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
 from sparge._arguments.problem import MAX_HIP_TOKEN_STRIDE, Problem
 from sparge._plans.features import PLAIN, Features
-from sparge._plans.fields import padded_dim, set_strides
+from sparge._plans.fields import padded_dim
+from sparge._plans.strided import StridedLoop
 from sparge._runtime.device import Device
-from sparge._runtime.params import field_writer, new_params
 from sparge._runtime.source import Launch, Program
 
 # The compute units of one chiplet (XCD). gfx90a is one die to a device.
@@ -86,9 +85,7 @@ def count_chiplets(device: Device) -> int:
     return -(-device.compute_units // UNITS_IN_CHIPLET[device.target])
 
 
-class CdnaLoop:
-    """`params` is the `AttentionParams` that the caller fills in."""
-
+class CdnaLoop(StridedLoop):
     def __init__(
         self,
         device: Device,
@@ -99,24 +96,15 @@ class CdnaLoop:
     ) -> None:
         config = config or choose_config(problem.dim, problem.v_dim, blkq, Features.of(problem))
         self._device, self._threads = device, config.waves * WAVE
-        self._whole = new_params("CdnaAttentionParams")
-        self.params = self._whole.common
         self._program = config.program(problem.out_dtype)
         self.workers = device.compute_units * config.groups_per_unit
-        operands = self._whole.operands
-        operands.dim = problem.dim
-        operands.chiplets = count_chiplets(device)
         for name, strides in zip("qkv", problem.strides, strict=True):
             if strides.token > MAX_HIP_TOKEN_STRIDE:  # Even in a packed copy
                 raise ValueError(
                     f"A token of {name} spans {strides.token:,} elements, but on AMD GPUs the "
                     f'limit is {MAX_HIP_TOKEN_STRIDE:,}. Split the heads, or pass layout="BHSD".'
                 )
-            set_strides(getattr(operands, name), strides)
-        self._write = field_writer(operands, "q.data", "k.data", "v.data")
+        super().__init__(problem, count_chiplets(device))
 
     def bind(self, tickets: int) -> Launch:
         return self._device.bind(self._program, "attention", self._whole, tickets, self._threads)
-
-    def point_at(self, operands: Sequence[int]) -> None:
-        self._write(*operands)

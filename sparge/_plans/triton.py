@@ -1,19 +1,16 @@
 """The Triton main loop: its tile sizes, and its launch."""
 
-from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 from sparge._arguments.problem import Problem
 from sparge._plans.features import Features
-from sparge._plans.fields import set_strides
+from sparge._plans.strided import PARAMS, StridedLoop
 from sparge._runtime import triton
 from sparge._runtime.device import Device
 from sparge._runtime.gpus import family_of
-from sparge._runtime.params import field_writer, new_params
 from sparge._runtime.source import Launch, Prebuilt
 
-PARAMS = "TritonAttentionParams"
 WAVES_ON_UNIT = 8  # As many as find registers
 
 
@@ -98,24 +95,15 @@ def fitting_kernel(
             )
 
 
-class TritonLoop:
-    """`params` is the `AttentionParams` that the caller fills in."""
-
+class TritonLoop(StridedLoop):
     def __init__(self, device: Device, problem: Problem, blkq: int, blkk: int) -> None:
         shape = problem.dim, problem.v_dim, blkq, blkk
         kernel = fitting_kernel(device.target, problem.dtype, *shape, Features.of(problem))
         self._device, self._kernel, self._in_row = device, kernel, blkq // kernel.tiles.queries
-        self._whole = new_params(PARAMS)
-        self.params = self._whole.common
+        super().__init__(problem)
         self.workers = device.compute_units * WAVES_ON_UNIT // (kernel.tiles.waves * self._in_row)
-        for name, strides in zip("qkv", problem.strides, strict=True):
-            set_strides(getattr(self._whole.operands, name), strides)
-        self._write = field_writer(self._whole.operands, "q.data", "k.data", "v.data")
 
     def bind(self, tickets: int) -> Launch:
         kernel = self._kernel
         grid = tickets * self._in_row, kernel.tiles.waves * self._device.wave, kernel.shared_bytes
         return self._device.bind(kernel.code, "attention", self._whole, *grid)
-
-    def point_at(self, operands: Sequence[int]) -> None:
-        self._write(*operands)

@@ -78,3 +78,26 @@ def test_they_hold_under_an_order_that_was_found_without_them(device):
 def test_bad_ranges(name, ranges, error, message):
     with pytest.raises(error, match=message):
         SELECTORS[name](dense_ranges=ranges)
+
+
+@pytest.mark.parametrize("blkk", [64, 128])
+def test_hidden_keys_in_a_range_do_not_keep_their_block(device, blkk):
+    q, k, _ = make_qkv(device, 128, 1024, heads=8)
+    mask = torch.ones(1, 1024, dtype=torch.bool, device=device)
+    mask[:, 330:340] = mask[:, 600:609] = False
+    options = {"topk": 0.1, "blkk": blkk, "key_padding_mask": mask, "kv_lens": 1000}
+    expected = sparge.blockmap(q, k, **options).block_map
+    expected[..., 609 // blkk] = 1
+    ranges = [(330, 340), (600, 610), (1000, 1024)]
+    assert torch.equal(checked_blockmap(q, k, dense_ranges=ranges, **options).block_map, expected)
+
+
+def test_a_range_beyond_the_end_of_a_packed_sequence_keeps_nothing(device):
+    q, k, _ = make_qkv(device, 500, 900, heads=8)
+    options = {"topk": 0.1, "cu_seqlens_q": [0, 9, 500], "cu_seqlens_k": [0, 400, 900]}
+    plain, ranged = (
+        sparge.blockmap(q, k, dense_ranges=ranges, **options).block_map[0]
+        for ranges in ([], [(80, 90), (410, 420)])
+    )
+    plain[:, 0, 1] = 1
+    assert torch.equal(ranged, plain)

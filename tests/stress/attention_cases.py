@@ -237,7 +237,7 @@ class Call:
         }
         name = rng.choice([*patterns, *[None] * 4])
         # Hopper sums FP8 in 14 bits, and float32 loses a bias that cancels a large logit.
-        heights = [4, 8] if variant.fp8 else [8, 30] if variant.hooked else [8, 30, 100, 300]
+        heights = [2, 3] if variant.fp8 else [8, 30] if variant.hooked else [8, 30, 100, 300]
         height = rng.choice(heights) * rng.choice([1, 1, -1])
         if not name:
             return

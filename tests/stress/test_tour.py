@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from sparge._runtime.source import kernel_files
 from tests.stress import tour
 
 ROOT = Path(__file__).parents[2]
@@ -21,6 +22,10 @@ def test_it_reaches_every_kernel(gfx942):
         named.update(found)
     families = [name for name in tour.FAMILIES if name != "triton"]
     assert set().union(*(tour.visit(name, gfx942, is_dry=True) for name in families)) == named
+
+
+def test_the_orderings_for_racecheck_match_the_sources():
+    assert [kernel_files()[name].count(short) for name, short, _ in tour.ORDERINGS] == [1] * 6
 
 
 @pytest.mark.parametrize("culprit", [None, "memcheck mla", "racecheck gemm"])

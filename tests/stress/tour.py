@@ -1,10 +1,10 @@
 """Launches every kernel at tiny sizes, for a sanitizer to watch.
 
 python -m tests.stress.tour [FAMILY ...]   visit these families, or all
+python -m tests.stress.tour --for-racecheck [FAMILY ...]   the same, with `ORDERINGS` spelt out
 python -m tests.stress.tour --list         name them
 """
 
-import os
 import sys
 import warnings
 from unittest import mock
@@ -39,7 +39,6 @@ ORDERINGS = [
         "filled.arrive_after_copies()",
         "(commit_copies(), await_copies<0>(), filled.arrive())",
     ),
-    ("hopper/mla/scorer.h", "any_lane(!filled.has_ended(at.parity))", "true"),
 ]
 
 
@@ -160,7 +159,7 @@ def visit(name, device, *, is_dry=False):
 
 def spell_out_orderings():
     """Rewrites the ring's kernels to keep the same order by means that racecheck knows."""
-    for name, short, spelt_out in ORDERINGS[: int(os.environ.get("N", 9))]:
+    for name, short, spelt_out in ORDERINGS:
         assert kernel_files()[name].count(short) == 1, (name, short)
         kernel_files()[name] = kernel_files()[name].replace(short, spelt_out)
 

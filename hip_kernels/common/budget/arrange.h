@@ -98,13 +98,18 @@ DEVICE void arrange_block(const BudgetParams& p) {
   UNROLL for (int c = 0; c < Share::CHUNKS; ++c)
     packed.chunks[c] = pack_means<Config::ELEMENT>(mean.chunks[c]);
   if (slot == 0) packed.store(token_address(x.means, batch, head, block), x.dim);
+  if (slot == 0 && which == 2 && p.mean_chunks) {
+    Chunk* const of_block = p.mean_chunks + i64(batch_head) * (x.dim / CHUNK) * g.nk + block;
+    UNROLL for (int c = 0; c < Share::CHUNKS; ++c)
+      if (Share::column(c) < x.dim) of_block[Share::column(c) / CHUNK * g.nk] = packed.chunks[c];
+  }
 
   const float square = reduce<Sum, PARTIAL_SUMS>(square_sums[lane_index() % PARTIAL_SUMS]) * share;
   const float variance = max_number(square - mean.squared_norm(), square * LEAST_SPREAD);
   const float log_spread = confine(fast_log2(variance) / 2, 1 - HOLDS_DENSE, HOLDS_DENSE - 1);
-  const bool holds_dense = any_lane(dense_rows[lane_index() % PARTIAL_SUMS]);
+  const bool any_dense = any_lane(dense_rows[lane_index() % PARTIAL_SUMS]);
   if (x.log_spread && thread_index() == 0)
-    x.log_spread[index] = holds_dense ? HOLDS_DENSE : log_spread;
+    x.log_spread[index] = any_dense ? HOLDS_DENSE : log_spread;
 }
 
 }  // namespace sparge

@@ -48,13 +48,13 @@ class Ladder {
     }
   }
 
-  DEVICE float error(int own, const float (&exact)[CHUNK]) const {
+  // `exact` is the output in this quarter's columns.
+  DEVICE float error(int own, const float (&exact)[IN_STRIP]) const {
     constexpr float LEAST_MASS = 0x1p-16f;
     const float mass = mass_[own][0];
     float sum = 0;
-    UNROLL for (int i = 0; i < CHUNK; ++i)
-      if (i / IN_STRIP == own_quarter())
-        sum += magnitude(values_[own][i % IN_STRIP] - exact[i] * mass);
+    UNROLL for (int i = 0; i < IN_STRIP; ++i) sum += magnitude(values_[own][i] - exact[i] * mass);
+    if (own_column(0) >= CHUNK) sum = 0;
     return across_quarters<Sum>(sum) * fast_reciprocal(max_number(1 + mass, LEAST_MASS));
   }
 
@@ -80,7 +80,8 @@ DEVICE void measure_sample(const BudgetParams& p, int index) {
   const BlockScore* const pooled = p.scores + row_index * g.nk;
   const u16* const levels = p.levels + row_index * p.pitch;
   const SampledBlock* const scores = p.sampled + i64(index) * g.nk;
-  const u16* const means = sampled_values(p, p.sides[2].means, row, sample);
+  const i64 first_chunk = i64(row.batch * g.kv_heads + row.kv_head(g)) * (p.sides[2].dim / CHUNK);
+  const Chunk* const means = p.mean_chunks + (first_chunk + sampled_chunk(p, sample)) * g.nk;
 
   Ladder ladder(p.rungs + i64(batch_head) * RUNGS);
   struct Loaded {
@@ -91,8 +92,7 @@ DEVICE void measure_sample(const BudgetParams& p, int index) {
   };
   const auto load = [&](int first) {
     const int block = clamp(first + lane_index(), 0, greater(sight.end_block - 1, 0));
-    return Loaded{scores[block], load_chunk(means + i64(block) * p.sides[2].dim, 0, CHUNK),
-                  pooled[block], levels[block]};
+    return Loaded{scores[block], means[block], pooled[block], levels[block]};
   };
   Loaded next = load(sight.first_block);
   const float total = log_total(g, scores, sight);
@@ -118,11 +118,15 @@ DEVICE void measure_sample(const BudgetParams& p, int index) {
     ladder.add(level, gains, weight - mass);
   }
 
-  float size = 0;
-  UNROLL for (float& x : exact) size += magnitude(x = reduce<Sum>(x));
+  float size = 0, own_exact[IN_STRIP] = {};
+  UNROLL for (int i = 0; i < CHUNK; ++i) {
+    const float x = reduce<Sum>(exact[i]);
+    size += magnitude(x);
+    own_exact[i % IN_STRIP] = i / IN_STRIP == own_quarter() ? x : own_exact[i % IN_STRIP];
+  }
   float* const errors = p.sample_errors + i64(index) * RUNGS;
   UNROLL for (int i = 0; i < Ladder::OWN; ++i) {
-    const float error = ladder.error(i, exact);
+    const float error = ladder.error(i, own_exact);
     if (own_quarter() == 0) errors[Ladder::rung(i)] = Ladder::rung(i) == SIZE_SLOT ? size : error;
   }
 }

@@ -22,10 +22,7 @@ DEVICE void list_part(const OrderParams& p) {
 
   int all_kept = 0, all_dense = 0, kept_before = 0, dense_before = 0;
   for (int first = lane_index() * SPAN; first < kept.end; first += WAVE * SPAN) {
-    u64 dense = 0;
-    UNROLL_BY(1) for (int i = 0; i < side.dense.count; ++i)
-      dense |= bits_between(side.dense.starts[i] - first, side.dense.stops[i] - first);
-    const u64 bits = kept.from(first);
+    const u64 bits = kept.from(first), dense = dense_bits(side.dense, first);
     all_kept += count_bits(bits);
     all_dense += count_bits(bits & dense);
     if (first < start) kept_before = all_kept, dense_before = all_dense;

@@ -25,11 +25,9 @@ DEVICE int sampled_query(const Geometry& g, const Row& row, u32 sample) {
   return spread_sample<SAMPLES>(stretch, sequence_of(g, row.batch).sq, row.head);
 }
 
-// The one chunk of V's columns in which a sample is measured, from the head's first token.
-DEVICE const u16* sampled_values(const BudgetParams& p, const Tensor& v, const Row& row,
-                                 u32 sample) {
-  const u32 chunk = sample / GROUP_QUERIES * (u32(p.sides[2].dim) / CHUNK) / GROUPS;
-  return token_address(v, row.batch, row.kv_head(p.geometry), 0) + chunk * CHUNK;
+// The one chunk of V's columns in which a sample is measured.
+DEVICE u32 sampled_chunk(const BudgetParams& p, u32 sample) {
+  return sample / GROUP_QUERIES * (u32(p.sides[2].dim) / CHUNK) / GROUPS;
 }
 
 // Each wave's chunk of each value of a block, on its way through registers into shared memory.
@@ -73,8 +71,9 @@ DEVICE void compute_samples(const BudgetParams& p, const Sweep<Config>& sweep) {
   const int start = sequence_of(g, head.batch).q_start;
   const Arrangement& v = p.sides[2];
   const u32 served = StagedValues::served_wave() * Sweep<Config>::Rows::IN_WAVE;
-  const StagedValues values = {
-      sampled_values(p, v.copy, head, sweep.first_row_of_group() + served), v.dim};
+  const u32 column = sampled_chunk(p, sweep.first_row_of_group() + served) * CHUNK;
+  const StagedValues values = {token_address(v.copy, head.batch, head.kv_head(g), 0) + column,
+                               v.dim};
   SampledBlock* const sampled = p.sampled + (i64(sweep.batch_head) * SAMPLES + sweep.row(0)) * g.nk;
   int queries[OWN];
   UNROLL for (int own = 0; own < OWN; ++own)
