@@ -30,7 +30,8 @@ struct alignas(8) Candidate {
 // The similar, visible K blocks of one row. Lane l owns blocks l, l + WAVE, and so on. The first
 // `cached` stay in shared memory; any others are read and weighed again on each pass.
 struct Candidates {
-  static constexpr int STRIDE = 4 * WAVE;  // The cache is padded to whole strides.
+  // The cache is padded to whole strides.
+  static constexpr int WAVES_IN_STRIDE = 4, STRIDE = WAVES_IN_STRIDE * WAVE;
   const int* keys;
   const float* similarity;
   float simthreshd1;

@@ -22,11 +22,12 @@ from sparge._plans.quantise import NO_POOLING, QUANTISED, QuantisePlan
 from sparge._plans.support import SUPPORT
 from sparge._plans.triton import TritonLoop
 from sparge._runtime.device import Device
-from sparge._runtime.source import Program
+from sparge._runtime.source import Program, constant
 
 MainLoop = Callable[[Device, Problem, int, int], HopperLoop | CdnaLoop | TritonLoop]
 TUNED_LOOPS: dict[str, MainLoop] = {"cuda": HopperLoop, "hip": CdnaLoop}
-SCHEDULE_THREADS, COMBINE_THREADS = 512, 256  # As in schedule.h and combine.h
+SCHEDULE_THREADS = constant("schedule.h", "SCHEDULE_THREADS")
+COMBINE_THREADS = constant("combine.h", "COMBINE_THREADS")
 FEWEST_KEYS_IN_PART, MOST_PARTS = 1024, 256
 # What a head's K and V can count on in Hopper, whose two halves of L2 hold copies. CDNA has less,
 # but below this a window of rows would mix several heads.

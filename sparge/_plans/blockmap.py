@@ -19,13 +19,13 @@ from sparge._plans.fields import (
 from sparge._plans.launcher import Launcher, Workspace, bind_all
 from sparge._runtime.device import Device
 from sparge._runtime.params import new_params
-from sparge._runtime.source import Program
+from sparge._runtime.source import Program, constant
 
-# As in pool.h, score.h and select.h.
-POOL_THREADS, SCORE_THREADS = 64, 128
-MEAN_KEY_COLUMNS = 8
-SCORE_TILE_K = 64
-WAVES_IN_CACHE_STRIDE = 4
+POOL_THREADS = constant("rows.h", "ROW_LANES") * constant("rows.h", "PARTIAL_SUMS")
+MEAN_KEY_COLUMNS = constant("platform.h", "CHUNK")
+SCORE_THREADS = constant("score.h", "SCORE_THREADS")
+SCORE_TILE_K = constant("score.h", "SCORE_TILE_K")
+WAVES_IN_STRIDE = constant("select.h", "WAVES_IN_STRIDE")
 # 8 bytes of shared memory each. Longer rows work too, and read the rest from memory.
 MAX_CACHED_BLOCKS = 4096
 # Up to these blocks in a row and products for a compute unit, scoring needs no launch of its own.
@@ -82,7 +82,7 @@ class BlockMapPlan:
         set_ranges(p.dense[1], dense_ranges, problem.sk)
         p.scale, p.dim, p.attention_sink = problem.scale, problem.dim, attention_sink
         p.softcap = problem.softcap
-        stride = WAVES_IN_CACHE_STRIDE * device.wave
+        stride = WAVES_IN_STRIDE * device.wave
         p.cached_blocks = min(count_blocks(nk, stride) * stride, MAX_CACHED_BLOCKS)
         given = (
             *("q.data", "k.data"),

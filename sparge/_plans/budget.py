@@ -27,9 +27,10 @@ from sparge._plans.launcher import Launcher, Workspace, bind_all
 from sparge._plans.order import PRODUCT_WAVES
 from sparge._runtime.device import Device
 from sparge._runtime.params import new_params
-from sparge._runtime.source import Program
+from sparge._runtime.source import Program, constant
 
-HEAD_THREADS, SUM_THREADS = 1024, 512  # As in choose.h and estimate.h
+HEAD_THREADS = constant("budget/choose.h", "HEAD_THREADS")
+SUM_THREADS = constant("budget/estimate.h", "SUM_THREADS")
 MAX_BLOCKS_IN_HEAD = 2**30  # One workgroup counts them, in 32 bits.
 SWEEPS_ON_UNIT, MOST_SWEPT = 2, 32  # Workgroups on a compute unit, and K blocks for each
 

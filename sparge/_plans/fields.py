@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 from host_ref.geometry import count_blocks
 from sparge._arguments.problem import Problem, Strides, packed_strides
 from sparge._base.options import DenseRanges
+from sparge._runtime.source import constant
 
 # The kernels' `Series`: the address of one float64 for each head or sequence, or 0 and one value.
 DeviceSeries = tuple[int, float]
-SPAN = 64  # Keys, as in platform.h
+SPAN = constant("platform.h", "SPAN")
 
 
 def series_fields(*paths: str) -> list[str]:

@@ -11,8 +11,9 @@ from sparge._plans.launcher import Launcher, Workspace
 from sparge._plans.support import SUPPORT
 from sparge._runtime.device import Device
 from sparge._runtime.params import new_params, struct_types
+from sparge._runtime.source import constant
 
-SEQUENCE_THREADS = 512  # As in sequences.h
+SEQUENCE_THREADS = constant("sequences.h", "SEQUENCE_THREADS")
 
 
 class SequencePlan:

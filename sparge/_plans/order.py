@@ -20,11 +20,13 @@ from sparge._plans.fields import (
 from sparge._plans.launcher import Launcher, Workspace
 from sparge._runtime.device import Device
 from sparge._runtime.params import new_params
-from sparge._runtime.source import Launch, Program
+from sparge._runtime.source import Launch, Program, constant
 
-# As in products.h, list.h, features.h, histogram.h and order.hip.
-PRODUCT_WAVES, LISTED_TOKENS, DESCRIBED_TOKENS, RUN = 4, 512, 512, 8
-SPLITS = ("split_short_runs", 256), ("split_long_runs", 1024)
+PRODUCT_WAVES = constant("budget/products.h", "PRODUCT_WAVES")
+LISTED_TOKENS = constant("budget/list.h", "LISTED_TOKENS")
+DESCRIBED_TOKENS = constant("budget/features.h", "DESCRIBED_TOKENS")
+RUN = constant("budget/histogram.h", "RUN")
+SPLITS = ("split_short_runs", 256), ("split_long_runs", 1024)  # With their threads
 LONG_RUN = 2048  # Tokens. Longer runs are too few to fill a GPU with small workgroups.
 
 

@@ -23,10 +23,10 @@ from sparge._plans.fields import (
 from sparge._plans.launcher import Launcher, Workspace
 from sparge._runtime.device import Device
 from sparge._runtime.params import new_params
-from sparge._runtime.source import Program
+from sparge._runtime.source import Program, constant
 
 QUANTISED = ("q", "k", "v", "q_factors", "k_scales", "v_scales")  # The arrays of `Quantised`
-SCALES_IN_SPAN = 16  # As in cells.h
+SCALES_IN_SPAN = SPAN // constant("cells.h", "SCALED_RUN") * constant("cells.h", "SCALES_IN_RUN")
 SURVEYS_ON_UNIT = 16
 NO_POOLING = (0, 0, 0, 0)
 _INPUTS = (

@@ -32,7 +32,7 @@ class TritonKernel(NamedTuple):
         return int(self.made.metadata.shared)
 
 
-def choose_tiles(target: str, width: int, blkq: int, blkk: int) -> Tiles:
+def choose_tiles(target: str, width: int, blkq: int, blkk: int, masked: bool) -> Tiles:
     """`width` is the greater head size. Hopper's tiles are timed, and the others spill little."""
     queries = blkq if width <= 128 or target == "sm_90a" else 64
     waves = 8 if queries == 128 else 4
@@ -40,8 +40,8 @@ def choose_tiles(target: str, width: int, blkq: int, blkk: int) -> Tiles:
         return Tiles(queries, 64 if width <= 64 else 32, queries // 32, 1)
     if target.startswith("gfx"):
         return Tiles(queries, 64 if width <= 64 else 32, waves if width <= 128 else 8, 1)
-    if target == "sm_90a" and width <= 64 and queries == 128:  # Two workgroups then share an SM.
-        return Tiles(queries, 64, 8, 4, 128)
+    if target == "sm_90a" and width <= 64 and queries == 128 and not masked:
+        return Tiles(queries, 64, 8, 4, 128)  # Two workgroups share an SM. Masks would spill.
     if width <= 64:
         return Tiles(queries, 64, 4, 3)
     if target == "sm_90a" and width <= 128:
@@ -79,7 +79,7 @@ def fitting_kernel(
     target: str, dtype: str, dim: int, v_dim: int, blkq: int, blkk: int, features: Features
 ) -> TritonKernel:
     """Tiles shrink until they fit, as versions of Triton take different shared memory."""
-    tiles = choose_tiles(target, max(dim, v_dim), blkq, blkk)
+    tiles = choose_tiles(target, max(dim, v_dim), blkq, blkk, features.masked)
     while True:
         kernel = build_kernel(target, dtype, dim, v_dim, blkk, features, tiles)
         if kernel.shared_bytes <= 1024 * family_of(target).shared_kib:

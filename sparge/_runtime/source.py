@@ -1,5 +1,6 @@
 """Kernel sources, and the programs that are made of them."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -25,6 +26,13 @@ def kernel_files() -> dict[str, str]:
     """The text of each source file, under the name by which it is included."""
     paths = sorted(path for path in ROOT.rglob("*") if path.suffix in (".h", ".hip"))
     return {path.relative_to(ROOT).as_posix(): path.read_text("utf-8") for path in paths}
+
+
+def constant(header: str, name: str) -> int:
+    """A number that a header in `common/` defines, so that plans need not repeat it."""
+    text = (ROOT / "common" / header).read_text("utf-8")
+    (value,) = re.findall(rf"constexpr int .*?\b{name} = (\d+)[,;]", text)
+    return int(value)
 
 
 @dataclass(frozen=True)
