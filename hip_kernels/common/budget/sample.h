@@ -94,7 +94,7 @@ DEVICE void compute_samples(const BudgetParams& p, const Sweep<Config>& sweep) {
     }
     UNROLL for (int own = 0; own < OWN; ++own) {
       const BlockWeights& result = results[own];
-      SampledBlock* const to = sampled + (own * SLOTS * g.nk + block);
+      SampledBlock* const to = sampled + opaque(own * SLOTS * g.nk + block);
       UNROLL for (int i = 0; i < IN_STRIP; i += 2) {
         const u32 means = pack<Config::ELEMENT>(sums[own][i] * result.inverse_mass,
                                                 sums[own][i + 1] * result.inverse_mass);

@@ -59,7 +59,8 @@ class Sweep {
     StagedRows<Config::DIM> staged;
     const auto load_keys = [&](int block) {
       const u16* const start = keys + i64(lesser(block, end - 1)) * BLKK * dim;
-      staged.load([&](int key) { return start + key * dim; }, dim);
+      // Offsets that were kept between blocks would spill on RDNA.
+      staged.load([&](int key) { return start + opaque(key) * dim; }, dim);
     };
     load_keys(first);
     // A positive factor keeps the order of the products, and a mask's minus infinity.
