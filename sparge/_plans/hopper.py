@@ -57,6 +57,14 @@ class HopperConfig:
         return self.features.program(file, dtype, self, shared_bytes=self.shared_bytes)
 
 
+def _count_early_weights(features: Features, gives_up_q: bool) -> int:
+    """As many as find registers beside 128 keys, with a head size of 128."""
+    count = 4 if features.skips else 8 if features.stand_ins else 12
+    if gives_up_q:
+        count += max(28 - 16 * (features.masked + bool(features.hook)), 0)
+    return count
+
+
 def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -> HopperConfig:
     qk_dim, v_dim = padded_dim(dim), padded_dim(v_dim)
     warpgroups, size = blkq // 64, features.element_bytes
@@ -70,11 +78,9 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
     spare = SPARE_REGISTERS + SPARE_FOR_HOOK * bool(features.hook)
     if size == 1:
         spare += sum_width // 2 + 8 * (1 + features.skips)  # A tile's own sum, and more state
-
-    # As many as find registers
-    early_weights = 4 if features.skips else 8 if features.stand_ins else 12
-    if max(qk_dim, v_dim) == 64:
-        early_weights = 16
+    # A lone warpgroup has no partner to hide its softmax, so Q's registers serve weights better.
+    gives_up_q = warpgroups == 1 and size == 2 and qk_dim == v_dim == 128
+    early_weights = 16 if qk_dim == v_dim == 64 else _count_early_weights(features, gives_up_q)
 
     def config(tile_keys: int, slots: int) -> HopperConfig:
         # A thread holds its share of the output, the scores, the weights and perhaps Q.
@@ -87,7 +93,7 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
             tile_keys=tile_keys,
             slots=slots,
             sum_width=sum_width,
-            q_in_registers=held + spare <= consumer and qk_dim <= 192,
+            q_in_registers=held + spare <= consumer and qk_dim <= 192 and not gives_up_q,
             early_weights=early_weights if tile_keys == 128 else 4,
             take_turns=warpgroups == 2 and (size == 1 or max(qk_dim, v_dim) > 64),
             producer_registers=producer,

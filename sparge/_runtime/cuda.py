@@ -14,6 +14,7 @@ from sparge._runtime.params import argument_list
 from sparge._runtime.source import Code, Launch, Program
 
 _ATTRIBUTE = driver.CUdevice_attribute
+MAX_GROUPS = 2**31 - 1  # In one launch
 
 
 def _checked(result: tuple[Any, ...], doing: str) -> Any:
@@ -93,6 +94,11 @@ class CudaDevice:
     def bind(
         self, program: Code, kernel: str, params: Any, groups: int, threads: int, shared: int = 0
     ) -> Launch:
+        if groups > MAX_GROUPS:
+            raise RuntimeError(
+                f"This call needs {groups:,} workgroups of {kernel}, which is more than CUDA takes "
+                "or a GPU's memory could serve. Use fewer tokens, heads or sequences at a time."
+            )
         module = self._modules[program]
         function = _checked(
             driver.cuModuleGetFunction(module, kernel.encode()), f"finding {kernel}"
