@@ -61,7 +61,7 @@ def _count_early_weights(features: Features, gives_up_q: bool) -> int:
     """As many as find registers beside 128 keys, with a head size of 128."""
     count = 4 if features.skips else 8 if features.stand_ins else 12
     if gives_up_q:
-        count += max(28 - 16 * (features.masked + bool(features.hook)), 0)
+        count += 12 if features.masked or features.hook else 24
     return count
 
 
