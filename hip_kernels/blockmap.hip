@@ -14,9 +14,9 @@ KERNEL(pool_raw_keys, BlockMapParams, POOL_THREADS) {
 KERNEL(find_mean_key, BlockMapParams, POOL_THREADS) { average_keys<Config>(p); }
 KERNEL(pool_smoothed, BlockMapParams, POOL_THREADS) { pool_q_or_k<Config, true>(p); }
 
-KERNEL(score_blocks, BlockMapParams, SCORE_THREADS, 4) { score_tile<Config, 64>(p); }
+KERNEL(score_blocks, BlockMapParams, SCORE_THREADS, 4) { score_tile<Config, LARGE_TILE_Q>(p); }
 // Its smaller tiles are for a map whose large ones would not fill the chip.
-KERNEL(score_few_blocks, BlockMapParams, SCORE_THREADS) { score_tile<Config, 16>(p); }
+KERNEL(score_few_blocks, BlockMapParams, SCORE_THREADS) { score_tile<Config, SMALL_TILE_Q>(p); }
 
 KERNEL(select_blocks, BlockMapParams, WAVE) {
   extern SHARED Candidate cache[];

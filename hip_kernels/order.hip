@@ -9,5 +9,5 @@ KERNEL(list_tokens, OrderParams, WAVE) { list_part(p); }
 KERNEL(find_features, OrderParams, PRODUCT_THREADS) { describe_tokens<Config>(p); }
 
 // One of these runs for each depth.
-KERNEL(split_long_runs, OrderParams, 1024) { split_run<1024>(p); }
-KERNEL(split_short_runs, OrderParams, 256) { split_run<256>(p); }
+KERNEL(split_long_runs, OrderParams, LONG_RUN_THREADS) { split_run<LONG_RUN_THREADS>(p); }
+KERNEL(split_short_runs, OrderParams, SHORT_RUN_THREADS) { split_run<SHORT_RUN_THREADS>(p); }

@@ -6,7 +6,8 @@
 namespace sparge {
 
 constexpr int SCORE_THREADS = 128;
-constexpr int SCORE_TILE_K = 64;  // The K blocks that a workgroup scores
+constexpr int SCORE_TILE_K = 64;                     // The K blocks that a workgroup scores
+constexpr int LARGE_TILE_Q = 64, SMALL_TILE_Q = 16;  // And its Q blocks
 
 // A score as an integer in the same order. No key is 0, which is free to mean "no candidate".
 DEVICE u32 score_to_key(float score) {

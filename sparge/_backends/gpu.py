@@ -67,8 +67,7 @@ def attention(
         addresses = session.operands(problem, operands)
         sent = send_options(session, problem, options, results)
         workspace = session.scratch(plan.workspace_bytes) if plan.workspace_bytes else 0
-        if plan.quantiser:
-            plan.quantise(session.stream, addresses, sent, workspace)
+        plan.quantise(session.stream, addresses, sent, workspace)
         plan.launch(session.stream, addresses, sent, lut, results, workspace)
         return session.deliver(out), None if lse is None else session.deliver(lse), blocks
 
@@ -99,11 +98,9 @@ def _attend_by_rule(
             buffers, outputs = _map_buffers(session, selection)
         else:
             outputs = selection.map_within(behind)
-        is_pooled = False
-        if plan.quantiser:
-            is_pooled = not rule.smooth_k
-            pooled = selection.pooled(behind) if is_pooled else NO_POOLING
-            plan.quantise(stream, addresses, sent, workspace, pooled)
+        is_pooled = plan.quantiser is not None and not rule.smooth_k
+        pooled = selection.pooled(behind) if is_pooled else NO_POOLING
+        plan.quantise(stream, addresses, sent, workspace, pooled)
         selection.launch(stream, addresses, sent, thresholds, outputs, behind, is_pooled)
         plan.launch(stream, addresses, sent, outputs[1:], results, workspace)
         used = (

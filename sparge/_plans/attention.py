@@ -167,7 +167,7 @@ class AttentionPlan:
         workspace: int,
         pooled: Sequence[int] = NO_POOLING,
     ) -> None:
-        """With a `quantiser`, this comes before `launch`. It can pool Q and K in the same pass."""
+        """Comes before `launch`. For 8 bits it rounds the inputs, and can pool Q and K too."""
         if self.quantiser:
             self.quantiser.launch(stream, operands, sent, workspace + self._quantised, pooled)
 

@@ -25,6 +25,8 @@ POOL_THREADS = constant("rows.h", "ROW_LANES") * constant("rows.h", "PARTIAL_SUM
 MEAN_KEY_COLUMNS = constant("platform.h", "CHUNK")
 SCORE_THREADS = constant("score.h", "SCORE_THREADS")
 SCORE_TILE_K = constant("score.h", "SCORE_TILE_K")
+LARGE_TILE_Q = constant("score.h", "LARGE_TILE_Q")
+SMALL_TILE_Q = constant("score.h", "SMALL_TILE_Q")
 WAVES_IN_STRIDE = constant("select.h", "WAVES_IN_STRIDE")
 # 8 bytes of shared memory each. Longer rows work too, and read the rest from memory.
 MAX_CACHED_BLOCKS = 4096
@@ -40,9 +42,9 @@ def blockmap_program(dtype: str, dim: int) -> Program:
 
 def _scoring(device: Device, batch: int, heads: int, nq: int, nk: int) -> tuple[str, int, int]:
     columns = batch * heads * count_blocks(nk, SCORE_TILE_K)
-    if (tiles := columns * count_blocks(nq, 64)) > device.compute_units:
+    if (tiles := columns * count_blocks(nq, LARGE_TILE_Q)) > device.compute_units:
         return "score_blocks", tiles, SCORE_THREADS
-    return "score_few_blocks", columns * count_blocks(nq, 16), SCORE_THREADS
+    return "score_few_blocks", columns * count_blocks(nq, SMALL_TILE_Q), SCORE_THREADS
 
 
 class BlockMapPlan:
@@ -93,11 +95,11 @@ class BlockMapPlan:
         self._launcher = Launcher(p, given, space)
 
         smoothing = [
-            ("pool_raw_keys", k_blocks, POOL_THREADS, 0),
-            ("find_mean_key", kv_heads * dim // MEAN_KEY_COLUMNS, POOL_THREADS, 0),
-            ("pool_smoothed", rows + k_blocks, POOL_THREADS, 0),
+            ("pool_raw_keys", k_blocks, POOL_THREADS),
+            ("find_mean_key", kv_heads * dim // MEAN_KEY_COLUMNS, POOL_THREADS),
+            ("pool_smoothed", rows + k_blocks, POOL_THREADS),
         ]
-        pooling = smoothing if smooth_k else [("pool_blocks", rows + k_blocks, POOL_THREADS, 0)]
+        pooling = smoothing if smooth_k else [("pool_blocks", rows + k_blocks, POOL_THREADS)]
         selecting = rows, device.wave, 8 * p.cached_blocks
         is_small = nk <= SHORT_ROW and rows * nk * dim <= FEW_PRODUCTS * device.compute_units
         choosing: list[tuple[Any, ...]] = [("score_and_select", *selecting)]

@@ -26,7 +26,10 @@ PRODUCT_WAVES = constant("budget/products.h", "PRODUCT_WAVES")
 LISTED_TOKENS = constant("budget/list.h", "LISTED_TOKENS")
 DESCRIBED_TOKENS = constant("budget/features.h", "DESCRIBED_TOKENS")
 RUN = constant("budget/histogram.h", "RUN")
-SPLITS = ("split_short_runs", 256), ("split_long_runs", 1024)  # With their threads
+SPLITS = (
+    ("split_short_runs", constant("budget/split.h", "SHORT_RUN_THREADS")),
+    ("split_long_runs", constant("budget/split.h", "LONG_RUN_THREADS")),
+)
 LONG_RUN = 2048  # Tokens. Longer runs are too few to fill a GPU with small workgroups.
 
 

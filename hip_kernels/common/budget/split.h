@@ -5,6 +5,8 @@
 
 namespace sparge {
 
+constexpr int SHORT_RUN_THREADS = 256, LONG_RUN_THREADS = 1024;
+
 // The runs of one side at this depth. There are none once each block stands alone.
 DEVICE u32 count_runs(const OrderParams& p, const OrderSide& side) {
   return side.blocks > 1 << p.depth ? p.geometry.batch * side.heads << p.depth : 0;
