@@ -10,7 +10,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from sparge._base.arrays import Array, Place, dtype_name, from_numpy, is_gpu, numpy_dtype, to_numpy
+from sparge._base.arrays import (
+    Array,
+    Place,
+    current_stream,
+    dtype_name,
+    from_numpy,
+    is_gpu,
+    numpy_dtype,
+    to_numpy,
+)
 from sparge._base.errors import SlowPathWarning
 from sparge._base.memory import require_host_memory
 from sparge._runtime.device import open_device
@@ -71,8 +80,7 @@ class TorchSession(Session):
     def __init__(self, backend: str, place: Place) -> None:
         super().__init__(backend, place, place.index)
         self._torch = sys.modules["torch"]
-        # The public torch.cuda.current_stream would take a tenth of our time for a call.
-        self.stream = self._torch._C._cuda_getCurrentRawStream(place.index)
+        self.stream = current_stream(place)
 
     def empty(self, shape: Sequence[int], dtype: str) -> Buffer:
         buffer = self._torch.empty(*shape, dtype=getattr(self._torch, dtype), device=self._place)

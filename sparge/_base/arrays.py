@@ -40,6 +40,11 @@ def is_gpu(place: Place) -> bool:
     return place is not None and place.type == "cuda"  # torch says "cuda" on ROCm too.
 
 
+def current_stream(place: Place) -> int:
+    """The public `torch.cuda.current_stream` would take a tenth of our time for a call."""
+    return sys.modules["torch"]._C._cuda_getCurrentRawStream(place.index)
+
+
 def native_backend(place: Place) -> str:
     """The back end that computes where the data lives."""
     if place is None or place.type == "cpu":

@@ -62,24 +62,31 @@ def form_obstacle(call: Call) -> str | None:
         return "it needs a gradient. For inference, run it under torch.no_grad()"
     if call.dropout_p:
         return "it has dropout. For inference, call model.eval()"
-    if not 2 <= q.ndim == k.ndim == v.ndim <= 4 or any([x.numel() == 0 for x in tensors]):
+    return _shape_obstacle(call)
+
+
+def _shape_obstacle(call: Call) -> str | None:
+    q, k, v = tuple(call.query.shape), tuple(call.key.shape), tuple(call.value.shape)
+    mask = () if call.attn_mask is None else tuple(call.attn_mask.shape)
+    if not 2 <= len(q) == len(k) == len(v) <= 4 or any([n == 0 for n in q + k + v + mask]):
         return "q, k and v are empty, or do not each have two, three or four axes"
-    heads_fit = q.ndim == 2 or q.shape[-3] == k.shape[-3] or k.shape[-3] == 1
-    heads_fit = heads_fit or (call.enable_gqa and q.shape[-3] % k.shape[-3] == 0)
-    if not heads_fit or q.shape[:-3] != k.shape[:-3] or k.shape[:-1] != v.shape[:-1]:
+    heads_fit = len(q) == 2 or q[-3] == k[-3] or k[-3] == 1
+    heads_fit = heads_fit or (call.enable_gqa and q[-3] % k[-3] == 0)
+    if not heads_fit or q[:-3] != k[:-3] or k[:-1] != v[:-1]:
         return "q, k and v do not agree in batch or heads. Expand them first"
     return None
 
 
 def _value_obstacle(call: Call) -> str | None:
     q, k, v = call[:3]
-    if not (q.device == k.device == v.device and q.dtype == k.dtype == v.dtype):
+    device, dtype = q.device, q.dtype
+    if not (device == k.device == v.device and dtype == k.dtype == v.dtype):
         return "q, k and v differ in device or dtype"
-    if reason := _device_obstacle(q.device):
+    if reason := _device_obstacle(device):
         return reason
-    if dtype_name(q.dtype) not in (HOST_DTYPES if q.device.type == "cpu" else GPU_DTYPES):
-        return f"it is in {dtype_name(q.dtype)}. Run the model in bfloat16 or float16"
-    if any([x.shape[-1] % 8 != 0 or x.shape[-1] > MAX_DIM for x in (q, v)]):
+    if dtype_name(dtype) not in (HOST_DTYPES if q.is_cpu else GPU_DTYPES):
+        return f"it is in {dtype_name(dtype)}. Run the model in bfloat16 or float16"
+    if any([n % 8 != 0 or n > MAX_DIM for n in (q.shape[-1], v.shape[-1])]):
         return f"its head size is not a multiple of 8 up to {MAX_DIM}"
     if call.is_causal and call.attn_mask is not None:
         return "it has both is_causal and attn_mask. Join them into one mask"
@@ -139,7 +146,9 @@ def serve(
     `queries`, bool `[B, Sq]`, is false for those that see no key.
     """
     axes, swaps = call.query.ndim, has_tokens_first(call.query)
-    q, k, v = (x.transpose(1, 2) if swaps else x[(None,) * (4 - axes)] for x in call[:3])
+    q, k, v = call[:3]
+    if swaps or axes < 4:  # Even a view that changes nothing costs as much as an allocation.
+        q, k, v = (x.transpose(1, 2) if swaps else x[(None,) * (4 - axes)] for x in (q, k, v))
     results: Any = sparge._attention.api.attention(
         q,
         k,
@@ -157,4 +166,5 @@ def serve(
     if queries is not None:
         out.masked_fill_(~queries[:, None, :, None], 0)
         lse = None if lse is None else lse.masked_fill(~queries[:, None], -torch.inf)
-    return Served(out[(0,) * (4 - axes)], lse, results[-1] if want_stats else None)
+    out = out[(0,) * (4 - axes)] if axes < 4 else out
+    return Served(out, lse, results[-1] if want_stats else None)

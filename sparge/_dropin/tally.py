@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparge._base.arrays import current_stream
 from sparge._dropin.report import Report
 from sparge._dropin.share import Share
 
@@ -59,7 +60,7 @@ class Tally:
             self._sparse += 1
             if share is not None:
                 device = share.kept.device
-                stream = share.kept.is_cuda and torch.cuda.current_stream(device).cuda_stream
+                stream = share.kept.is_cuda and current_stream(device)
                 self._densities[device, stream].add(share)
                 self._measured += 1
 
