@@ -1,7 +1,7 @@
 // The kernels that depend on no dtype or head size.
-#include "common/lut.h"
-#include "common/schedule.h"
-#include "common/sequences.h"
+#include "attention/lut.h"
+#include "attention/scheduler.h"
+#include "attention/sequences.h"
 
 using namespace sparge;
 
@@ -25,4 +25,4 @@ KERNEL(describe_sequences, SequenceParams, SEQUENCE_THREADS) {
   describe_sequence(p, group_index());
 }
 
-KERNEL(schedule_rows, AttentionParams, SCHEDULE_THREADS) { write_schedule(p); }
+KERNEL(schedule_q_blocks, AttentionParams, SCHEDULE_THREADS) { write_schedule(p); }

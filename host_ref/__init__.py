@@ -7,6 +7,6 @@ from host_ref import budget, gemm, mla
 from host_ref.attention import attention
 from host_ref.blockmap import blockmap
 from host_ref.lut import decode_lut, encode_lut
-from host_ref.sight import Sight
+from host_ref.mask import Mask
 
-__all__ = ["Sight", "attention", "blockmap", "budget", "decode_lut", "encode_lut", "gemm", "mla"]
+__all__ = ["Mask", "attention", "blockmap", "budget", "decode_lut", "encode_lut", "gemm", "mla"]

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from host_ref.geometry import block_sizes
 from host_ref.lut import decode_lut
-from host_ref.quantise import head_scales, round_keys, round_queries, round_values
-from host_ref.sight import Sight, Sights, each_sight, only_kept
+from host_ref.mask import Mask, Masks, each_mask, only_kept
+from host_ref.quantize import head_scales, round_keys, round_queries, round_values
 from host_ref.softmax import TILE_KEYS, drop_faint_tiles, soft_cap, weigh
 
 # f(score, batch, head, q_idx, kv_idx, kv_head) on float32 and int32 arrays that broadcast
@@ -24,7 +24,7 @@ class Keys(NamedTuple):
     k: NDArray
     v: NDArray
     centre: NDArray | None  # Under int8_fp8, the mean key, which `k` then lacks
-    first_stand_in: int  # The row from which on stand-ins follow, one for each K block
+    first_mean: int  # The row from which on stand-ins follow, one for each K block
 
 
 class Head(NamedTuple):
@@ -48,7 +48,7 @@ def attention(
     *,
     blkq: int = 128,
     blkk: int = 64,
-    sights: Sights = None,
+    masks: Masks = None,
     scale: float | None = None,
     softcap: float = 0.0,
     score_mod: ScoreMod | None = None,
@@ -75,13 +75,13 @@ def attention(
     out = np.empty((batch, q_heads, sq, v.shape[-1]), q.dtype if out_dtype is None else out_dtype)
     lse = np.empty((batch, q_heads, sq), np.float32)
 
-    for b, sight in enumerate(each_sight(sights, q, k)):
-        ends = sight.reach(blkq)[1] // blkk + 1
+    for b, mask in enumerate(each_mask(masks, q, k)):
+        ends = mask.reach(blkq)[1] // blkk + 1
         for kv_head, heads in enumerate(np.arange(q_heads).reshape(kv_heads, -1)):
             values = v[b, kv_head]
             if is_fp8:
                 values = values.astype(np.float32) * value_scales[kv_head]
-            keys = prepare_keys(k[b, kv_head], values, sight.kept, precision)
+            keys = prepare_keys(k[b, kv_head], values, mask.kept, precision)
             for h in heads:
                 blocks: Iterable[NDArray | None] = [None] * len(ends)
                 if lut is not None and valid_block_num is not None:
@@ -89,7 +89,7 @@ def attention(
                     blocks = map(decode_lut, lut[row], valid_block_num[row], ends)
                 place = first_sequence + b, h, kv_head
                 head = Head(scales[h], softcap, thresholds[h], rounds, score_mod, place)
-                for rows, results in attend(q[b, h], keys, blocks, blkq, blkk, sight, head):
+                for rows, results in attend(q[b, h], keys, blocks, blkq, blkk, mask, head):
                     out[b, h, rows], lse[b, h, rows] = results
     return out, lse
 
@@ -122,7 +122,7 @@ def attend(
     blocks: Iterable[NDArray | None],
     blkq: int,
     blkk: int,
-    sight: Sight,
+    mask: Mask,
     head: Head,
     log_weights: NDArray | None = None,
 ) -> Results:
@@ -131,17 +131,17 @@ def attend(
     `blocks` lists each Q block's K blocks; `None` is all. `log_weights`, `[nq, nk]`, is added to
     the logits of the stand-ins, which no mask hides.
     """
-    for i, (listed, first, last) in enumerate(zip(blocks, *sight.reach(blkq), strict=True)):
+    for i, (listed, first, last) in enumerate(zip(blocks, *mask.reach(blkq), strict=True)):
         rows = slice(i * blkq, min((i + 1) * blkq, len(q)))
         if listed is None:
             index = np.arange(first, last + 1)
         else:
             index = (listed[:, None] * blkk + np.arange(blkk)).ravel()
             index = index[(first <= index) & (index <= last)]
-        index = real = index[sight.kept[index]]
+        index = real = index[mask.kept[index]]
         if log_weights is not None:
-            stand_ins = np.flatnonzero(log_weights[i] != -np.inf)
-            index = np.concatenate([real, keys.first_stand_in + stand_ins])
+            block_means = np.flatnonzero(log_weights[i] != -np.inf)
+            index = np.concatenate([real, keys.first_mean + block_means])
         if not index.size:
             yield rows, (0, -np.inf)
             continue
@@ -154,9 +154,9 @@ def attend(
             positions = queries[:, None].astype(np.int32), index[None].astype(np.int32)
             logits[:] = head.score_mod(logits, b, h, *positions, kv_head)
         if log_weights is not None:
-            logits[:, len(real) :] += log_weights[i, stand_ins]
-        if sight.is_positional:
-            _hide_out_of_reach(logits, sight, queries, real)
+            logits[:, len(real) :] += log_weights[i, block_means]
+        if mask.is_positional:
+            _hide_out_of_reach(logits, mask, queries, real)
         if head.pvthreshd < np.inf:
             drop_faint_tiles(logits, index, head.pvthreshd)
         yield rows, weigh(logits, index, v, head.rounds_weights)
@@ -169,8 +169,8 @@ def _logits(q: NDArray, k: NDArray, centre: NDArray | None, scale: float) -> NDA
     return (round_queries(q) @ k.T + (q @ centre)[:, None]) * np.float32(scale)
 
 
-def _hide_out_of_reach(logits: NDArray, sight: Sight, queries: NDArray, keys: NDArray) -> None:
-    first, last = sight.first_key(queries)[:, None], sight.last_key(queries)[:, None]
+def _hide_out_of_reach(logits: NDArray, mask: Mask, queries: NDArray, keys: NDArray) -> None:
+    first, last = mask.first_key(queries)[:, None], mask.last_key(queries)[:, None]
     for edge, bound, beyond in ((first[-1], first, np.less), (last[0], last, np.greater)):
         if (columns := np.flatnonzero(beyond(keys, edge))).size:
             run = slice(columns[0], columns[-1] + 1)

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from host_ref.geometry import Range, any_in_block, count_blocks, dense_tokens
+from host_ref.mask import Masks, each_mask
 from host_ref.pooling import mean_key, pool
-from host_ref.quantise import head_scales
+from host_ref.quantize import head_scales
 from host_ref.selection import choose, scores
-from host_ref.sight import Sights, each_sight
 
 CDF_SIMILARITY = 0.6  # What `simthreshd1=None` means with a CDF.
 SCORES_AT_ONCE = 2**16  # Bounds the working memory, and keeps it in cache.
@@ -25,7 +25,7 @@ def blockmap(
     topk: ArrayLike | None = None,
     blkq: int = 128,
     blkk: int = 64,
-    sights: Sights = None,
+    masks: Masks = None,
     attention_sink: bool = False,
     smooth_k: bool = False,
     as_spargeattn: bool = False,
@@ -54,19 +54,19 @@ def blockmap(
     kept = np.empty((batch, q_heads, nq, nk), np.uint8)
     dense_rows = any_in_block(dense_tokens(dense_ranges, sq), blkq)
     step = max(1, SCORES_AT_ONCE // nk)
-    for b, sight in enumerate(each_sight(sights, q, k)):
-        visible = sight.visible(blkq, blkk)
+    for b, mask in enumerate(each_mask(masks, q, k)):
+        visible = mask.visible(blkq, blkk)
         ranked = np.full(nq, nk) if as_spargeattn else np.count_nonzero(visible, axis=1)
-        dense_columns = any_in_block(dense_tokens(dense_ranges, sk) & sight.kept, blkk)
-        always = dense_rows[:, None] | dense_columns | attention_sink & sight.sink(blkk)
-        if sight.is_causal:
-            always = always | sight.diagonal(blkq, blkk)
+        dense_columns = any_in_block(dense_tokens(dense_ranges, sk) & mask.kept, blkk)
+        always = dense_rows[:, None] | dense_columns | attention_sink & mask.sink(blkk)
+        if mask.is_causal:
+            always = always | mask.diagonal(blkq, blkk)
 
         for kv_head, heads in enumerate(np.arange(q_heads).reshape(kv_heads, -1)):
             keys = k[b, kv_head].astype(np.float32)
             if smooth_k:
-                keys -= mean_key(keys, blkk, sight.kept)
-            pooled_k = pool(keys, blkk, sight.kept)
+                keys -= mean_key(keys, blkk, mask.kept)
+            pooled_k = pool(keys, blkk, mask.kept)
             for h in heads:
                 pooled_q = pool(q[b, h].astype(np.float32), blkq)
                 similar_q = pooled_q.similarity > similarities[h]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from host_ref.geometry import count_blocks
-from host_ref.quantise import E4M3_MOST
+from host_ref.quantize import E4M3_MOST
 from host_ref.softmax import weigh
 
 V_DIM, QK_DIM = 512, 576  # A token is its latent, which also serves as its value, and its RoPE.

@@ -1,7 +1,7 @@
 """Pooled rows and self-similarity: steps 1 to 3 of the block-map rule.
 
 Every operation is one float32 operation, and every sum has a fixed order. The constants and the
-orders are those of `hip_kernels/common/pool.h`.
+orders are those of `hip_kernels/select/pool.h`.
 """
 
 from typing import NamedTuple
@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from host_ref.geometry import block_sizes, count_blocks, divisors
-from host_ref.sight import only_kept
+from host_ref.mask import only_kept
 
-CHUNK = 8  # Neighbouring elements of a row that one lane reads.
+VEC_ELEMENTS = 8  # Neighbouring elements of a row that one lane reads.
 ROW_LANES = 8  # Lanes that share a row.
 PARTIAL_SUMS = 8  # Interleaved partial sums over rows, or over blocks.
 
@@ -27,7 +27,7 @@ def pool(x: NDArray, block_rows: int, kept: NDArray | None = None) -> Pooled:
     tokens, dim = x.shape
     kept = np.ones(tokens, bool) if kept is None else kept
     sizes = divisors(kept, block_rows).astype(np.float32)
-    width = count_blocks(dim, CHUNK * ROW_LANES) * CHUNK * ROW_LANES
+    width = count_blocks(dim, VEC_ELEMENTS * ROW_LANES) * VEC_ELEMENTS * ROW_LANES
     padded = np.zeros((len(sizes) * block_rows, width), np.float32)
     padded[:tokens, :dim] = only_kept(x, kept)
     blocks = padded.reshape(len(sizes), block_rows, width)
@@ -62,7 +62,7 @@ def _sum_rows(x: NDArray) -> NDArray:
 
 def _squared_norm(x: NDArray) -> NDArray:
     """Each lane sums the squares of its chunks; neighbouring lanes then add in pairs."""
-    chunks = (x * x).reshape(*x.shape[:-1], -1, ROW_LANES, CHUNK)
+    chunks = (x * x).reshape(*x.shape[:-1], -1, ROW_LANES, VEC_ELEMENTS)
     lanes = _sum_in_order(_sum_in_order(chunks, axis=-3), axis=-1)
     while lanes.shape[-1] > 1:
         lanes = lanes[..., 0::2] + lanes[..., 1::2]

@@ -1,6 +1,6 @@
 """Scores, masses and the choice among K blocks: steps 4 and 5 of the block-map rule.
 
-The arithmetic is that of `hip_kernels/common/score.h` and `select.h`.
+The arithmetic is that of `hip_kernels/select/meansim/score.h` and `select.h`.
 """
 
 import numpy as np

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from host_ref.quantise import E4M3_MOST, round_e4m3
+from host_ref.quantize import E4M3_MOST, round_e4m3
 
 LOG2_E = np.float32(1.442695)
 TILE_QUERIES, TILE_KEYS = 64, 64

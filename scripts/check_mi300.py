@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import click
 
-from sparge._base.files import write_atomically
+from sparge._core.files import write_atomically
 from sparge.bench.command import plain_errors
 from sparge.bench.machine import MEANINGLESS, find_machine
 
@@ -53,7 +53,7 @@ def parts(interpreted: bool) -> list[Part]:
         Part("MLA decoding", f"sparge.bench mla --backend hip {latents}"),
         Part("MLA prefill", f"sparge.bench mla --backend hip --prefill {latents}"),
         Part("Segment GEMM", f"sparge.bench segment-gemm --backend hip {product}"),
-        Part("Tile configurations", f"sparge.bench.tiles {sweep}"),
+        Part("Tile configurations", f"benchmarks.tiles {sweep}"),
     ]
 
 

@@ -4,18 +4,18 @@ from importlib import import_module
 from typing import Any
 
 from sparge import mla
-from sparge._arguments.order import TokenOrder
-from sparge._arguments.selectors import Budget, MeanSim, Within
 from sparge._attention.api import attention, blockmap
-from sparge._attention.block_map import AttentionStats, BlockMap, Selection
-from sparge._base.errors import OutOfMemoryError, SlowPathWarning
-from sparge._base.public import publish
-from sparge._dropin.captures import capture, save_capture
+from sparge._core.errors import OutOfMemoryError, SlowPathWarning
+from sparge._core.public import publish
+from sparge._dropin.capture import capture, save_capture
 from sparge._dropin.report import Report
 from sparge._dropin.router import Router
 from sparge._dropin.sdpa import patch, scaled_dot_product_attention
 from sparge._gemm.api import SegmentGEMMWrapper, segment_gemm
-from sparge._hooks import ScoreMod
+from sparge._score_mod import ScoreMod
+from sparge._select.order import TokenOrder
+from sparge._select.results import AttentionStats, BlockMap, Selection
+from sparge._select.selectors import Budget, MeanSim, Within
 
 __version__ = "0.1.0"
 __all__ = [

@@ -12,13 +12,13 @@ from typing import Any
 import click
 
 import sparge
-from sparge._arguments.operands import BACKENDS, asks_for_triton
-from sparge._base.arrays import from_numpy, is_gpu, to_numpy
-from sparge._plans.attention import uses_triton
-from sparge._runtime import triton
-from sparge._runtime.cache import cache_directory
+from sparge._attention.plan import uses_triton
+from sparge._core.arrays import from_numpy, is_gpu, to_numpy
+from sparge._runtime.arch import PORTABLE_FEATURES
 from sparge._runtime.device import AMD_DRIVER, open_device, present_backend
-from sparge._runtime.gpus import PORTABLE_FEATURES
+from sparge._runtime.jit import triton
+from sparge._runtime.jit.cache import cache_directory
+from sparge._runtime.operands import BACKENDS, asks_for_triton
 from sparge.bench import inputs, machine
 from sparge.bench.check import check
 
@@ -71,10 +71,10 @@ def _runtime(backend: str) -> str:
 
 def _compiler(backend: str) -> str:
     if backend == "hip":
-        from sparge._runtime import hiprtc
+        from sparge._runtime.jit import hiprtc
 
         return hiprtc.identity()
-    from sparge._runtime import nvrtc
+    from sparge._runtime.jit import nvrtc
 
     return nvrtc.identity()
 
@@ -91,7 +91,7 @@ def _gpu(backend: str) -> str:
 def _support(vendor: str, backend: str) -> str:
     """The GPU's row in the docs' table."""
     device = open_device(vendor, 0)
-    family = device.family
+    family = device.arch
     row = (
         f"{family.name}: the {family.backend} back end, {family.state}. Features: {family.features}"
     )

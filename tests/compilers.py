@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from sparge._runtime import hiprtc
-from sparge._runtime.cache import cached_binary
-from sparge._runtime.source import ROOT
+from sparge._runtime.jit import hiprtc
+from sparge._runtime.jit.cache import cached_binary
+from sparge._runtime.jit.source import ROOT
 
 LLVM_TOOLS = ("clang-22", "ld.lld-22", "llvm-objdump-22", "llvm-readelf-22")
 

@@ -10,12 +10,13 @@ from safetensors import safe_open
 
 import sparge
 from sparge._dropin.call import runs_triton
-from sparge._runtime import hiprtc, rocm
+from sparge._runtime import rocm
 from sparge._runtime.device import open_device
+from sparge._runtime.jit import hiprtc
 from sparge._runtime.libraries import loaded_copies
 from tests.compilers import COMPILERS, require, require_amd_tools
 from tests.inputs import BACKEND, INTERPRETED
-from tests.isa import stand_in
+from tests.isa import mock
 from tests.isa.runtime import RUNTIME
 
 pytest.register_assert_rewrite("tests.truth")
@@ -90,32 +91,32 @@ def amd_tools():
 
 
 @pytest.fixture(scope="session")
-def stand_in_library(amd_tools, tmp_path_factory):
+def mock_library(amd_tools, tmp_path_factory):
     """Loaded as torch loads its own, before sparge looks for one."""
-    require(not stand_in.obstacle(), stand_in.obstacle())
+    require(not mock.obstacle(), mock.obstacle())
     if loaded := loaded_copies(rocm.RUNTIME):  # As under scripts/emulate
-        require(hasattr(ctypes.CDLL(loaded[0]), "is_stand_in"), "a real HIP runtime is loaded")
+        require(hasattr(ctypes.CDLL(loaded[0]), "is_mock"), "a real HIP runtime is loaded")
         return loaded[0]
-    ctypes.CDLL(path := stand_in.build_library(tmp_path_factory.mktemp("hip")))
+    ctypes.CDLL(path := mock.build_library(tmp_path_factory.mktemp("hip")))
     return path
 
 
 @pytest.fixture
-def hip_runtime(stand_in_library, monkeypatch):
+def hip_runtime(mock_library, monkeypatch):
     """`backend="hip"` runs in the interpreter, also in child processes."""
-    monkeypatch.setenv("LD_PRELOAD", str(stand_in_library))
+    monkeypatch.setenv("LD_PRELOAD", str(mock_library))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    stand_in.reset(devices=2)
+    mock.reset(devices=2)
     RUNTIME.compute_units = 2  # So that a few rows already need a queue
     yield RUNTIME
     leaked = RUNTIME.allocations
-    stand_in.reset(devices=0)
+    mock.reset(devices=0)
     assert not leaked
 
 
 @pytest.fixture
 def gfx942(hip_runtime, monkeypatch):
-    stand_in.treat_cpu_tensors_as_gpu_tensors(monkeypatch)
+    mock.treat_cpu_tensors_as_gpu_tensors(monkeypatch)
     return INTERPRETED
 
 

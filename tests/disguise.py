@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from sparge._runtime import cuda, nvrtc, triton
-from sparge._runtime.gpus import family_of
+from sparge._runtime import cuda
+from sparge._runtime.arch import arch_of
+from sparge._runtime.jit import nvrtc, triton
 
 
 def pose_as(target):
@@ -11,7 +12,7 @@ def pose_as(target):
 
     def open_older(device, index):
         open_device(device, index)
-        device.target, device.family = target, family_of(target)
+        device.target, device.arch = target, arch_of(target)
 
     def build_ptx(*arguments):
         code, made = build(*arguments)

@@ -16,7 +16,7 @@ def sized(device, usual, interpreted):
 
 def is_interpreted(x):
     """A tensor forgets the index of its CPU, so this asks where a call would send it."""
-    return x.is_cpu and sparge._arguments.operands.is_gpu(x.device)
+    return x.is_cpu and sparge._runtime.operands.is_gpu(x.device)
 
 
 def make_qkv(device, sq, sk=None, *, batch=1, heads=2, kv_heads=None, dim=64, v_dim=None,

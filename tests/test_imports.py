@@ -8,12 +8,11 @@ ROOT = Path(__file__).parents[1]
 # A package may import itself, and those of earlier rows.
 LAYERS = [
     ("host_ref", "hip_kernels"),
-    ("sparge._base",),
-    ("sparge._runtime", "sparge._hooks"),
-    ("sparge._arguments",),
-    ("sparge._plans",),
-    ("sparge._backends",),
+    ("sparge._core",),
+    ("sparge._runtime", "sparge._score_mod"),
+    ("sparge._masks",),
     ("sparge._attention", "sparge._mla", "sparge._gemm"),
+    ("sparge._select",),
     ("sparge._dropin", "sparge.mla"),
     ("sparge",),
     ("sparge.compat", "sparge.integrations"),

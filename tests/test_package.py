@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import sparge
-from sparge._runtime.source import kernel_files
+from sparge._runtime.jit.source import kernel_files
 from tests.inputs import make_qkv
 from tests.sparge.bench.test_cli import bench
 

@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 
 from tests.compilers import require
-from tests.isa import stand_in
+from tests.isa import mock
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 
 @pytest.fixture
 def script(amd_tools, tmp_path):
-    require(not stand_in.obstacle(), stand_in.obstacle())
+    require(not mock.obstacle(), mock.obstacle())
     require((Path(sys.prefix) / "test.installed").exists(), "needs the environment of scripts/test")
 
     def run(name, *args):

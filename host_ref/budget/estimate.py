@@ -17,40 +17,40 @@ from host_ref.budget.blocks import (
     weigh_blocks,
 )
 from host_ref.budget.rank import HIDDEN, Ranking
-from host_ref.sight import Sight
+from host_ref.mask import Mask
 
 # Each group of sampled queries is measured in its own few columns of V.
 GROUPS, GROUP_QUERIES, COLUMNS = 16, 32, 8
 SAMPLES = GROUPS * GROUP_QUERIES
-RUNGS, OCTAVES = 32, 7  # The densities rise evenly in the logarithm, up to 1.
+DENSITY_LEVELS, OCTAVES = 32, 7  # The densities rise evenly in the logarithm, up to 1.
 HEAD_LIMIT = 1.35  # The most for one head, as a multiple of the error that the user names
 DENSE_FROM = 0.92  # Above this density, stand-ins cost about what skipping saves.
 MOST_LOG_WEIGHT, LEAST_MASS = 20, 2.0**-16  # Of a query's whole mass; they keep errors finite.
 
 
 class Curve(NamedTuple):
-    kept: NDArray  # [RUNGS] blocks
-    error: NDArray  # [RUNGS]: the sum of |out - exact| over the sample, plus its standard error
+    kept: NDArray  # [DENSITY_LEVELS] blocks
+    error: NDArray  # [DENSITY_LEVELS]: the sum of |out - exact| over the sample, plus its standard error
     size: float  # The sum of |exact|
 
 
-def measure(qkv: Sequence[NDArray], head: Head, sight: Sight, ranking: Ranking, salt: int) -> Curve:
+def measure(qkv: Sequence[NDArray], head: Head, mask: Mask, ranking: Ranking, salt: int) -> Curve:
     """For one head's ordered tokens."""
     q, k, v = qkv
     falling = -np.sort(-ranking.levels[ranking.levels != HIDDEN])
     if not len(falling):
-        return Curve(np.zeros(RUNGS), np.zeros(RUNGS), 0.0)
-    densities = np.exp2((np.arange(RUNGS) / (RUNGS - 1) - 1) * OCTAVES)
+        return Curve(np.zeros(DENSITY_LEVELS), np.zeros(DENSITY_LEVELS), 0.0)
+    densities = np.exp2((np.arange(DENSITY_LEVELS) / (DENSITY_LEVELS - 1) - 1) * OCTAVES)
     thresholds = falling[np.maximum((densities * len(falling)).astype(int), 1) - 1]
     kept = np.searchsorted(-falling, -thresholds, "right")
 
-    values, mean_values = in_blocks(v, BLKK), block_means(v, BLKK, sight.kept)
-    errors, size = np.empty((GROUPS, GROUP_QUERIES, RUNGS)), 0.0
+    values, mean_values = in_blocks(v, BLKK), block_means(v, BLKK, mask.kept)
+    errors, size = np.empty((GROUPS, GROUP_QUERIES, DENSITY_LEVELS)), 0.0
     for group, queries in enumerate(spread_sample(SAMPLES, len(q), salt).reshape(-1, GROUPS).T):
         first = group * (v.shape[1] // COLUMNS) // GROUPS * COLUMNS
         columns = slice(first, first + COLUMNS)
-        seen = sight.sees(queries)
-        shares, log_mass, mean_logit = weigh_blocks(q[queries], k, head, sight.kept, seen)
+        seen = mask.sees(queries)
+        shares, log_mass, mean_logit = weigh_blocks(q[queries], k, head, mask.kept, seen)
         levels = ranking.levels[queries // BLKQ]
         visible = (levels != HIDDEN) & seen.any(1, keepdims=True)
         total = log_total(log_mass, visible)
@@ -77,12 +77,17 @@ def blocks_to_keep(curves: Sequence[Curve], rel_l1: float) -> list[int]:
     """
     limit = HEAD_LIMIT * rel_l1
     finite = [curve for curve in curves if np.isfinite(curve.size)]
-    error = sum((np.fmin(curve.error, limit * curve.size) for curve in finite), np.zeros(RUNGS))
+    error = sum(
+        (np.fmin(curve.error, limit * curve.size) for curve in finite), np.zeros(DENSITY_LEVELS)
+    )
     common = _crossing(error, rel_l1 * sum(curve.size for curve in finite))
     counts = []
     for curve in curves:
         rung = max(common, _crossing(curve.error, limit * curve.size))
-        count, visible = np.ceil(np.interp(rung, np.arange(RUNGS), curve.kept)), curve.kept[-1]
+        count, visible = (
+            np.ceil(np.interp(rung, np.arange(DENSITY_LEVELS), curve.kept)),
+            curve.kept[-1],
+        )
         counts.append(int(visible if count > DENSE_FROM * visible else count))
     return counts
 

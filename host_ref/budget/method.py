@@ -10,7 +10,7 @@ from host_ref.budget.blocks import BLKK, BLKQ, block_means, choose_highest
 from host_ref.budget.estimate import SAMPLES, blocks_to_keep, measure
 from host_ref.budget.rank import FORCED, HIDDEN, Ranking, rank_blocks
 from host_ref.geometry import Range, count_blocks, dense_tokens
-from host_ref.sight import Sight, Sights, each_sight, only_kept
+from host_ref.mask import Mask, Masks, each_mask, only_kept
 
 
 @np.errstate(all="ignore")
@@ -24,7 +24,7 @@ def attention(
     rel_l1: float | None = None,
     block_map: NDArray | None = None,
     dense_ranges: Sequence[Range] = (),
-    sights: Sights = None,
+    masks: Masks = None,
     scale: float | None = None,
     softcap: float = 0.0,
     precision: str | None = None,
@@ -46,17 +46,17 @@ def attention(
     lse = np.empty(out.shape[:3], np.float32)
     kept = np.empty((batch, q_heads, count_blocks(sq, BLKQ), count_blocks(sk, BLKK)), np.uint8)
 
-    def arranged(b: int, h: int, sight: Sight) -> tuple[list[NDArray], Head, Sight]:
+    def arranged(b: int, h: int, mask: Mask) -> tuple[list[NDArray], Head, Mask]:
         keys = k_order[b, h // group]
-        flags = sight.kept[keys]
+        flags = mask.kept[keys]
         kv = [only_kept(x[b, h // group, keys], flags) for x in (k, v)]
-        return [q[b, h, q_order[b, h]], *kv], heads[h], sight._replace(kept=flags)
+        return [q[b, h, q_order[b, h]], *kv], heads[h], mask._replace(kept=flags)
 
-    for b, sight in enumerate(each_sight(sights, q, k)):
+    for b, mask in enumerate(each_mask(masks, q, k)):
         rankings = []
         for h in range(q_heads):
             dense = dense_q[q_order[b, h]], dense_k[k_order[b, h // group]]
-            rankings.append(rank_blocks(*arranged(b, h, sight), *dense))
+            rankings.append(rank_blocks(*arranged(b, h, mask), *dense))
 
         if block_map is not None:
             chosen = list(block_map[b] != 0)
@@ -65,16 +65,14 @@ def attention(
         elif sq <= SAMPLES:  # Measuring the error would cost as much as having none.
             chosen = [x.levels != HIDDEN for x in rankings]
         else:
-            curves = [measure(*arranged(b, h, sight), x, h) for h, x in enumerate(rankings)]
+            curves = [measure(*arranged(b, h, mask), x, h) for h, x in enumerate(rankings)]
             chosen = list(map(_choose, rankings, blocks_to_keep(curves, rel_l1)))
 
         for h, ranking in enumerate(rankings):
             visible = ranking.levels != HIDDEN
             kept[b, h] = visible & chosen[h] | ranking.cut
             log_weights = np.where(visible & (kept[b, h] == 0), ranking.log_weight, -np.inf)
-            for rows, results in _attend(
-                *arranged(b, h, sight), kept[b, h], log_weights, precision
-            ):
+            for rows, results in _attend(*arranged(b, h, mask), kept[b, h], log_weights, precision):
                 out[b, h, q_order[b, h, rows]], lse[b, h, q_order[b, h, rows]] = results
     return out, lse, kept
 
@@ -86,13 +84,13 @@ def _choose(ranking: Ranking, count: int) -> NDArray:
 def _attend(
     qkv: Sequence[NDArray],
     head: Head,
-    sight: Sight,
+    mask: Mask,
     kept: NDArray,
     log_weights: NDArray,
     precision: str | None,
 ) -> Results:
     q, k, v = qkv
-    means = block_means(k, BLKK, sight.kept), block_means(v, BLKK, sight.kept)
-    keys = prepare_keys(k, v, sight.kept, precision, means)
+    means = block_means(k, BLKK, mask.kept), block_means(v, BLKK, mask.kept)
+    keys = prepare_keys(k, v, mask.kept, precision, means)
     blocks = map(np.flatnonzero, kept)
-    return attend(q, keys, blocks, BLKQ, BLKK, sight, head, log_weights * np.log(2))
+    return attend(q, keys, blocks, BLKQ, BLKK, mask, head, log_weights * np.log(2))

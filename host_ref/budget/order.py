@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from host_ref.budget.blocks import BLKK, BLKQ, choose_highest, spread_sample
 from host_ref.geometry import Range, count_blocks, dense_tokens
-from host_ref.sight import Sights, each_sight, only_kept
+from host_ref.mask import Masks, each_mask, only_kept
 
 PROBES = 64
 # The share of a token's mean logit that is taken off. A softmax ignores a query's. A key's counts,
@@ -36,16 +36,16 @@ class Start(NamedTuple):
 
 @np.errstate(all="ignore")
 def order_tokens(
-    q: NDArray, k: NDArray, dense_ranges: Sequence[Range] = (), sights: Sights = None
+    q: NDArray, k: NDArray, dense_ranges: Sequence[Range] = (), masks: Masks = None
 ) -> tuple[NDArray, NDArray]:
     """For q and for k, the int32 `[batch, heads, tokens]` token at each position."""
     q_order, k_order = np.empty(q.shape[:3], np.int32), np.empty(k.shape[:3], np.int32)
     group = q.shape[1] // k.shape[1]
     q_start = starting_order(dense_ranges, np.ones(q.shape[2], bool))
-    for b, sight in enumerate(each_sight(sights, q, k)):
-        k_start = starting_order(dense_ranges, sight.kept)
+    for b, mask in enumerate(each_mask(masks, q, k)):
+        k_start = starting_order(dense_ranges, mask.kept)
         for h in range(k.shape[1]):
-            keys = only_kept(k[b, h], sight.kept)
+            keys = only_kept(k[b, h], mask.kept)
             for g in range(h * group, (h + 1) * group):
                 described = features(q[b, g], keys[k_start.sample(PROBES)], QUERY_CENTRING, q_start)
                 q_order[b, g] = cluster(described, BLKQ, q_start)

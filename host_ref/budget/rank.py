@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from host_ref.attention import Head
 from host_ref.budget.blocks import BLKK, BLKQ, block_means, in_blocks, log_total, weigh_blocks
 from host_ref.geometry import any_in_block, divisors
-from host_ref.sight import Sight
+from host_ref.mask import Mask
 
 HIDDEN, FORCED = 0, 4095  # The levels of a block that is not visible, and of one that must be kept
 LEVELS_IN_OCTAVE, LEVEL_OF_ONE = 32, 3072
@@ -30,12 +30,12 @@ class Ranking(NamedTuple):
 
 
 def rank_blocks(
-    qkv: Sequence[NDArray], head: Head, sight: Sight, dense_q: NDArray, dense_k: NDArray
+    qkv: Sequence[NDArray], head: Head, mask: Mask, dense_q: NDArray, dense_k: NDArray
 ) -> Ranking:
     """For one head's ordered tokens."""
-    (q, k, _), kept = qkv, sight.kept
-    sizes, visible = divisors(kept, BLKK), sight.visible(BLKQ, BLKK)
-    cut = visible & sight.cut(BLKQ, BLKK)
+    (q, k, _), kept = qkv, mask.kept
+    sizes, visible = divisors(kept, BLKK), mask.visible(BLKQ, BLKK)
+    cut = visible & mask.cut(BLKQ, BLKK)
 
     pooled = block_means(q, BLKQ, np.ones(len(q), bool))
     log_mass, unevenness, shortfall = np.empty((3, *visible.shape), np.float32)
@@ -47,8 +47,8 @@ def rank_blocks(
     log_error = log_mass - log_total(log_mass, visible) + _log_spread(k, sizes)
     log_weight = np.log2(sizes) + np.zeros(visible.shape)
     forced = cut | any_in_block(dense_q, BLKQ)[:, None] | any_in_block(dense_k & kept, BLKK)
-    if sight.is_causal:  # No bonus: the pooled query would carry later tokens into the weights.
-        forced |= sight.sink(BLKK)
+    if mask.is_causal:  # No bonus: the pooled query would carry later tokens into the weights.
+        forced |= mask.sink(BLKK)
     else:
         log_error += np.log2(unevenness) / 2
         log_weight += np.fmin(np.fmax(BONUS_SHARE * shortfall, 0), MOST_BONUS)

@@ -5,48 +5,48 @@ from typing import Any
 
 from host_ref.budget.estimate import SAMPLES
 from host_ref.geometry import Window
-from sparge._arguments.masks import as_masks, is_flat, with_batch_axis
-from sparge._arguments.problem import FP8_DTYPES
-from sparge._arguments.request import BudgetRequest, Options, as_options
-from sparge._arguments.selectors import NO_RANGES, Budget, MeanSim, Within, mean_sim
-from sparge._arguments.variants import as_variant, check_selector
-from sparge._attention.block_map import AttentionStats, BlockMap, Selection
-from sparge._attention.density import remember_visibility
+from sparge._attention.args import BudgetRequest, Options, as_options
 from sparge._attention.routing import operations_for
-from sparge._base.arrays import Array, dtype_name
-from sparge._base.options import Series, as_flag
-from sparge._base.torch_modes import autocast
-from sparge._hooks import ScoreMod
+from sparge._attention.variants import as_variant, check_selector
+from sparge._core.arrays import Array, dtype_name
+from sparge._core.checks import ScalarOrArray, as_flag
+from sparge._core.dtypes import FP8_DTYPES
+from sparge._core.torch_modes import autocast
+from sparge._masks.spec import as_masks, is_flat, with_batch_axis
+from sparge._score_mod import ScoreMod
+from sparge._select.density import remember_visibility
+from sparge._select.results import AttentionStats, BlockMap, Selection
+from sparge._select.selectors import NO_RANGES, Budget, MeanSim, Within, mean_sim
 
 
 def blockmap(
     q: Array,
     k: Array,
     *,
-    simthreshd1: Series = None,
-    cdfthreshd: Series = 0.98,
-    topk: Series = None,
+    simthreshd1: ScalarOrArray = None,
+    cdfthreshd: ScalarOrArray = 0.98,
+    topk: ScalarOrArray = None,
     blkq: int = 128,
     blkk: int = 64,
     layout: str = "BHSD",
     is_causal: bool = False,
-    q_offset: Series = 0,
+    q_offset: ScalarOrArray = 0,
     attention_sink: bool = False,
     smooth_k: bool = False,
     as_spargeattn: bool = False,
     dense_ranges: Sequence[Any] = NO_RANGES,
     scale: float | None = None,
     backend: str = "auto",
-    kv_lens: Series = None,
+    kv_lens: ScalarOrArray = None,
     key_padding_mask: Array | None = None,
-    cu_seqlens_q: Series = None,
-    cu_seqlens_k: Series = None,
+    cu_seqlens_q: ScalarOrArray = None,
+    cu_seqlens_k: ScalarOrArray = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     window_size: Window | None = None,
     softcap: float | None = None,
-    scale_q: Series = None,
-    scale_k: Series = None,
+    scale_q: ScalarOrArray = None,
+    scale_k: ScalarOrArray = None,
 ) -> BlockMap:
     """Predict which blocks of the attention matrix matter. Every back end gives the same bits.
 
@@ -83,26 +83,26 @@ def attention(
     blocks: BlockMap | Selection | MeanSim | Budget | Within | None = None,
     *,
     is_causal: bool = False,
-    q_offset: Series = 0,
+    q_offset: ScalarOrArray = 0,
     scale: float | None = None,
     layout: str = "BHSD",
     return_lse: bool = False,
     return_stats: bool = False,
     backend: str = "auto",
-    kv_lens: Series = None,
+    kv_lens: ScalarOrArray = None,
     key_padding_mask: Array | None = None,
-    cu_seqlens_q: Series = None,
-    cu_seqlens_k: Series = None,
+    cu_seqlens_q: ScalarOrArray = None,
+    cu_seqlens_k: ScalarOrArray = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     window_size: Window | None = None,
     softcap: float | None = None,
     score_mod: Callable[..., Any] | ScoreMod | None = None,
     precision: str | None = None,
-    pvthreshd: Series = None,
-    scale_q: Series = None,
-    scale_k: Series = None,
-    scale_v: Series = None,
+    pvthreshd: ScalarOrArray = None,
+    scale_q: ScalarOrArray = None,
+    scale_k: ScalarOrArray = None,
+    scale_v: ScalarOrArray = None,
     out_dtype: Any = None,
 ) -> Any:
     """`softmax(scale * q @ k.T) @ v` over the chosen blocks. There is no backward pass.

@@ -12,14 +12,11 @@ from typing import Any
 import numpy as np
 
 from host_ref.budget.blocks import BLKK, BLKQ
-from sparge._arguments.masks import Masks, with_masks
-from sparge._arguments.order import TokenOrder
-from sparge._arguments.problem import Blocks, MapArrays, Problem, check_place, describe
-from sparge._arguments.request import BudgetRequest, BudgetResults, Options
-from sparge._arguments.selectors import THRESHOLDS, MeanSim
-from sparge._arguments.variants import with_variant
-from sparge._backends import gpu, host
-from sparge._base.arrays import (
+from sparge._attention import gpu, host
+from sparge._attention.args import BudgetRequest, BudgetResults, Options
+from sparge._attention.problem import Blocks, MapArrays, Problem, check_place, describe
+from sparge._attention.variants import with_variant
+from sparge._core.arrays import (
     Array,
     describe_place,
     dtype_name,
@@ -27,8 +24,11 @@ from sparge._base.arrays import (
     place_of,
     to_numpy,
 )
-from sparge._base.errors import SlowPathWarning
-from sparge._base.options import DenseRanges, as_block_size, check_series_fits
+from sparge._core.checks import DenseRanges, as_block_size, check_count
+from sparge._core.errors import SlowPathWarning
+from sparge._masks.spec import Masks, with_masks
+from sparge._select.order import TokenOrder
+from sparge._select.selectors import THRESHOLDS, MeanSim
 
 # Beyond these, the rows and blocks that lie outside every packed sequence cost real time.
 MOST_PADDED_ROWS, MOST_PADDED_BLOCKS = 2**16, 2**26
@@ -89,12 +89,12 @@ def _describe(
         problem = with_variant(problem, variant)
         _check_tables(variant.tables, problem)
     if type(q_offset) is not int:
-        check_series_fits("q_offset", q_offset, problem.batch, "sequences", problem.place)
+        check_count("q_offset", q_offset, problem.batch, "sequences", problem.place)
     if isinstance(blocks, MeanSim):
         for name in THRESHOLDS:
             series = getattr(blocks, name)
             if series is not None and type(series) is not float:
-                check_series_fits(name, series, problem.q_heads, "query heads", problem.place)
+                check_count(name, series, problem.q_heads, "query heads", problem.place)
     elif isinstance(blocks, Blocks):
         _check_map_fits(blocks, problem)
     return problem

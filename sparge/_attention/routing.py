@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from sparge._attention import calls
-from sparge._base.arrays import Array
-from sparge._base.torch_modes import needs_dispatcher
+from sparge._core.arrays import Array
+from sparge._core.torch_modes import needs_dispatcher
 
 
 def operations_for(arrays: Sequence[Array], tables: Sequence[Array] = ()) -> Any:

@@ -8,12 +8,9 @@ from torch import Tensor
 
 from host_ref.budget.blocks import BLKK, BLKQ
 from host_ref.geometry import count_blocks
-from sparge._arguments.masks import longest
-from sparge._arguments.order import TokenOrder
-from sparge._arguments.problem import Blocks, MapArrays, output_dtype
-from sparge._arguments.request import BudgetRequest, BudgetResults, Options, keeps_order
-from sparge._arguments.selectors import MeanSim
 from sparge._attention import calls
+from sparge._attention.args import BudgetRequest, BudgetResults, Options, keeps_order
+from sparge._attention.problem import Blocks, MapArrays
 from sparge._attention.torch_options import (
     OPTIONS,
     REQUEST,
@@ -27,11 +24,15 @@ from sparge._attention.torch_options import (
     read_request,
     read_rule,
 )
-from sparge._base.arrays import dtype_name
-from sparge._base.options import series_length
-from sparge._base.shapes import to_bhsd
-from sparge._base.torch_autograd import refuse_backward
-from sparge._base.torch_ops import Flat, define_op
+from sparge._core.arrays import dtype_name
+from sparge._core.checks import count_values
+from sparge._core.dtypes import output_dtype
+from sparge._core.shapes import to_bhsd
+from sparge._core.torch_autograd import refuse_backward
+from sparge._core.torch_ops import Flat, define_op
+from sparge._masks.spec import longest
+from sparge._select.order import TokenOrder
+from sparge._select.selectors import MeanSim
 
 
 def blockmap(operands: Sequence[Tensor], rule: MeanSim, options: Options) -> MapArrays:
@@ -128,7 +129,7 @@ def _order_shapes(flat: Flat) -> list[tuple[int, ...]]:
     q_shape, k_shape = (to_bhsd(flat[name].shape, flat["layout"])[:3] for name in "qk")
     if (masks := read_options(flat).masks) is None or masks.cu_seqlens_q is None:
         return [q_shape, k_shape]
-    batch = series_length(masks.cu_seqlens_q) - 1
+    batch = count_values(masks.cu_seqlens_q) - 1
     sides = (q_shape, masks.max_seqlen_q), (k_shape, masks.max_seqlen_k)
     return [(batch, heads, longest(most, tokens)) for (_, heads, tokens), most in sides]
 

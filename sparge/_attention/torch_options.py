@@ -6,17 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparge._arguments.masks import Masks, as_masks
-from sparge._arguments.operands import BACKENDS
-from sparge._arguments.order import TokenOrder
-from sparge._arguments.problem import LAYOUTS, MAX_TOKENS
-from sparge._arguments.request import BudgetRequest, Options, as_options
-from sparge._arguments.selectors import THRESHOLDS, MeanSim, mean_sim
-from sparge._arguments.variants import Variant, as_variant
-from sparge._base.options import DenseRanges, Series, as_real, check_choice
-from sparge._base.shapes import to_bhsd
-from sparge._base.torch_ops import Flat, join, series_parameters, split
-from sparge._hooks import MAX_TABLES, rebuild
+from sparge._attention.args import BudgetRequest, Options, as_options
+from sparge._attention.variants import Variant, as_variant
+from sparge._core.checks import DenseRanges, ScalarOrArray, as_real, check_choice
+from sparge._core.shapes import LAYOUTS, MAX_TOKENS, to_bhsd
+from sparge._core.torch_ops import Flat, join, split, value_parameters
+from sparge._masks.spec import Masks, as_masks
+from sparge._runtime.operands import BACKENDS
+from sparge._score_mod import MAX_TABLES, rebuild
+from sparge._select.order import TokenOrder
+from sparge._select.selectors import THRESHOLDS, MeanSim, mean_sim
 
 _MASK_SERIES = ("kv_lens", "cu_seqlens_q", "cu_seqlens_k")
 _VARIANT_SERIES = ("pvthreshd", "scale_q", "scale_k", "scale_v")
@@ -28,12 +27,12 @@ OPTIONS = (
     "str layout, bool is_causal, float? scale, str backend, Tensor? key_padding_mask, "
     "SymInt? max_seqlen_q, SymInt? max_seqlen_k, SymInt? left, SymInt? right, "
     "float? softcap, str? hook, str? precision, str? out_dtype, "
-    f"{series_parameters('SymInt', 'q_offset', *_MASK_SERIES)}, "
-    f"{series_parameters('float', *_VARIANT_SERIES)}, "
+    f"{value_parameters('SymInt', 'q_offset', *_MASK_SERIES)}, "
+    f"{value_parameters('float', *_VARIANT_SERIES)}, "
     + ", ".join(f"Tensor? {name}" for name in _TABLES)
 )
 RULE = (
-    f"{series_parameters('float', *THRESHOLDS)}, int blkq, int blkk, bool attention_sink, "
+    f"{value_parameters('float', *THRESHOLDS)}, int blkq, int blkk, bool attention_sink, "
     "bool smooth_k, bool as_spargeattn, int[] dense_ranges"
 )
 REQUEST = (
@@ -58,7 +57,7 @@ def flatten_options(options: Options, q: Tensor, k: Tensor) -> Flat:
         "left": masks.window[0],
         "right": masks.window[1],
         "softcap": variant.softcap,
-        "hook": None if variant.score_mod is None else variant.score_mod._hook.text,
+        "hook": None if variant.score_mod is None else variant.score_mod._program.text,
         "precision": variant.precision,
         "out_dtype": variant.out_dtype,
         **split(q_offset=options.q_offset),
@@ -135,7 +134,7 @@ def _fields(x: Any, names: Sequence[str]) -> Flat:
     return {name: getattr(x, name) for name in names}
 
 
-def _read_series(flat: Flat, name: str) -> Series:
+def _read_series(flat: Flat, name: str) -> ScalarOrArray:
     series = join(flat, name)
     return series[0] if isinstance(series, tuple) and len(series) == 1 else series
 
@@ -150,7 +149,7 @@ def _read_ranges(flat: Flat) -> DenseRanges:
     return tuple(zip(bounds[::2], bounds[1::2], strict=True))
 
 
-def _max_seqlen(given: int | None, cu_seqlens: Series, x: Tensor, layout: str) -> int | None:
+def _max_seqlen(given: int | None, cu_seqlens: ScalarOrArray, x: Tensor, layout: str) -> int | None:
     """A traced map's shape cannot follow from a CPU tensor's values: it is as for a GPU tensor."""
     if given is None and cu_seqlens is not None and cu_seqlens.is_cpu:
         return to_bhsd(x.shape, layout)[2]

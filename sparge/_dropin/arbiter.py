@@ -8,18 +8,18 @@ from typing import Any
 import torch
 
 from host_ref.geometry import count_blocks
-from sparge._arguments.order import TokenOrder
-from sparge._arguments.selectors import Budget, MeanSim, Within
-from sparge._arguments.variants import PRECISIONS
-from sparge._attention.block_map import BlockMap, Selection
-from sparge._base.errors import SlowPathWarning
-from sparge._base.options import as_integer, check_choice
+from sparge._attention.variants import PRECISIONS
+from sparge._core.checks import as_integer, check_choice
+from sparge._core.errors import SlowPathWarning
 from sparge._dropin.attn_mask import Reading, read_mask
 from sparge._dropin.call import Call, Served, is_recorded, obstacle, serve, warn_of_fallback
-from sparge._dropin.clock import Clock
+from sparge._dropin.density import density_of
 from sparge._dropin.router import MIN_TOKENS, TOO_SHORT
-from sparge._dropin.share import share_of
-from sparge._dropin.tally import Tally
+from sparge._dropin.stats import Stats
+from sparge._dropin.steps import StepTracker
+from sparge._select.order import TokenOrder
+from sparge._select.results import BlockMap, Selection
+from sparge._select.selectors import Budget, MeanSim, Within
 
 MOST_BRANCHES = 32  # That keep orders. A model at one timestep would add branches without end.
 SELECTORS = MeanSim, Budget, Within
@@ -46,7 +46,7 @@ class Arbiter:
         self._precision = precision
         self._orders: dict[Hashable, tuple[int, Hashable, TokenOrder]] = {}
         self._generation = 0  # That of the orders
-        self.clock, self.tally = Clock(), Tally()
+        self.clock, self.tally = StepTracker(), Stats()
 
     def reset(self) -> None:
         self.clock.reset()
@@ -126,7 +126,7 @@ class Arbiter:
             served = self._serve_reusing(call, reading, blocks, layer, want_lse)
         else:
             served = serve(call, blocks, *reading, want_lse, want_stats=True)
-        self.tally.add_sparse(share_of(served.stats.blocks, isinstance(blocks, SELECTORS)))
+        self.tally.add_sparse(density_of(served.stats.blocks, isinstance(blocks, SELECTORS)))
         return served
 
     def _serve_reusing(

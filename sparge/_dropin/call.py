@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 import sparge._attention.api
-from sparge._arguments.operands import asks_for_triton
-from sparge._arguments.problem import GPU_DTYPES, HOST_DTYPES
-from sparge._base.arrays import dtype_name, native_backend
-from sparge._base.errors import SlowPathWarning
-from sparge._base.shapes import MAX_DIM
-from sparge._base.torch_modes import autocast
-from sparge._plans.attention import uses_triton
-from sparge._runtime import triton
+from sparge._attention.plan import uses_triton
+from sparge._core.arrays import dtype_name, native_backend
+from sparge._core.dtypes import GPU_DTYPES, HOST_DTYPES
+from sparge._core.errors import SlowPathWarning
+from sparge._core.shapes import MAX_DIM
+from sparge._core.torch_modes import autocast
 from sparge._runtime.device import open_device
+from sparge._runtime.jit import triton
+from sparge._runtime.operands import asks_for_triton
 
 
 class Call(NamedTuple):

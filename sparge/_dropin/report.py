@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sparge._base.stored import Stored
+from sparge._core.stored import Stored
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from sparge._attention.block_map import BlockMap, Selection
-from sparge._base.arrays import Array, is_tensor
-from sparge._base.extras import from_extra
+from sparge._core.arrays import Array, is_tensor
+from sparge._core.extras import from_extra
 from sparge._dropin.router import MIN_TOKENS, Router
+from sparge._select.results import BlockMap, Selection
 
 
 def scaled_dot_product_attention(
@@ -70,9 +70,9 @@ def patch(
     """
     with from_extra("torch"):
         from sparge._dropin.arbiter import Arbiter
-        from sparge._dropin.clock import check_model, following
         from sparge._dropin.intercept import OnAttention
         from sparge._dropin.site import Site
+        from sparge._dropin.steps import check_model, following
 
     arbiter = Arbiter(blocks, min_tokens=min_tokens, reuse_steps=reuse_steps, precision=precision)
     check_model(model)

@@ -10,7 +10,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from sparge._base.torch_ops import Flat, define_op, pick
+from sparge._core.torch_ops import Flat, define_op, pick
 from sparge._dropin.arbiter import NO_PROMPT, Arbiter, Prompt
 from sparge._dropin.call import Call, form_obstacle, has_tokens_first, warn_of_fallback
 

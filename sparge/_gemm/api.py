@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from sparge._arguments.operands import check_tuned_backend
-from sparge._arguments.variants import as_out_dtype
-from sparge._base.arrays import Array, check_strided, is_tensor
-from sparge._base.options import Series, as_flag, as_integer, as_integers, series_length
-from sparge._base.stored import Stored
-from sparge._base.torch_modes import needs_dispatcher
+from sparge._core.arrays import Array, check_strided, is_tensor
+from sparge._core.checks import ScalarOrArray, as_flag, as_integer, as_integers, count_values
+from sparge._core.dtypes import as_out_dtype
+from sparge._core.stored import Stored
+from sparge._core.torch_modes import needs_dispatcher
 from sparge._gemm import calls
 from sparge._gemm.problem import Segments, Settings
+from sparge._runtime.operands import check_tuned_backend
 
 FLASHINFER_BACKENDS = ("sm80", "sm90")
 
@@ -18,9 +18,9 @@ def segment_gemm(
     x: Array,
     weights: Array,
     *,
-    seg_lens: Series = None,
-    seg_indptr: Series = None,
-    weight_indices: Series = None,
+    seg_lens: ScalarOrArray = None,
+    seg_indptr: ScalarOrArray = None,
+    weight_indices: ScalarOrArray = None,
     weight_column_major: bool = False,
     out: Array | None = None,
     out_dtype: Any = None,
@@ -75,19 +75,19 @@ class SegmentGEMMWrapper(Stored):
         batch_size: int,
         weight_column_major: bool,
         out: Array | None = None,
-        seg_lens: Series = None,
-        seg_indptr: Series = None,
-        weight_indices: Series = None,
+        seg_lens: ScalarOrArray = None,
+        seg_indptr: ScalarOrArray = None,
+        weight_indices: ScalarOrArray = None,
     ) -> Array:
         """`segment_gemm` for `batch_size` segments. As in FlashInfer, `seg_indptr` wins."""
         name, bounds = ("seg_lens", seg_lens) if seg_indptr is None else ("seg_indptr", seg_indptr)
         if bounds is not None:
             bounds = _as_list(name, bounds)
             needed = as_integer("batch_size", batch_size) + (seg_indptr is not None)
-            if series_length(bounds) != needed:
+            if count_values(bounds) != needed:
                 raise ValueError(
                     f"batch_size is {batch_size}, so {name} needs {needed} values, but it has "
-                    f"{series_length(bounds)}. Slice it, or pass the number of segments."
+                    f"{count_values(bounds)}. Slice it, or pass the number of segments."
                 )
         return segment_gemm(
             x,
@@ -105,7 +105,7 @@ class SegmentGEMMWrapper(Stored):
         return {"backend": self._backend}
 
 
-def _as_list(name: str, value: Any) -> Series:
+def _as_list(name: str, value: Any) -> ScalarOrArray:
     if is_tensor(value):
         check_strided(name, value)
     series = as_integers(name, value)

@@ -6,13 +6,13 @@ import warnings
 import numpy as np
 
 import host_ref.gemm
-from sparge._backends.sending import send_integers
-from sparge._backends.session import open_session
-from sparge._base.arrays import Array, from_numpy, is_tensor, numpy_dtype, to_numpy
-from sparge._base.errors import SlowPathWarning
-from sparge._base.memory import require_host_memory
+from sparge._core.arrays import Array, from_numpy, is_tensor, numpy_dtype, to_numpy
+from sparge._core.errors import SlowPathWarning
+from sparge._core.memory import require_host_memory
 from sparge._gemm.plan import plan_gemm
 from sparge._gemm.problem import GemmProblem, Segments, Settings, describe
+from sparge._runtime.sending import send_integers
+from sparge._runtime.session import open_session
 
 
 def segment_gemm(

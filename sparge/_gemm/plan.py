@@ -5,31 +5,31 @@ from functools import lru_cache
 from typing import Any
 
 from host_ref.geometry import count_blocks
-from sparge._arguments.problem import FP8_DTYPES
-from sparge._gemm.problem import NAMES, GemmProblem, Reading
-from sparge._plans.cdna import count_chiplets
-from sparge._plans.features import check_fp8
-from sparge._plans.launcher import Launcher
+from sparge._attention.kernels.features import check_fp8
+from sparge._attention.kernels.warp import count_chiplets
+from sparge._core.dtypes import FP8_DTYPES
+from sparge._gemm.problem import NAMES, Access, GemmProblem
+from sparge._runtime.arch import require_tuned
 from sparge._runtime.device import Device
-from sparge._runtime.gpus import require_tuned
+from sparge._runtime.jit.source import Program
+from sparge._runtime.launcher import Launcher
 from sparge._runtime.params import new_params
-from sparge._runtime.source import Program
 
 HOPPER_THREADS, HOPPER_COLUMNS, HOPPER_SHARED_BYTES = 384, 256, 193 * 1024
 CDNA_THREADS, CDNA_GROUPS_PER_UNIT = 256, 2
 
 
 def gemm_program(
-    target: str, dtype: str, out_dtype: str, readings: Sequence[Reading], cluster: int = 1
+    target: str, dtype: str, out_dtype: str, accesses: Sequence[Access], cluster: int = 1
 ) -> Program:
-    """`readings` are those of x, the weights and the result."""
-    names = "x_reading", "weight_reading", "out_reading"
+    """`accesses` are those of x, the weights and the result."""
+    names = "x_access", "weight_access", "out_access"
     constants: tuple[tuple[str, int | str], ...] = (("input", dtype),)
-    constants += tuple(zip(names, map(int, readings), strict=True))
+    constants += tuple(zip(names, map(int, accesses), strict=True))
     if target != "sm_90a":
-        return Program("cdna/gemm.hip", out_dtype, constants)
+        return Program("gemm/warp/gemm.hip", out_dtype, constants)
     more = ("cluster", cluster), ("shared_bytes", HOPPER_SHARED_BYTES)
-    return Program("hopper/gemm.hip", out_dtype, constants + more)
+    return Program("gemm/sm90/gemm.hip", out_dtype, constants + more)
 
 
 class GemmPlan:
@@ -40,7 +40,7 @@ class GemmPlan:
         if problem.dtype in FP8_DTYPES:
             check_fp8(device, "x", problem.dtype)
         is_hopper = device.target == "sm_90a"
-        whole = new_params("HopperGemmParams" if is_hopper else "GemmParams")
+        whole = new_params("Sm90GemmParams" if is_hopper else "GemmParams")
         p = whole.common if is_hopper else whole
         for name in ("rows", "columns", "depth", "segments", "weight_count"):
             setattr(p, name, getattr(problem, name))
@@ -50,16 +50,16 @@ class GemmPlan:
         p.bounds.bytes, p.weight_indices.bytes = integer_bytes
         p.bounds_are_lengths, p.clears_gaps = problem.are_lengths, not problem.has_out
 
-        readings = [x.reading for x in problem.matrices]
+        accesses = [x.access for x in problem.matrices]
         self.slow_paths = [
             _too_ragged(name)
-            for name, x in zip(NAMES, readings, strict=True)
-            if x == Reading.ONE_BY_ONE
+            for name, x in zip(NAMES, accesses, strict=True)
+            if x == Access.ONE_BY_ONE
         ]
         maps: dict[int, Any] = {}
         if is_hopper:
             maps = _tensor_maps(whole, problem)
-            if 1 not in maps and readings[1] == Reading.ALONG_ROWS:
+            if 1 not in maps and accesses[1] == Access.ALONG_ROWS:
                 self.slow_paths.append(_TRANSPOSING)
             pairs = len(maps) == 2 and count_blocks(p.columns, HOPPER_COLUMNS) % 2 == 0
             cluster = 1 + pairs  # Two workgroups with tiles side by side share x.
@@ -76,7 +76,7 @@ class GemmPlan:
 
         given = (f"{x}.data" for x in (*NAMES, "bounds", "weight_indices"))
         self._launcher = Launcher(p, given, point_at=point_at)
-        program = gemm_program(device.target, problem.dtype, problem.out_dtype, readings, cluster)
+        program = gemm_program(device.target, problem.dtype, problem.out_dtype, accesses, cluster)
         self._launch = device.bind(program, "segment_gemm", whole, *grid)
 
     def launch(self, stream: int, arrays: Sequence[int], bounds: int, weight_indices: int) -> None:
@@ -100,16 +100,16 @@ def _too_ragged(name: str) -> str:
 
 
 def _tensor_maps(params: Any, problem: GemmProblem) -> dict[int, Any]:
-    """For those of x and the weights that TMA can load, as hopper/gemm/pipeline.h decides."""
+    """For those of x and the weights that TMA can load, as gemm/sm90/pipeline.h decides."""
     from sparge._runtime.cuda import TensorMap
 
     is_fp8, maps = problem.dtype in FP8_DTYPES, {}
     sizes = (problem.rows, 1), (problem.columns, max(problem.weight_count, 1))
     for index, (rows, count) in enumerate(sizes):
-        (matrix, row, depth), reading = problem.matrices[index]
-        if reading == Reading.ALONG_DEPTH:
+        (matrix, row, depth), access = problem.matrices[index]
+        if access == Access.ALONG_DEPTH:
             shape, step = (problem.depth // (1 + is_fp8), rows), row
-        elif reading == Reading.ALONG_ROWS and not is_fp8:
+        elif access == Access.ALONG_ROWS and not is_fp8:
             shape, step = (rows, problem.depth), depth
         else:
             continue

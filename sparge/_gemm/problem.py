@@ -9,10 +9,11 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from host_ref.geometry import count_blocks
-from sparge._arguments.operands import ALIGNMENT, Operand, choose_backend, describe_with, named
-from sparge._arguments.problem import FP8_DTYPES, GPU_DTYPES, MAX_STRIDE, MAX_TOKENS, output_dtype
-from sparge._base.arrays import Array, Place, describe_place, dtype_name
-from sparge._base.options import Series
+from sparge._core.arrays import Array, Place, describe_place, dtype_name
+from sparge._core.checks import ScalarOrArray
+from sparge._core.dtypes import FP8_DTYPES, GPU_DTYPES, output_dtype
+from sparge._core.shapes import MAX_STRIDE, MAX_TOKENS
+from sparge._runtime.operands import ALIGNMENT, Operand, choose_backend, describe_with, named
 
 NAMES = ("x", "weights", "out")
 
@@ -20,8 +21,8 @@ NAMES = ("x", "weights", "out")
 class Segments(NamedTuple):
     """Each is a tuple, or a tensor that is read where it lies."""
 
-    bounds: Series
-    weight_indices: Series | None
+    bounds: ScalarOrArray
+    weight_indices: ScalarOrArray | None
 
 
 class Settings(NamedTuple):
@@ -31,8 +32,8 @@ class Settings(NamedTuple):
     backend: str
 
 
-class Reading(IntEnum):
-    """Along which axis an array can be read 16 bytes at a time. As in common/gemm/staging.h."""
+class Access(IntEnum):
+    """Along which axis an array can be read 16 bytes at a time. As in gemm/staging.h."""
 
     ALONG_DEPTH, ALONG_ROWS, ONE_BY_ONE = range(3)
 
@@ -41,7 +42,7 @@ class Matrices(NamedTuple):
     """`[matrices, rows, depth]` as a kernel finds it. Weights have a row for each output column."""
 
     strides: tuple[int, ...]  # In bytes
-    reading: Reading
+    access: Access
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,9 +228,9 @@ def _as_matrices(x: Operand, element: int, is_transposed: bool) -> Matrices:
         aligned = x.is_aligned or x.gpu_strides is None
         return aligned and not any(n % ALIGNMENT or n >= MAX_STRIDE for n in (matrix, *counts))
 
-    reading = Reading.ONE_BY_ONE
+    access = Access.ONE_BY_ONE
     if depth == element and are_whole(row, length):
-        reading = Reading.ALONG_DEPTH
+        access = Access.ALONG_DEPTH
     elif len(x.shape) == 3 and row == element and are_whole(depth, rows):
-        reading = Reading.ALONG_ROWS  # Not for x or the result, whose tiles start at any row
-    return Matrices((matrix, row, depth), reading)
+        access = Access.ALONG_ROWS  # Not for x or the result, whose tiles start at any row
+    return Matrices((matrix, row, depth), access)

@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from sparge._base.arrays import dtype_name, is_gpu
-from sparge._base.options import Series
-from sparge._base.torch_autograd import refuse_backward
-from sparge._base.torch_ops import Flat, define_op, join, pick, series_parameters, split
+from sparge._core.arrays import dtype_name, is_gpu
+from sparge._core.checks import ScalarOrArray
+from sparge._core.torch_autograd import refuse_backward
+from sparge._core.torch_ops import Flat, define_op, join, pick, split, value_parameters
 from sparge._gemm import calls
 from sparge._gemm.problem import Segments, Settings, result_dtype
 
 _PARAMETERS = (
     "Tensor x, Tensor weights, bool are_lengths, bool column_major, str? out_dtype, str backend, "
-    + series_parameters("SymInt", *Segments._fields)
+    + value_parameters("SymInt", *Segments._fields)
 )
 
 
@@ -31,7 +31,7 @@ def segment_gemm(
     return out
 
 
-def _read_list(flat: Flat, name: str) -> Series:
+def _read_list(flat: Flat, name: str) -> ScalarOrArray:
     series = join(flat, name)
     is_on_host = isinstance(series, Tensor) and not is_gpu(series.device)
     return tuple(series.tolist()) if is_on_host else series

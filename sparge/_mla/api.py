@@ -3,12 +3,12 @@
 from typing import Any
 
 from host_ref.mla import QK_DIM, V_DIM
-from sparge._arguments.operands import check_tuned_backend
-from sparge._base.arrays import Array, place_of
-from sparge._base.options import as_flag, as_integer, as_real
-from sparge._base.torch_modes import needs_dispatcher
+from sparge._core.arrays import Array, place_of
+from sparge._core.checks import as_flag, as_integer, as_real
+from sparge._core.torch_modes import needs_dispatcher
 from sparge._mla import calls
 from sparge._mla.problem import Inputs, Settings
+from sparge._runtime.operands import check_tuned_backend
 
 
 class FlashMLASchedMeta:

@@ -4,10 +4,10 @@ import numpy as np
 
 import host_ref.mla
 from host_ref.mla import SCHEDULE_FIELDS
-from sparge._backends.session import Session, open_session
-from sparge._base.arrays import Array, from_numpy, numpy_dtype, to_numpy
+from sparge._core.arrays import Array, from_numpy, numpy_dtype, to_numpy
 from sparge._mla.plan import plan_mla
 from sparge._mla.problem import Inputs, MlaProblem, Settings, describe, result_shapes
+from sparge._runtime.session import Session, open_session
 
 Results = tuple[Array, ...]
 

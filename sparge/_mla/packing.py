@@ -4,9 +4,9 @@ import sys
 
 from host_ref import mla
 from host_ref.mla import QK_DIM, SCALES, SMALLEST_SCALE, V_DIM
-from host_ref.quantise import E4M3_MOST
-from sparge._arguments.problem import HOST_DTYPES
-from sparge._base.arrays import Array, check_strided, dtype_name, is_tensor
+from host_ref.quantize import E4M3_MOST
+from sparge._core.arrays import Array, check_strided, dtype_name, is_tensor
+from sparge._core.dtypes import HOST_DTYPES
 
 _MOST = float(E4M3_MOST)
 

@@ -5,13 +5,13 @@ from functools import lru_cache
 
 from host_ref.geometry import count_blocks
 from host_ref.mla import V_DIM
+from sparge._attention.kernels.warp import count_chiplets
 from sparge._mla.problem import MlaProblem, count_row_groups
-from sparge._plans.cdna import count_chiplets
-from sparge._plans.launcher import Launcher, Workspace
+from sparge._runtime.arch import require_tuned
 from sparge._runtime.device import Device
-from sparge._runtime.gpus import require_tuned
+from sparge._runtime.jit.source import Program
+from sparge._runtime.launcher import Launcher, Workspace
 from sparge._runtime.params import new_params
-from sparge._runtime.source import Program
 
 HOPPER_THREADS, CDNA_THREADS = 512, 256
 HOPPER_SHARED_BYTES = 226 * 1024
@@ -20,9 +20,9 @@ INPUTS = ("q.data", "cache", "indices", "topk_length", "block_table", "lengths",
 
 def mla_program(target: str, dtype: str, is_fp8: bool) -> Program:
     if target != "sm_90a":
-        return Program("cdna/mla.hip", dtype, (("fp8_cache", is_fp8),))
+        return Program("mla/warp/mla.hip", dtype, (("fp8_cache", is_fp8),))
     constants = ("fp8_cache", is_fp8), ("shared_bytes", HOPPER_SHARED_BYTES)
-    return Program("hopper/mla.hip", dtype, constants)
+    return Program("mla/sm90/mla.hip", dtype, constants)
 
 
 def count_partitions(device: Device, row_groups: int) -> int:
@@ -61,11 +61,11 @@ class MlaPlan:
         outputs = "out", "lse", "max_logits", "schedule", "num_splits"
         self._launcher = Launcher(p, (*INPUTS, *outputs), space)
         program = mla_program(device.target, problem.dtype, problem.is_fp8)
-        self._schedule = device.bind(program, "schedule_pieces", p, 1, device.wave)
+        self._schedule = device.bind(program, "schedule_splits", p, 1, device.wave)
         groups = p.partitions * p.row_groups
         self._attend = device.bind(program, "attend_to_latents", p, groups, threads, shared)
         few = 4 * problem.batch >= p.partitions
-        kernel, threads = ("combine_few_pieces", 64) if few else ("combine_many_pieces", 512)
+        kernel, threads = ("combine_few_splits", 64) if few else ("combine_many_splits", 512)
         self._combine = device.bind(program, kernel, p, most_split * rows, threads)
 
     def schedule(self, stream: int, lists: Sequence[int], schedule: int, num_splits: int) -> None:

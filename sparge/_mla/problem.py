@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 
 from host_ref.geometry import count_blocks
 from host_ref.mla import FP8_TOKEN_BYTES, OPENING_COST, QK_DIM, TILE_KEYS, V_DIM
-from sparge._arguments.operands import ALIGNMENT, Operand, choose_backend, describe_with, named
-from sparge._arguments.problem import GPU_DTYPES, HOST_DTYPES, MAX_TOKENS, SMALLEST_SCALE
-from sparge._base.arrays import Array, Place, dtype_name
-from sparge._runtime.source import constant
+from sparge._attention.problem import SMALLEST_SCALE
+from sparge._core.arrays import Array, Place, dtype_name
+from sparge._core.dtypes import GPU_DTYPES, HOST_DTYPES
+from sparge._core.shapes import MAX_TOKENS
+from sparge._runtime.jit.source import constant
+from sparge._runtime.operands import ALIGNMENT, Operand, choose_backend, describe_with, named
 
 BYTE_DTYPES = ("uint8", "int8", "float8_e4m3fn")
-GROUP_ROWS = constant("mla/work.h", "GROUP_ROWS")
+GROUP_ROWS = constant("GROUP_ROWS")
 MAX_ROWS = 2**14  # Queries times heads of one sequence. Beyond that, it is no decoding.
 
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from host_ref.mla import SCHEDULE_FIELDS
-from sparge._base.arrays import is_gpu, native_backend
-from sparge._base.torch_autograd import refuse_backward
-from sparge._base.torch_ops import Flat, define_op, pick
+from sparge._core.arrays import is_gpu, native_backend
+from sparge._core.torch_autograd import refuse_backward
+from sparge._core.torch_ops import Flat, define_op, pick
 from sparge._mla import calls
 from sparge._mla.plan import count_partitions
 from sparge._mla.problem import Inputs, Settings, count_row_groups, result_shapes

@@ -6,12 +6,13 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from sparge._base.errors import OutOfMemoryError
-from sparge._runtime import log, nvrtc
-from sparge._runtime.gpus import family_of
+from sparge._core.errors import OutOfMemoryError
+from sparge._runtime import log
+from sparge._runtime.arch import arch_of
+from sparge._runtime.jit import nvrtc
+from sparge._runtime.jit.source import Code, Launch, Program
 from sparge._runtime.modules import Modules
 from sparge._runtime.params import argument_list
-from sparge._runtime.source import Code, Launch, Program
 
 _ATTRIBUTE = driver.CUdevice_attribute
 MAX_GROUPS = 2**31 - 1  # In one launch
@@ -76,7 +77,7 @@ class CudaDevice:
         major = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
         minor = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
         self.target = "sm_90a" if major == 9 else f"sm_{major}{minor}"
-        self.family = family_of(self.target, self.name)
+        self.arch = arch_of(self.target, self.name)
         self.compute_units = self._attribute(_ATTRIBUTE.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(self._handle), "opening a context")
         self._context_address = int(self._context)

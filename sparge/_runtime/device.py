@@ -5,11 +5,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
-from sparge._base.arrays import Place, is_gpu, native_backend
+from sparge._core.arrays import Place, is_gpu, native_backend
 from sparge._runtime import rocm
-from sparge._runtime.gpus import Family
+from sparge._runtime.arch import Arch
+from sparge._runtime.jit.source import Code, Launch
 from sparge._runtime.libraries import loaded_copies
-from sparge._runtime.source import Code, Launch
 
 AMD_DRIVER, NVIDIA_DRIVER = Path("/dev/kfd"), Path("/dev/nvidiactl")
 
@@ -17,7 +17,7 @@ AMD_DRIVER, NVIDIA_DRIVER = Path("/dev/kfd"), Path("/dev/nvidiactl")
 class Device(Hashable, Protocol):
     name: str
     target: str  # Such as "gfx942" or "sm_90a"
-    family: Family
+    arch: Arch
     wave: int
     compute_units: int
 

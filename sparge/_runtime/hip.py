@@ -6,12 +6,13 @@ from typing import Any
 
 from hip import hip
 
-from sparge._base.errors import OutOfMemoryError
-from sparge._runtime import hiprtc, log, rocm
-from sparge._runtime.gpus import family_of
+from sparge._core.errors import OutOfMemoryError
+from sparge._runtime import log, rocm
+from sparge._runtime.arch import arch_of
+from sparge._runtime.jit import hiprtc
+from sparge._runtime.jit.source import Code, Launch
 from sparge._runtime.modules import Modules
 from sparge._runtime.params import argument_list
-from sparge._runtime.source import Code, Launch
 
 MAX_THREADS = 2**32 - 1  # In one launch
 
@@ -59,8 +60,8 @@ class HipDevice:
         # Code for the bare target runs whatever features, such as ":sramecc+", follow it.
         self.target: str = found.gcnArchName.partition(":")[0]
         self.name: str = found.name or "an AMD GPU"
-        self.family = family_of(self.target, self.name)
-        self.wave = self.family.wave
+        self.arch = arch_of(self.target, self.name)
+        self.wave = self.arch.wave
         self.compute_units: int = found.multiProcessorCount
         self._index = index
         self._thread = threading.local()

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from sparge._runtime.source import Code, Prebuilt, Program
+from sparge._runtime.jit.source import Code, Prebuilt, Program
 
 
 class Modules:

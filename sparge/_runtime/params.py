@@ -1,14 +1,15 @@
-"""The structs of `hip_kernels/common/params.h` as ctypes, so that their layout has one source."""
+"""The structs of each `params.h` as ctypes, so that their layout has one source."""
 
 import ctypes
 import re
 import struct
 from collections.abc import Callable, Sequence
 from functools import cache
+from graphlib import TopologicalSorter
 from operator import itemgetter
 from typing import Any
 
-from sparge._runtime.source import kernel_files
+from sparge._runtime.jit.source import kernel_files
 
 _SCALARS = {
     "int": ctypes.c_int32,
@@ -22,9 +23,16 @@ _FIELD = re.compile(r"(?:const )?(\w+)(\*?) (\w+)(?:\[(\d+)\])?")
 _ALIGNMENT = 128  # The most that any struct asks for. A launch reads a struct padded to it.
 
 
+def _params_source() -> str:
+    """Each `params.h`, after those that it includes."""
+    files = {name: text for name, text in kernel_files().items() if name.endswith("params.h")}
+    includes = {name: re.findall(r'#include "(.*params.h)"', text) for name, text in files.items()}
+    return "".join(files[name] for name in TopologicalSorter(includes).static_order())
+
+
 @cache
 def struct_types() -> dict[str, Any]:
-    text = re.sub("//.*", "", kernel_files()["common/params.h"])
+    text = re.sub("//.*", "", _params_source())
     structs: dict[str, Any] = {}
     for name, body in _STRUCT.findall(text):
         fields, pointees = [], dict[str, str]()

@@ -15,7 +15,7 @@ SAMPLED_QUERIES = 16  # In each head
 TOLERANCE = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-14}
 # Rounding P and V to e4m3 costs about 2**-5 each where the values are unrelated.
 PRECISION_TOLERANCE = {None: 0.0, "int8_fp8": 2.0**-4}
-STAND_IN_TOLERANCE = 2.0**-9  # A GPU holds the logarithms of their weights in float16.
+BLOCK_MEANS_TOLERANCE = 2.0**-9  # A GPU holds the logarithms of their weights in float16.
 OTHER_CHOICE = 1.25  # How much more error than the host's choice another may leave
 
 
@@ -82,7 +82,7 @@ def check_selection(
         exact = on_host(None)
         step()
         ours, hosts = relative_l1(out, exact), relative_l1(on_host(selector), exact)
-    tolerance = TOLERANCE[out.dtype.name] + PRECISION_TOLERANCE[precision] + STAND_IN_TOLERANCE
+    tolerance = TOLERANCE[out.dtype.name] + PRECISION_TOLERANCE[precision] + BLOCK_MEANS_TOLERANCE
     return {
         "rel_l1_to_host": to_host,
         "rel_l1": ours,

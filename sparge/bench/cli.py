@@ -10,11 +10,12 @@ import numpy as np
 from click.core import ParameterSource
 
 import sparge
-from sparge._arguments.operands import BACKENDS
-from sparge._arguments.problem import HOST_DTYPES, LAYOUTS, describe
-from sparge._arguments.variants import PRECISIONS
-from sparge._base.arrays import numpy_dtype
-from sparge._base.shapes import to_bhsd
+from sparge._attention.problem import describe
+from sparge._attention.variants import PRECISIONS
+from sparge._core.arrays import numpy_dtype
+from sparge._core.dtypes import HOST_DTYPES
+from sparge._core.shapes import LAYOUTS, to_bhsd
+from sparge._runtime.operands import BACKENDS
 from sparge.bench import gemm, inputs, mla, pictures, report
 from sparge.bench.command import POSITIVE, plain_errors, seqlen_option
 from sparge.bench.frontier import measure_frontier

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import click
 
-from sparge._arguments.problem import MAX_TOKENS
+from sparge._core.shapes import MAX_TOKENS
 
 POSITIVE = click.IntRange(1, 2**20)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from sparge._arguments.operands import BACKENDS
-from sparge._base.arrays import is_gpu
-from sparge._base.extras import from_extra
+from sparge._core.arrays import is_gpu
+from sparge._core.extras import from_extra
+from sparge._runtime.operands import BACKENDS
 from sparge.bench import report
 from sparge.bench.command import plain_errors
 from sparge.bench.machine import Machine, find_machine

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 import sparge
-from sparge._arguments.variants import LEAST_8_BIT_ERROR
-from sparge._base.arrays import is_gpu
-from sparge._base.options import DenseRanges
+from sparge._core.arrays import is_gpu
+from sparge._core.checks import DenseRanges
+from sparge._select.selectors import LEAST_8_BIT_ERROR
 from sparge.bench.measure import Subject
 from sparge.bench.progress import progress
 

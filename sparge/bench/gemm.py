@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 import sparge
-from sparge._base.arrays import is_gpu, to_numpy
-from sparge._base.memory import require_host_memory
+from sparge._core.arrays import is_gpu, to_numpy
+from sparge._core.memory import require_host_memory
 from sparge.bench.check import relative_l1
 from sparge.bench.command import POSITIVE
 from sparge.bench.contest import OURS, Contest, common_options, hold

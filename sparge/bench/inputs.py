@@ -11,11 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from sparge._arguments.problem import as_bhsd
-from sparge._base.arrays import numpy_dtype
-from sparge._base.memory import require_host_memory
-from sparge._base.shapes import to_bhsd
-from sparge._dropin.captures import FORMAT_VERSION
+from sparge._core.arrays import numpy_dtype
+from sparge._core.memory import require_host_memory
+from sparge._core.shapes import as_bhsd, to_bhsd
+from sparge._dropin.capture import FORMAT_VERSION
 from sparge.bench.progress import progress
 
 THEME_TOKENS = 256  # A synthetic token resembles those within about this distance.

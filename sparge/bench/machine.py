@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sparge._arguments.operands import asks_for_triton
-from sparge._base.arrays import Place, is_gpu
-from sparge._plans.attention import uses_triton
-from sparge._runtime import triton
+from sparge._attention.plan import uses_triton
+from sparge._core.arrays import Place, is_gpu
 from sparge._runtime.device import open_device, present_backend
+from sparge._runtime.jit import triton
+from sparge._runtime.operands import asks_for_triton
 from sparge.bench.timing import TURN_MS, Call, Key, device_ms, time_in_turns, wall_ms
 
 WITH_COPIES = "Without a GPU build of torch, times include the copies to and from the GPU."

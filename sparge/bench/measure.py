@@ -10,8 +10,9 @@ import numpy as np
 import sparge
 from host_ref.budget.blocks import BLKK, BLKQ
 from host_ref.geometry import visible_blocks
-from sparge._arguments.problem import Problem, as_bhsd, describe
-from sparge._base.arrays import Array, from_numpy, is_gpu, to_numpy
+from sparge._attention.problem import Problem, describe
+from sparge._core.arrays import Array, from_numpy, is_gpu, to_numpy
+from sparge._core.shapes import as_bhsd
 from sparge.bench.check import check, check_selection, relative_l1
 from sparge.bench.inputs import Inputs
 from sparge.bench.machine import Machine

@@ -11,8 +11,8 @@ import click
 from host_ref.geometry import count_blocks
 from host_ref.mla import QK_DIM, ROPE_AT, SCALES, V_DIM
 from sparge import mla
-from sparge._base.arrays import is_gpu, to_numpy
-from sparge._base.memory import require_host_memory
+from sparge._core.arrays import is_gpu, to_numpy
+from sparge._core.memory import require_host_memory
 from sparge.bench.check import relative_l1
 from sparge.bench.command import POSITIVE, seqlen_option
 from sparge.bench.contest import OURS, Contest, common_options, hold

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from sparge._attention.block_map import BlockMap
+from sparge._select.results import BlockMap
 from sparge.bench.timing import Call
 
 CUDNN = "cuDNN SDPA"

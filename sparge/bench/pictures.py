@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from sparge._attention.block_map import BlockMap
-from sparge._base.arrays import to_numpy
-from sparge._base.files import write_atomically
+from sparge._core.arrays import to_numpy
+from sparge._core.files import write_atomically
+from sparge._select.results import BlockMap
 
 PLOTTED_HEADS = 16
 PANEL_PIXELS, GAP_PIXELS = 512, 8

@@ -2,7 +2,7 @@
 
 import sys
 
-from sparge._base.extras import from_extra
+from sparge._core.extras import from_extra
 
 with from_extra("torch"):
     from sparge.compat import autotune, core, utils

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from host_ref.geometry import count_blocks
-from sparge._arguments.selectors import MeanSim
 from sparge._attention.api import blockmap
-from sparge._attention.block_map import BlockMap
-from sparge._base.errors import SlowPathWarning
-from sparge._base.options import check_choice
+from sparge._core.checks import check_choice
+from sparge._core.errors import SlowPathWarning
 from sparge._dropin.attn_mask import Reading, read_mask
 from sparge._dropin.call import Call, Served, runs_triton, serve
+from sparge._select.results import BlockMap
+from sparge._select.selectors import MeanSim
 
 USUAL_BLOCKS, HOPPER_BLOCKS = (128, 64), (64, 128)
 NO_SKIPPING = 50  # A pvthreshd from here on could drop only what float32 does not hold.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from sparge._base.options import check_choice
+from sparge._core.checks import check_choice
 from sparge.compat import _tuning as tuning
 from sparge.compat._translate import as_call, attend, attend_to_tune
 from sparge.compat.core import spas_sage2_attn_meansim_cuda

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparge._attention.block_map import BlockMap
-from sparge._base.arrays import is_gpu
+from sparge._core.arrays import is_gpu
+from sparge._select.results import BlockMap
 from sparge.compat._translate import as_rule, in_16_bits, map_of
 
 __all__ = [

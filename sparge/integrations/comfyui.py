@@ -7,17 +7,17 @@ import logging
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from sparge._base.extras import from_extra
+from sparge._core.extras import from_extra
 
 with from_extra("torch"):
     import torch
     from torch import Tensor
 
-from sparge._arguments.selectors import Budget, MeanSim, Within
-from sparge._base.options import check_choice
+from sparge._core.checks import check_choice
 from sparge._dropin.arbiter import NO_PROMPT, Arbiter
 from sparge._dropin.call import Call
 from sparge._dropin.router import MIN_TOKENS, Router
+from sparge._select.selectors import Budget, MeanSim, Within
 
 __all__ = [
     "NODE_CLASS_MAPPINGS",

@@ -7,7 +7,7 @@ block sees the calls that they make to torch's SDPA.
 import warnings
 from typing import Any
 
-from sparge._base.extras import from_extra
+from sparge._core.extras import from_extra
 
 with from_extra("diffusers"):
     import torch
@@ -15,13 +15,13 @@ with from_extra("diffusers"):
     from torch import Tensor
     from torch.nn import Module, ModuleList
 
-from sparge._base.errors import SlowPathWarning
+from sparge._core.errors import SlowPathWarning
 from sparge._dropin.arbiter import NO_PROMPT, Arbiter
 from sparge._dropin.call import Call
-from sparge._dropin.clock import Argument, pass_watcher
 from sparge._dropin.intercept import OnAttention
 from sparge._dropin.router import Router
 from sparge._dropin.site import Site
+from sparge._dropin.steps import Argument, pass_watcher
 
 __all__ = ["disable", "enable"]
 

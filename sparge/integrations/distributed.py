@@ -10,20 +10,25 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-from sparge._base.extras import from_extra
+from sparge._core.extras import from_extra
 
 with from_extra("torch"):
     import torch
     import torch.distributed as dist
     from torch import Tensor
 
-from sparge._arguments.problem import LAYOUTS, as_bhsd
-from sparge._arguments.selectors import THRESHOLDS, MeanSim
 from sparge._attention.api import attention
-from sparge._attention.block_map import BlockMap
-from sparge._base.options import Series, as_series, check_choice, check_series_fits, series_length
-from sparge._base.shapes import check_shape, check_shapes_agree
-from sparge._base.torch_modes import autocast
+from sparge._core.checks import (
+    ScalarOrArray,
+    as_scalar_or_array,
+    check_choice,
+    check_count,
+    count_values,
+)
+from sparge._core.shapes import LAYOUTS, as_bhsd, check_shape, check_shapes_agree
+from sparge._core.torch_modes import autocast
+from sparge._select.results import BlockMap
+from sparge._select.selectors import THRESHOLDS, MeanSim
 
 __all__ = ["ulysses_attention"]
 
@@ -149,7 +154,7 @@ def _blocks_of(blocks: Any, own: slice, q: Tensor) -> Any:
     return replace(blocks, **{name: getattr(blocks, name)[:, own] for name in names})
 
 
-def _series_of(name: str, value: Any, own: slice, q: Tensor) -> Series:
-    series = as_series(name, value, lambda item: item)
-    check_series_fits(name, series, q.shape[1], "query heads", q.device)
-    return series[own] if series_length(series) > 1 else series
+def _series_of(name: str, value: Any, own: slice, q: Tensor) -> ScalarOrArray:
+    series = as_scalar_or_array(name, value, lambda item: item)
+    check_count(name, series, q.shape[1], "query heads", q.device)
+    return series[own] if count_values(series) > 1 else series

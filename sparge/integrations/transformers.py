@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from sparge._base.extras import from_extra
+from sparge._core.extras import from_extra
 
 with from_extra("transformers"):
     import torch
@@ -13,7 +13,7 @@ with from_extra("transformers"):
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from sparge._base.options import as_flag
+from sparge._core.checks import as_flag
 from sparge._dropin.arbiter import Arbiter
 from sparge._dropin.attn_mask import Reading, read_mask
 from sparge._dropin.call import Call, obstacle

@@ -6,15 +6,15 @@ from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
-from sparge._base.extras import from_extra
+from sparge._core.extras import from_extra
 
 with from_extra("tvm-ffi"):
     import torch
     import tvm_ffi
     from torch import Tensor
 
-from sparge._arguments.selectors import MeanSim
 from sparge._attention.api import attention
+from sparge._select.selectors import MeanSim
 
 __all__ = ["register"]
 

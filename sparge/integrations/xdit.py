@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from sparge._base.extras import from_extra
+from sparge._core.extras import from_extra
 
 with from_extra("xdit"):
     import torch
@@ -11,8 +11,8 @@ with from_extra("xdit"):
 
 from sparge._dropin.arbiter import Arbiter
 from sparge._dropin.call import Call
-from sparge._dropin.clock import check_model, pass_watcher
 from sparge._dropin.router import Router
+from sparge._dropin.steps import check_model, pass_watcher
 
 __all__ = ["AttentionFunction", "register"]
 
@@ -54,19 +54,19 @@ class AttentionFunction:
     def __init__(
         self, blocks: Any, model: Any = None, previous: _Function | None = None, **settings: Any
     ) -> None:
-        self._arbiter, self._previous, self._hook = Arbiter(blocks, **settings), previous, None
+        self._arbiter, self._previous, self._program = Arbiter(blocks, **settings), previous, None
         self.router = Router(self._arbiter)
         check_model(model)
         if self._arbiter.needs_clock:
             if model is None:
                 raise ValueError("A function for blocks, and reuse_steps, need the model. Pass it.")
             watch = pass_watcher(self._arbiter.clock, model)
-            self._hook = model.register_forward_pre_hook(watch, with_kwargs=True)
+            self._program = model.register_forward_pre_hook(watch, with_kwargs=True)
 
     def close(self) -> None:
         """Takes its hook off the model."""
-        if self._hook is not None:
-            self._hook.remove()
+        if self._program is not None:
+            self._program.remove()
 
     @torch.compiler.disable
     def __call__(

@@ -1,8 +1,8 @@
 """The programs that every GPU runs."""
 
-from sparge._plans.blockmap import blockmap_program
-from sparge._plans.budget import budget_program
-from sparge._plans.order import order_program
+from sparge._select.budget.order import order_program
+from sparge._select.budget.plan import budget_program
+from sparge._select.meansim.plan import blockmap_program
 
 DIMS = [64, 128, 192, 256]
 DTYPES = dict(zip(DIMS, ["float16", "bfloat16"] * 2, strict=True))

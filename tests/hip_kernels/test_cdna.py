@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import sparge
-from sparge._plans import cdna
-from sparge._plans.support import SUPPORT
+from benchmarks import tiles
+from sparge._attention.kernels import warp as cdna
 from sparge._runtime.device import open_device
 from sparge._runtime.params import new_params
-from sparge.bench import tiles
+from sparge._runtime.support import SUPPORT
 from sparge.bench.inputs import synthetic
 from sparge.bench.machine import Machine
 from tests.inputs import BLOCK_SIZES, make_qkv, random_map
@@ -48,7 +48,7 @@ def test_the_other_tile_configurations(gfx942, monkeypatch, config):
 
 @pytest.mark.parametrize(("units", "rows"), [(304, 5), (304, 59), (228, 42), (76, 19)])
 def test_chiplets_share_out_every_row_once(gfx942, hip_runtime, monkeypatch, units, rows):
-    config = replace(cdna.choose_config(64, 64, 64), rows_in_run=3)
+    config = replace(cdna.choose_config(64, 64, 64), q_blocks_per_chiplet=3)
     monkeypatch.setattr(cdna, "choose_config", lambda *_: config)
     hip_runtime.compute_units = units
     q, k, v = make_qkv(gfx942, 1, heads=rows)
@@ -58,7 +58,7 @@ def test_chiplets_share_out_every_row_once(gfx942, hip_runtime, monkeypatch, uni
 
 def test_a_chiplet_takes_runs_of_neighbouring_rows(gfx942, hip_runtime, monkeypatch):
     """Row h keeps h + 1 blocks, so the length of a workgroup's trace tells which row it took."""
-    config = replace(cdna.choose_config(64, 64, 64), rows_in_run=3)
+    config = replace(cdna.choose_config(64, 64, 64), q_blocks_per_chiplet=3)
     monkeypatch.setattr(cdna, "choose_config", lambda *_: config)
     hip_runtime.compute_units, hip_runtime.tracing = 76, True
     mask = torch.ones(12, 12, dtype=torch.bool).tril()[:, None]
@@ -98,9 +98,9 @@ def test_a_long_queue_holds_every_row_once(hip_runtime, compiler, sorts_windows)
     g.blkq, g.blkk, g.nq, g.nk, g.sq, g.sk = 64, 64, rows, 40, 64 * rows, 64 * 40
     g.window_left = np.inf
     p.lut = p.valid_block_num = counts.ctypes.data
-    p.queue.order, p.queue.next_ticket = order.ctypes.data, ticket.ctypes.data
+    p.queue.order, p.queue.next_work_index = order.ctypes.data, ticket.ctypes.data
     p.queue.workers, p.queue.sorts_windows = 8, sorts_windows
-    open_device("hip", 0).bind(SUPPORT, "schedule_rows", p, 1 + 3 * sorts_windows, 512)(0)
+    open_device("hip", 0).bind(SUPPORT, "schedule_q_blocks", p, 1 + 3 * sorts_windows, 512)(0)
 
     for first, end in ((0, 512), (512, 788), (788, rows)):
         assert sorted(order[first:end]) == [*range(first, end)]

@@ -6,18 +6,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from sparge._attention.kernels import sm90 as hopper
+from sparge._attention.kernels import warp as cdna
+from sparge._attention.kernels.features import Features
+from sparge._attention.plan import combine_program
+from sparge._attention.quantize import quantize_program
 from sparge._gemm.plan import gemm_program
-from sparge._gemm.problem import Reading
-from sparge._hooks import ScoreMod
+from sparge._gemm.problem import Access
 from sparge._mla.plan import mla_program
-from sparge._plans import cdna, hopper
-from sparge._plans.attention import combine_program
-from sparge._plans.features import Features
-from sparge._plans.quantise import quantise_program
-from sparge._plans.support import SUPPORT
-from sparge._runtime import hiprtc, nvrtc
+from sparge._runtime.jit import hiprtc, nvrtc
+from sparge._runtime.jit.source import Program, kernel_files
 from sparge._runtime.params import struct_types
-from sparge._runtime.source import Program, kernel_files
+from sparge._runtime.support import SUPPORT
+from sparge._score_mod import ScoreMod
 from tests.compilers import clang, run_clang
 from tests.hip_kernels.programs import DIMS, DTYPES, portable_programs
 from tests.isa.code_object import read_descriptors, read_kernels, read_notes
@@ -27,32 +28,34 @@ SMALL_SPILL = 160  # Bytes
 MULTIPLYING = "attend_to_latents", "segment_gemm"
 PORTABLE = [
     SUPPORT,
-    combine_program("bfloat16", Features(masked=True, stand_ins=True)),
+    combine_program("bfloat16", Features(masked=True, block_means=True)),
     *(program for dim in DIMS for program in portable_programs(dim)),
 ]
-QUANTISERS = [
-    *(quantise_program(DTYPES[dim], DTYPES[dim], dim, dim) for dim in DIMS),
-    quantise_program("float8_e4m3fn", "bfloat16", 128, 256),
-    quantise_program("float8_e5m2", "float16", 192, 64),
+QUANTIZERS = [
+    *(quantize_program(DTYPES[dim], DTYPES[dim], dim, dim) for dim in DIMS),
+    quantize_program("float8_e4m3fn", "bfloat16", 128, 256),
+    quantize_program("float8_e5m2", "float16", 192, 64),
 ]
 
 SLOPES = np.ones(16, np.float32)
-ALIBI = ScoreMod(lambda score, b, h, q, k: score - SLOPES[h] * abs(q - k))._hook
+ALIBI = ScoreMod(lambda score, b, h, q, k: score - SLOPES[h] * abs(q - k))._program
 BIASES = np.ones((16, 81), np.float32)
-RELATIVE = ScoreMod(lambda score, b, h, q, k: score + BIASES[h, (k - q).clamp(-40, 40) + 40])._hook
+RELATIVE = ScoreMod(
+    lambda score, b, h, q, k: score + BIASES[h, (k - q).clamp(-40, 40) + 40]
+)._program
 INT8 = "int8", "float8_e4m3"
 VARIANTS = {
     "masked": Features(masked=True),
-    "capped": Features(capped=True),
+    "capped": Features(has_softcap=True),
     "hooked": Features(hook=ALIBI),
     "looking up": Features(hook=RELATIVE),
-    "skipping": Features(skips=True),
+    "skipping": Features(has_pvthreshd=True),
     "int8": Features(byte_elements=INT8),
-    "skipping int8": Features(skips=True, byte_elements=INT8),
+    "skipping int8": Features(has_pvthreshd=True, byte_elements=INT8),
     "e4m3": Features(byte_elements=("float8_e4m3",) * 2),
     "e5m2": Features(byte_elements=("float8_e5m2",) * 2),
-    "masked int8 with stand-ins": Features(masked=True, stand_ins=True, byte_elements=INT8),
-    "all in 16 bits": Features(masked=True, capped=True, skips=True, hook=ALIBI),
+    "masked int8 with stand-ins": Features(masked=True, block_means=True, byte_elements=INT8),
+    "all in 16 bits": Features(masked=True, has_softcap=True, has_pvthreshd=True, hook=ALIBI),
 }
 VARIANTS["all in 8 bits"] = replace(VARIANTS["all in 16 bits"], byte_elements=INT8)
 # Every variant at the usual size, and the two that are furthest from plain at the others
@@ -77,7 +80,7 @@ def assert_fits_cdna(compiler, program, target, spills=0):
         "select_blocks": 8,
         "score_and_select": 8,
         "select_as_spargeattn": 8,
-        "quantise_blocks": 24,
+        "quantize_blocks": 24,
     }
     scalars["score_keys"] = 16
     scalars["attention"] = 48 * (("masked", True) in program.constants)
@@ -99,21 +102,21 @@ def test_portable_kernels_for_cdna(compiler, program, target):
     assert_fits_cdna(compiler, program, target)
 
 
-@pytest.mark.parametrize(("blkq", "stand_ins"), [(64, False), (128, False), (128, True)])
+@pytest.mark.parametrize(("blkq", "block_means"), [(64, False), (128, False), (128, True)])
 @pytest.mark.parametrize("v_dim", DIMS)
 @pytest.mark.parametrize("dim", DIMS)
-def test_attention_for_gfx942(compiler, dim, v_dim, blkq, stand_ins):
+def test_attention_for_gfx942(compiler, dim, v_dim, blkq, block_means):
     small = dim == v_dim <= 128
     for dtype in ("float16", "bfloat16") if small else (DTYPES[dim],):
         for scale in (1, -1) if small else (1 if dim == v_dim else -1,):
-            config = cdna.choose_config(dim, v_dim, blkq, Features(scale > 0, stand_ins))
+            config = cdna.choose_config(dim, v_dim, blkq, Features(scale > 0, block_means))
             notes = assert_fits_cdna(compiler, config.program(dtype), "gfx942")["attention"]
             assert notes[".group_segment_fixed_size"] == config.lds_bytes
             assert waves_per_simd(notes) >= max(config.waves_per_simd, 2 * small)
 
 
-@pytest.mark.parametrize("program", QUANTISERS, ids=str)
-def test_quantisers_for_cdna(compiler, program):
+@pytest.mark.parametrize("program", QUANTIZERS, ids=str)
+def test_quantizers_for_cdna(compiler, program):
     assert_fits_cdna(compiler, program, "gfx942", spills=8)
     assert_fits_cdna(clang, program, "gfx950")
 
@@ -136,7 +139,7 @@ def test_variants_for_other_cdna(amd_tools, name):
 
 def attention_programs(dim):
     configs = {"float16": (dim, dim, 64), "bfloat16": (dim, dim, 128)}
-    configs = [*configs.items(), (DTYPES[dim], (dim, dim, 128, Features(stand_ins=True)))]
+    configs = [*configs.items(), (DTYPES[dim], (dim, dim, 128, Features(block_means=True)))]
     return [cdna.choose_config(*config).program(dtype) for dtype, config in configs]
 
 
@@ -161,7 +164,7 @@ def test_python_lays_out_the_parameters_as_a_compiler_does(amd_tools):
         for field, _ in kind._fields_
     ]
     assert len(checks) > 50
-    source = '#include "common/params.h"\nusing namespace sparge;\n' + "\n".join(checks)
+    source = '#include "attention/params.h"\nusing namespace sparge;\n' + "\n".join(checks)
     run_clang(source, "--offload-arch=gfx942")
 
 
@@ -170,17 +173,17 @@ def test_portable_kernels_for_hopper(program):
     assert_clean(nvrtc.build(program, "sm_90a")[1])
 
 
-@pytest.mark.parametrize("program", QUANTISERS, ids=str)
-def test_quantisers_for_hopper(program):
+@pytest.mark.parametrize("program", QUANTIZERS, ids=str)
+def test_quantizers_for_hopper(program):
     is_crowded = ("dim", 256) in program.constants
     assert_clean(nvrtc.build(program, "sm_90a")[1], spill=SMALL_SPILL * is_crowded)
 
 
-@pytest.mark.parametrize(("blkq", "stand_ins"), [(64, False), (128, False), (128, True)])
+@pytest.mark.parametrize(("blkq", "block_means"), [(64, False), (128, False), (128, True)])
 @pytest.mark.parametrize("v_dim", DIMS)
 @pytest.mark.parametrize("dim", DIMS)
-def test_attention_for_hopper(dim, v_dim, blkq, stand_ins):
-    config = hopper.choose_config(dim, v_dim, blkq, Features(dim == v_dim, stand_ins))
+def test_attention_for_hopper(dim, v_dim, blkq, block_means):
+    config = hopper.choose_config(dim, v_dim, blkq, Features(dim == v_dim, block_means))
     assert_clean(nvrtc.build(config.program(DTYPES[dim]), "sm_90a")[1])
 
 
@@ -196,7 +199,7 @@ def test_variants_for_hopper(name, dim, blkq):
 
 def long_context_programs(target):
     """MLA's, and those of the segment GEMM with each way to read each width of element."""
-    depth, rows, one_by_one = Reading
+    depth, rows, one_by_one = Access
     programs = [
         mla_program(target, *x)
         for x in (("bfloat16", True), ("bfloat16", False), ("float16", False))
@@ -204,13 +207,13 @@ def long_context_programs(target):
     for dtypes in (("bfloat16",) * 2, ("float8_e4m3fn", "float16"))[
         : 1 if target == "gfx90a" else 2
     ]:
-        for readings in (
+        for accesses in (
             (depth,) * 3,
             (depth, rows, depth),
             (one_by_one,) * 3,
             (one_by_one, rows, depth),
         ):
-            programs.append(gemm_program(target, *dtypes, readings))
+            programs.append(gemm_program(target, *dtypes, accesses))
     return programs
 
 

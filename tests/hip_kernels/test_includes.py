@@ -5,12 +5,12 @@ from graphlib import TopologicalSorter
 
 import pytest
 
-from sparge._runtime import nvrtc
-from sparge._runtime.source import Program, kernel_files
+from sparge._runtime.jit import nvrtc
+from sparge._runtime.jit.source import Program, kernel_files
 from tests.compilers import run_clang
 
 # The only files of common/ that may know which architecture is being compiled for
-SELECTORS = {"common/platform.h", "common/matrix.h", "common/budget/products.h"}
+SELECTORS = {"arch/platform.h", "arch/mma/layout.h", "select/budget/products.h"}
 VENDORS = {"cdna": "amd", "rdna": "amd", "hopper": "nvidia"}
 CODE = {name: re.sub("//.*", "", text) for name, text in kernel_files().items()}
 INCLUDES = {name: re.findall(r'#include "(.*)"', code) for name, code in CODE.items()}

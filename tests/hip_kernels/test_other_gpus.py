@@ -4,12 +4,12 @@ import re
 
 import pytest
 
-from sparge._plans.attention import combine_program
-from sparge._plans.features import PLAIN, Features
-from sparge._plans.support import SUPPORT
-from sparge._plans.triton import fitting_kernel
-from sparge._runtime import nvrtc
-from sparge._runtime.gpus import family_of
+from sparge._attention.kernels.features import PLAIN, Features
+from sparge._attention.kernels.triton import fitting_kernel
+from sparge._attention.plan import combine_program
+from sparge._runtime.arch import arch_of
+from sparge._runtime.jit import nvrtc
+from sparge._runtime.support import SUPPORT
 from tests.compilers import clang
 from tests.hip_kernels.programs import DIMS, portable_programs
 from tests.isa.code_object import disassemble, read_descriptors, read_notes
@@ -18,7 +18,7 @@ RADEONS = ["gfx1100", "gfx1151", "gfx1201"]
 NVIDIAS = ["sm_80", "sm_89", "sm_120"]
 MATRIX_INSTRUCTIONS = {"gfx1": "v_wmma_f32_16x16x16", "gfx9": "v_mfma_f32", "sm_9": "wgmma.mma"}
 STATIC_SHARED_BYTES = 48 * 1024  # NVIDIA's limit for a kernel that asks for no more
-EVERYTHING = Features(scale_is_positive=False, stand_ins=True, masked=True, capped=True)
+EVERYTHING = Features(scale_is_positive=False, block_means=True, masked=True, has_softcap=True)
 
 
 def matrix_instruction(target):
@@ -30,7 +30,7 @@ def programs(dim):
 
 
 def multiplies(program):
-    return program.file in ("budget.hip", "order.hip")
+    return program.file in ("select/budget/budget.hip", "select/budget/order.hip")
 
 
 @pytest.mark.parametrize("dim", DIMS)
@@ -40,8 +40,8 @@ def test_hip_kernels_for_rdna(compiler, target, dim):
     for program in programs(dim):
         image = compiler(program, target)
         for name, notes in read_notes(image).items():
-            assert notes[".wavefront_size"] == family_of(target).wave == 32
-            assert notes[".group_segment_fixed_size"] <= 1024 * family_of(target).shared_kib
+            assert notes[".wavefront_size"] == arch_of(target).wave == 32
+            assert notes[".group_segment_fixed_size"] <= 1024 * arch_of(target).shared_kib
             assert notes[".vgpr_spill_count"] <= 64 * multiplies(program), name
         if compiler is clang:  # hipRTC sets reserved bits, and then LLVM 22 reads no descriptor.
             assert {x["float_denorm_mode_32"] for x in read_descriptors(image).values()} == {3}
@@ -73,8 +73,8 @@ def test_the_triton_kernel(amd_tools, target, dtype, dim, v_dim, blkq, blkk, fea
     is_amd = target.startswith("gfx")
     text = disassemble(kernel.code.image) if is_amd else kernel.made.asm["ptx"]
     assert matrix_instruction(target) in text
-    assert 0 < kernel.shared_bytes <= 1024 * family_of(target).shared_kib
+    assert 0 < kernel.shared_bytes <= 1024 * arch_of(target).shared_kib
     if is_amd:
         notes = read_notes(kernel.code.image)["attention"]
-        assert notes[".wavefront_size"] == family_of(target).wave
+        assert notes[".wavefront_size"] == arch_of(target).wave
         assert notes[".group_segment_fixed_size"] == 0  # All is in `shared_bytes`.

@@ -1,4 +1,4 @@
-"""`rdna/products.h`, built for the CPU. A thread plays each lane, and NumPy plays WMMA.
+"""`arch/mma/wmma.h`, built for the CPU. A thread plays each lane, and NumPy plays WMMA.
 
 The layouts are those of AMD's matrix instruction calculator, for v_wmma_f32_16x16x16_f16 in wave32.
 """
@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from sparge._runtime.source import ROOT
+from sparge._runtime.jit.source import ROOT
 
 WAVE_HEADER = """
 #define DEVICE inline
@@ -25,7 +25,7 @@ void (*wmma)(const void*, const void*, void*);
 enum class Element { F16, BF16 };
 template <bool, class, class Half> using Either = Half;
 template <class T, int N> using Registers = T __attribute__((ext_vector_type(N)));
-using Chunk = Registers<u32, 4>;
+using Vec128 = Registers<u32, 4>;
 inline u32 float_to_bits(float x) { return __builtin_bit_cast(u32, x); }
 inline float bits_to_float(u32 x) { return __builtin_bit_cast(float, x); }
 inline float exchange(float x, int mask) {
@@ -40,8 +40,8 @@ template <class T, class Sums> Sums played(T a, T b, Sums c) { return wmma(&a, &
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12 played
 """
 MAIN = """
-#include "rdna/products.h"
-extern "C" void multiply(float (&sums)[4][2], const Chunk (&x)[4], const Chunk& y) {
+#include "arch/mma/wmma.h"
+extern "C" void multiply(float (&sums)[4][2], const Vec128 (&x)[4], const Vec128& y) {
   sparge::multiply_strip<Element::F16>(sums, x, y);
 }
 """
@@ -79,7 +79,7 @@ class Wave:
 @pytest.mark.parametrize("generation", [11, 12])
 def test_each_lane_gets_its_products(amd_tools, tmp_path, generation):
     (tmp_path / "common").mkdir()
-    (tmp_path / "common/wave.h").write_text(WAVE_HEADER)
+    (tmp_path / "arch/wave.h").write_text(WAVE_HEADER)
     command = ["clang-22", "-x", "c++", "-std=c++17", "-shared", "-fPIC", "-nostdlib", "-O1"]
     command += ["-fuse-ld=lld", f"-D__GFX{generation}__", f"-I{tmp_path}", f"-I{ROOT}"]
     subprocess.run([*command, "-o", tmp_path / "strip.so", "-"], input=MAIN.encode(), check=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 import host_ref
 from host_ref.pooling import mean_key, pool
-from host_ref.quantise import round_e4m3, round_keys
+from host_ref.quantize import round_e4m3, round_keys
 from host_ref.selection import MASS_BITS, capped, masses
 
 
@@ -62,7 +62,7 @@ def test_an_outlier_coarsens_only_the_keys_that_share_its_scale():
 def test_no_whole_attention_matrix_is_held():
     x = np.random.default_rng(0).standard_normal((1, 1, 8192, 8), np.float32)
     tracemalloc.start()
-    host_ref.attention(x, x, x, sights=[host_ref.Sight(8192, np.ones(8192, bool), is_causal=True)])
+    host_ref.attention(x, x, x, masks=[host_ref.Mask(8192, np.ones(8192, bool), is_causal=True)])
     host_ref.blockmap(x, x)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -11,7 +11,7 @@ long PyLong_AsLong(Object*);
 void Py_DecRef(Object*);
 void PyErr_Print(void);
 
-const int is_stand_in = 1;
+const int is_mock = 1;
 
 enum { HIP_ERROR_UNKNOWN = 999 };
 

@@ -8,10 +8,10 @@ import click
 import numpy as np
 
 import sparge
-from sparge._base.arrays import numpy_dtype
-from sparge._plans.cdna import choose_config
-from sparge._runtime import hiprtc
+from sparge._attention.kernels.warp import choose_config
+from sparge._core.arrays import numpy_dtype
 from sparge._runtime.device import open_device
+from sparge._runtime.jit import hiprtc
 from sparge.bench.command import plain_errors
 from tests.compilers import COMPILERS
 from tests.isa.code_object import read_notes

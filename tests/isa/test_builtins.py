@@ -5,7 +5,7 @@ import struct
 import numpy as np
 import pytest
 
-from sparge._runtime.source import Program
+from sparge._runtime.jit.source import Program
 from tests.compilers import clang
 from tests.isa.code_object import read_kernels
 from tests.isa.faults import find
@@ -83,7 +83,7 @@ SOURCE = "using namespace sparge;\n" + "".join(
 @pytest.mark.parametrize("index", range(len(CASES)), ids=[case[0] for case in CASES])
 def test_instruction(amd_tools, index):
     pattern, _, expected = CASES[index]
-    image = clang(Program("common/platform.h", preamble=SOURCE), "gfx942")
+    image = clang(Program("arch/platform.h", preamble=SOURCE), "gfx942")
     kernel, out, memory = read_kernels(image)[f"case{index}"], np.zeros(68, np.uint32), Memory()
     assert find(kernel, pattern)
     memory.add_array(X)

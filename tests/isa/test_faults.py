@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import sparge
-from sparge._plans.cdna import choose_config
-from sparge._runtime import hiprtc
-from tests.isa import interpreter, runtime, stand_in
+from sparge._attention.kernels.warp import choose_config
+from sparge._runtime.jit import hiprtc
+from tests.isa import interpreter, mock, runtime
 from tests.isa.code_object import Fault, read_kernels
 from tests.isa.faults import find, rewritten
 
@@ -29,7 +29,7 @@ def fault_in(hip_runtime, monkeypatch, capsys):
         monkeypatch.setattr(
             runtime, "read_kernels", lambda x: read_kernels(x) | {"attention": kernel}
         )
-        stand_in.reset(devices=1)
+        mock.reset(devices=1)
         x = np.ones((1, 1, 170, 128), np.float16)
         try:
             sparge.attention(x[:, :, :100], x, x, backend="hip")

@@ -8,7 +8,7 @@ import torch
 
 import sparge
 from host_ref.pooling import pool
-from sparge._plans import blockmap as plans
+from sparge._select.meansim import plan as plans
 from tests.inputs import BLOCK_SIZES, as_bshd, make_qkv, random_case, sized
 from tests.stress.spy import gpu_of, watching
 from tests.truth import assert_follows_rule, assert_same_map, checked_blockmap

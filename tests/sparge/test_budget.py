@@ -8,7 +8,7 @@ import torch
 
 import sparge
 from tests.inputs import INTERPRETED, as_bshd, clustered_qkv, make_qkv, random_case, sized
-from tests.truth import assert_attention, assert_stand_ins, relative_l1
+from tests.truth import assert_attention, assert_block_means, relative_l1
 
 
 def run(qkv, blocks, **options):
@@ -31,7 +31,7 @@ def test_random_shapes_and_options(device, seed):
     else:
         out, lse, stats = run(as_bshd(qkv), budget, return_lse=True, layout="BSHD", **options)
         out = out.transpose(1, 2)
-    assert_stand_ins(out, *qkv, stats.blocks, lse=lse, **options)
+    assert_block_means(out, *qkv, stats.blocks, lse=lse, **options)
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
@@ -80,7 +80,7 @@ def test_rows_with_many_tiles_of_stand_ins(device):
     qkv = make_qkv(device, sized(device, 700, 9), sized(device, 33000, 8300), heads=1)
     options = {"is_causal": True, "q_offset": qkv[1].shape[2] - qkv[0].shape[2]}
     out, lse, stats = run(qkv, sparge.Budget(0.05), return_lse=True, **options)
-    assert_stand_ins(out, *qkv, stats.blocks, lse=lse, **options)
+    assert_block_means(out, *qkv, stats.blocks, lse=lse, **options)
 
 
 @pytest.mark.parametrize("later", [1e4, math.nan, math.inf])
@@ -115,7 +115,7 @@ def test_values_near_the_top_of_the_range(device):
     q, k, v = make_qkv(device, 130, 400, heads=1, dtype=torch.float16)
     qkv = 30 * q, 30 * k, 6e4 * v.sign()
     out, stats = run(qkv, sparge.Budget(0.4))
-    assert_stand_ins(out, *qkv, stats.blocks)
+    assert_block_means(out, *qkv, stats.blocks)
 
 
 def test_an_order_and_a_selection_are_used_again(device):
@@ -130,7 +130,7 @@ def test_an_order_and_a_selection_are_used_again(device):
         assert torch.equal(again.blocks.block_map, stats.blocks.block_map) == (
             blocks is stats.blocks
         )
-        assert_stand_ins(out, *next_step, again.blocks)
+        assert_block_means(out, *next_step, again.blocks)
 
 
 def test_a_selection_follows_a_causal_mask_that_has_moved(device):
@@ -138,13 +138,13 @@ def test_a_selection_follows_a_causal_mask_that_has_moved(device):
     _, stats = run(qkv, sparge.Budget(0.3), is_causal=True, q_offset=600)
     out, again = run(qkv, stats.blocks, is_causal=True, q_offset=333)
     assert again.blocks.block_map[0, 0, 0, 5:].tolist() == [1, 1, 1] + [0] * 7
-    assert_stand_ins(out, *qkv, again.blocks, is_causal=True, q_offset=333)
+    assert_block_means(out, *qkv, again.blocks, is_causal=True, q_offset=333)
 
 
 def test_a_selection_may_keep_nothing(device):
     qkv = make_qkv(device, 130, 200, heads=1)
     nothing = sparge.Selection(torch.zeros(1, 1, 2, 4, dtype=torch.uint8, device=device))
-    assert_stand_ins(sparge.attention(*qkv, nothing), *qkv, nothing)
+    assert_block_means(sparge.attention(*qkv, nothing), *qkv, nothing)
 
 
 def test_the_stats_of_other_blocks_can_be_used_again_too(device):
@@ -167,7 +167,7 @@ def test_many_rows_and_long_runs(gpu):
     qkv = clustered_qkv(gpu, 70001, heads=3, dim=128)
     out, stats = run(qkv, sparge.Budget(0.25))
     assert 0.2499 < stats.density <= 0.25
-    assert_stand_ins(out, *qkv, stats.blocks, queries=range(0, 70001, 701))
+    assert_block_means(out, *qkv, stats.blocks, queries=range(0, 70001, 701))
     assert relative_l1(out, sparge.attention(*qkv)) < 0.05
     assert all(torch.equal(sparge.attention(*qkv, sparge.Budget(0.25)), out) for _ in range(20))
 

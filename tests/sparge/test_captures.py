@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import sparge
-from sparge._base.arrays import moved
+from sparge._core.arrays import moved
 from sparge.bench.inputs import load
 from tests.inputs import as_bshd, make_qkv
 

@@ -19,8 +19,8 @@ from tests.inputs import (
 )
 from tests.truth import (
     assert_attention,
+    assert_block_means,
     assert_follows_rule,
-    assert_stand_ins,
     checked_blockmap,
     relative_l1,
 )
@@ -33,7 +33,7 @@ def check(q, k, v, queries=None, slow=False, **options):
         assert_attention(out, q, k, v, blocks, lse=lse, queries=queries, **options)
     if slow or not is_interpreted(q):
         out, stats = sparge.attention(q, k, v, sparge.Budget(0.5), return_stats=True, **options)
-        assert_stand_ins(out, q, k, v, stats.blocks, queries=queries, **options)
+        assert_block_means(out, q, k, v, stats.blocks, queries=queries, **options)
 
 
 def test_a_transposed_ragged_tensor_gives_the_same_bits_each_time(device):

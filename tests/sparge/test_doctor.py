@@ -25,9 +25,9 @@ def test_a_healthy_machine(device):
     assert lines["torch"].startswith(torch.__version__)
 
 
-def test_what_is_found_of_rocm(hip_runtime, stand_in_library, monkeypatch):
+def test_what_is_found_of_rocm(hip_runtime, mock_library, monkeypatch):
     lines, _ = findings()
-    assert lines["ROCm"] == f"HIP 6.3 from {stand_in_library}"
+    assert lines["ROCm"] == f"HIP 6.3 from {mock_library}"
     assert lines["GPU"] == "gfx942 interpreter (gfx942), with 2 compute units"
     assert "libhiprtc.so" in lines["compiler"]
     assert "install its ROCm build" in lines["torch"]

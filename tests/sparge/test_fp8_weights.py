@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sparge
-from sparge._plans import attention as plans
+from sparge._attention import plan as plans
 from tests.inputs import make_qkv
 from tests.truth import real_values, relative_l1
 
@@ -34,7 +34,7 @@ def test_small_weights_survive_beside_a_sink(device, mode, octaves, keys):
 @pytest.mark.parametrize("fewest_keys", [2**10, 2**20], ids=["split", "whole"])
 def test_a_long_sum_of_one_sign_stays_accurate(device, mode, fewest_keys, monkeypatch, request):
     """Rounding errors cancel over so many keys. What a short accumulator loses does not."""
-    monkeypatch.setattr(plans, "FEWEST_KEYS_IN_PART", fewest_keys)
+    monkeypatch.setattr(plans, "MIN_KEYS_IN_SPLIT", fewest_keys)
     plans.plan_attention.cache_clear()
     request.addfinalizer(plans.plan_attention.cache_clear)
     q, k, v = make_qkv(device, 8, 2**17, heads=1)

@@ -119,7 +119,7 @@ def test_hidden_keys_play_no_part_in_the_choice(device, kind):
 @pytest.mark.parametrize("hidden_by", ["kv_lens", "key_padding_mask", "window_size"])
 def test_hidden_blocks_cost_nothing(gfx942, hip_runtime, hidden_by, monkeypatch):
     """Two blocks of 32 are visible."""
-    monkeypatch.setattr("sparge._plans.attention.MOST_PARTS", 1)
+    monkeypatch.setattr("sparge._attention.plan.MAX_SPLITS", 1)
     qkv, hip_runtime.tracing = make_qkv(gfx942, 64, 2048, heads=1), True
 
     def instructions(**options):

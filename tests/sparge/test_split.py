@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sparge
-from sparge._plans import attention as plans
+from sparge._attention import plan as plans
 from tests.inputs import INTERPRETED, make_qkv, sized
 from tests.truth import assert_attention, checked_attention
 from tests.variant_inputs import KINDS, MASKS, alibi, as_fp8, make_blocks, make_mask, with_nan
@@ -28,7 +28,7 @@ def splitting(device, parts, monkeypatch, request):
     """The device, on which even short rows are split."""
     if device == INTERPRETED:
         request.getfixturevalue("hip_runtime").compute_units = 16
-    monkeypatch.setattr(plans, "FEWEST_KEYS_IN_PART", 128)
+    monkeypatch.setattr(plans, "MIN_KEYS_IN_SPLIT", 128)
     plans.plan_attention.cache_clear()
     yield device
     plans.plan_attention.cache_clear()
@@ -125,7 +125,7 @@ def test_packed_sequences(splitting):
 
 
 def test_a_gpu_that_is_full_does_not_split(gfx942, parts, monkeypatch):
-    monkeypatch.setattr(plans, "FEWEST_KEYS_IN_PART", 128)
+    monkeypatch.setattr(plans, "MIN_KEYS_IN_SPLIT", 128)
     sparge.attention(*make_qkv(gfx942, 1, 260, heads=16, kv_heads=16))
     assert parts == [1]
 

@@ -121,7 +121,7 @@ def test_a_map_as_numpy_arrays_is_read_without_torch(selector):
 
 def test_a_later_format_is_refused(monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr("sparge._base.stored.FORMAT_VERSION", 2)
+        later.setattr("sparge._core.stored.FORMAT_VERSION", 2)
         data = pickle.dumps(sparge.Budget())
     with pytest.raises(ValueError, match=r"Budget is stored in format 2.*Upgrade sparge"):
         pickle.loads(data)

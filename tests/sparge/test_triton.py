@@ -12,10 +12,10 @@ import torch
 
 import sparge
 from sparge import mla
-from sparge._plans import triton as plan
-from sparge._plans.attention import AttentionPlan
-from sparge._plans.features import PLAIN
-from sparge._runtime import gpus
+from sparge._attention.kernels import triton as plan
+from sparge._attention.kernels.features import PLAIN
+from sparge._attention.plan import AttentionPlan
+from sparge._runtime import arch as gpus
 from tests.inputs import among_nans, make_qkv, random_map, sized
 from tests.truth import assert_attention, assert_same_map, checked_attention
 from tests.variant_inputs import alibi, make_blocks, masked_qkv
@@ -88,7 +88,7 @@ def test_a_long_row_is_split_and_its_lut_scanned_in_turns(any_gpu, launches):
 
 
 def test_an_unsplit_scan_still_finds_the_last_block(gfx942, monkeypatch):
-    monkeypatch.setattr("sparge._plans.attention.count_parts", lambda *_: 1)
+    monkeypatch.setattr("sparge._attention.plan.count_splits", lambda *_: 1)
     q, k, v = map(among_nans, make_qkv(gfx942, 2, 64 * 260 + 3, heads=1))
     blocks = sparge.BlockMap.from_mask(torch.ones(1, 261, dtype=torch.bool), blkq=64, blkk=64)
     checked_attention(q, k, v, blocks, backend="triton")
@@ -145,7 +145,7 @@ def test_auto_picks_it_only_without_a_tuned_loop(gfx942, launches, monkeypatch):
     q, k, v = make_qkv(gfx942, 70, heads=1)
     sparge.attention(q, k, v)
     assert not launches
-    monkeypatch.setattr(gpus, "FAMILIES", [gpus.family_of("gfx942")._replace(backend="triton")])
+    monkeypatch.setattr(gpus, "ARCHS", [gpus.arch_of("gfx942")._replace(backend="triton")])
     sparge._runtime.device.open_device.cache_clear()
     assert_attention(sparge.attention(q, k, v), q, k, v)
     assert launches
@@ -224,7 +224,7 @@ def test_a_failure_to_compile_names_its_cure(amd_tools, monkeypatch, error, cure
 
 def test_tiles_shrink_until_they_fit(amd_tools, monkeypatch):
     def fit_in(kib):
-        monkeypatch.setattr(gpus, "FAMILIES", [gpus.family_of("gfx942")._replace(shared_kib=kib)])
+        monkeypatch.setattr(gpus, "ARCHS", [gpus.arch_of("gfx942")._replace(shared_kib=kib)])
         return plan.fitting_kernel.__wrapped__("gfx942", "float16", 64, 64, 64, 64, PLAIN)
 
     roomy = fit_in(64)
@@ -237,4 +237,4 @@ def test_the_docs_table_is_the_one_in_the_code():
     page = (Path(__file__).parents[2] / "docs/gpus.md").read_text().partition("\n## ")[0]
     rows = [line.strip("| ").split(" | ") for line in page.splitlines() if line.startswith("| ")]
     listed = [(name, *rest) for name, _, *rest in rows if name.split()[0] not in ("family", "---")]
-    assert listed == [(x.name, f"`{x.backend}`", x.features, x.state) for x in gpus.FAMILIES]
+    assert listed == [(x.name, f"`{x.backend}`", x.features, x.state) for x in gpus.ARCHS]

@@ -7,7 +7,7 @@ import torch
 
 import sparge
 from tests.inputs import INTERPRETED, clustered_qkv, is_interpreted, make_qkv, sized
-from tests.truth import assert_attention, assert_stand_ins, relative_l1
+from tests.truth import assert_attention, assert_block_means, relative_l1
 
 
 def run(qkv, blocks, **options):
@@ -46,7 +46,7 @@ def test_a_head_with_no_structure_runs_dense_beside_one_that_does_not(device):
     for seed, x in enumerate(qkv):
         x[:, 1] = torch.randn(x.shape[2:], generator=torch.Generator().manual_seed(seed + 1))
     out, lse, stats = run(qkv, sparge.Within(0.1), return_lse=True)
-    assert_stand_ins(out, *qkv, stats.blocks, lse=lse)
+    assert_block_means(out, *qkv, stats.blocks, lse=lse)
     structured, random = stats.blocks.block_map[0].float().mean((1, 2)).tolist()
     assert (structured < 0.7, random) == (True, 1)
     exact = sparge.attention(*qkv, backend="host")

@@ -6,10 +6,10 @@ import random
 from dataclasses import dataclass
 
 import torch
+from tests.sparge.test_packed import pack
 
 import sparge
 from tests.inputs import INTERPRETED, make_qkv, random_map, sized
-from tests.sparge.test_packed import pack
 from tests.stress.strides import scattered, series
 from tests.variant_inputs import alibi, as_fp8, random_masks, with_nan
 
@@ -27,7 +27,7 @@ class Variant:
     int8: bool
     widths: tuple[int, int]  # The head sizes, rounded up to 64
     blkq: int
-    stand_ins: bool
+    block_means: bool
     masked: bool
     positive: bool
     capped: bool
@@ -37,19 +37,22 @@ class Variant:
     @classmethod
     def draw(cls, number):
         rng = random.Random(f"variant {number}")
-        stand_ins, bits = number % 3 == 1, ["16", "16", "int8", "16", "16", "fp8", "16"][number % 7]
+        block_means, bits = (
+            number % 3 == 1,
+            ["16", "16", "int8", "16", "16", "fp8", "16"][number % 7],
+        )
         fp8 = rng.choice([torch.float8_e4m3fn, torch.float8_e4m3fn, torch.float8_e5m2])
         return cls(
             dtype=rng.choice([torch.float16, torch.bfloat16]),
             fp8=fp8 if bits == "fp8" else None,
             int8=bits == "int8",
             widths=rng.choice(HEAD_SIZES),
-            blkq=128 if stand_ins else rng.choice([64, 128, 128]),
-            stand_ins=stand_ins,
+            blkq=128 if block_means else rng.choice([64, 128, 128]),
+            block_means=block_means,
             masked=number % 2 == 1,
             positive=rng.random() < 0.85,
             capped=rng.random() < 0.2,
-            hooked=rng.random() < 0.15 and not stand_ins,
+            hooked=rng.random() < 0.15 and not block_means,
             skips=rng.random() < 0.2,
         )
 
@@ -142,7 +145,7 @@ class Call:
 
     def _draw_kind(self):
         variant = self._variant
-        if variant.stand_ins:
+        if variant.block_means:
             within = not variant.skips and self._case.device != INTERPRETED
             kinds = ["Budget", "Budget", "Selection", "reused", *["Within"] * within]
         else:
@@ -245,7 +248,7 @@ class Call:
         dot = height / (self.options["scale"] or q.shape[3] ** -0.5)
         queries = torch.cos(torch.arange(q.shape[2]) / 9.0).clamp(min=-0.3)
         keys, size = patterns[name].float(), abs(dot) ** 0.5
-        if variant.stand_ins:  # A mean of so few levels never lies at a tie of its rounding.
+        if variant.block_means:  # A mean of so few levels never lies at a tie of its rounding.
             queries, keys = (2 * queries).round() / 2, (3 * keys).round() / 4
             size = 2 ** round(math.log2(size))
         q[..., 0], k[..., 0] = size * queries, math.copysign(size, dot) * keys

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from sparge._runtime.source import kernel_files
+from sparge._runtime.jit.source import kernel_files
 from tests.stress import tour
 
 ROOT = Path(__file__).parents[2]
@@ -20,7 +20,7 @@ def test_it_reaches_every_kernel(gfx942):
         found = KERNEL.findall(text := path.read_text())
         assert len(found) == len(re.findall(r"KERNEL\(|ENTRY\(|MAIN_LOOP\(", text)), path
         named.update(found)
-    families = [name for name in tour.FAMILIES if name != "triton"]
+    families = [name for name in tour.ARCHS if name != "triton"]
     assert set().union(*(tour.visit(name, gfx942, is_dry=True) for name in families)) == named
 
 

@@ -13,7 +13,7 @@ import torch
 
 import sparge
 from sparge._runtime.device import open_device
-from sparge._runtime.source import kernel_files
+from sparge._runtime.jit.source import kernel_files
 from tests.inputs import make_qkv, random_map
 from tests.sparge.gemm.cases import FP8, inside_nan, operands
 from tests.sparge.mla.cases import Decoding
@@ -25,17 +25,17 @@ PACKED = {"cu_seqlens_q": [0, 9, 9, 130], "cu_seqlens_k": [0, 70, 75, 199]}
 # racecheck misses two orderings: that of a warp's lanes where one of them arrives for all, and that
 # of copies which arrive by themselves.
 ORDERINGS = [
-    ("hopper/ring.h", "init(consumer_warps)", "init(consumer_warps * WAVE)"),
-    ("hopper/ring.h", "if (lane_index() == 0) released", "released"),
+    ("arch/sm90/ring.h", "init(consumer_warps)", "init(consumer_warps * WAVE)"),
+    ("arch/sm90/ring.h", "if (lane_index() == 0) released", "released"),
     (
-        "hopper/gemm/pipeline.h",
+        "gemm/sm90/pipeline.h",
         "< Config::CLUSTER)",
         "< Config::CLUSTER) for (int lane = 0; lane < WAVE; ++lane)",
     ),
-    ("hopper/mla/pipeline.h", "weighed.init(WARPS)", "weighed.init(WARPGROUP)"),
-    ("hopper/mla/scorer.h", "to_tell_ = lane_index() == 0 ?", "to_tell_ = true ?"),
+    ("mla/sm90/pipeline.h", "weighed.init(WARPS)", "weighed.init(WARPGROUP)"),
+    ("mla/sm90/qk_warpgroup.h", "to_tell_ = lane_index() == 0 ?", "to_tell_ = true ?"),
     (
-        "hopper/mla/gatherer.h",
+        "mla/sm90/producer.h",
         "filled.arrive_after_copies()",
         "(commit_copies(), await_copies<0>(), filled.arrive())",
     ),
@@ -129,7 +129,7 @@ def triton(device):
     yield sparge.attention(*qkv, sparge.Budget(0.5), is_causal=True, q_offset=200, backend="triton")
 
 
-FAMILIES = {
+ARCHS = {
     family.__name__: family
     for family in (
         blockmap,
@@ -152,7 +152,7 @@ def visit(name, device, *, is_dry=False):
         mock.patch.object(gpu_of(device), "compute_units", COMPUTE_UNITS),
         watching(device, is_dry=is_dry) as seen,
     ):
-        for index, result in enumerate(FAMILIES[name](device)):
+        for index, result in enumerate(ARCHS[name](device)):
             assert is_dry or result.cpu().isfinite().all(), f"Result {index} of {name}"
     return seen.kernels
 
@@ -169,13 +169,13 @@ def main(names):
         names = names[1:]
         spell_out_orderings()
     if names == ["--list"]:
-        print(*FAMILIES)
+        print(*ARCHS)
         return
-    if unknown := [name for name in names if name not in FAMILIES]:
-        sys.exit(f"There is no family {unknown[0]}. Choose from {', '.join(FAMILIES)}.")
+    if unknown := [name for name in names if name not in ARCHS]:
+        sys.exit(f"There is no family {unknown[0]}. Choose from {', '.join(ARCHS)}.")
     if not torch.cuda.is_available():
         sys.exit("The tour needs a GPU, and torch finds none.")
-    for name in names or FAMILIES:
+    for name in names or ARCHS:
         open_device.cache_clear()  # So that no family launches through another's plans
         print(f"{name}:", *sorted(visit(name, "cuda")), flush=True)
 

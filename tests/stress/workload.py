@@ -31,7 +31,7 @@ class Workload:
     def __init__(self, device, sq, sk, seed=0):
         self._qkv = make_qkv(device, sq + WITHIN_SAMPLES, sk, heads=2, kv_heads=1, seed=seed)
         self._fp8, self._scales = as_fp8(self._qkv)
-        self._hook = alibi(self._qkv[0])
+        self._program = alibi(self._qkv[0])
         generator = torch.Generator().manual_seed(seed)
         self._mask = (torch.rand(sq // 128 + 1, sk // 64 + 1, generator=generator) < 0.6).to(device)
         latents = torch.randn(256 + sq // 4 + 16, 576, generator=generator).to(
@@ -68,7 +68,7 @@ class Workload:
         return self._attend(sq, sk, sparge.BlockMap.from_mask(mask, blkq=128, blkk=64))
 
     def hooked(self, sq, sk):
-        return self._attend(sq, sk, score_mod=self._hook)
+        return self._attend(sq, sk, score_mod=self._program)
 
     def int8(self, sq, sk):
         return self._attend(sq, sk, sparge.MeanSim(topk=0.5), precision="int8_fp8")

@@ -1,6 +1,6 @@
 """The right answers in float64, written from the formulas and sharing no code with the product."""
 
-from tests.truth.attention import assert_attention, assert_stand_ins, relative_l1
+from tests.truth.attention import assert_attention, assert_block_means, relative_l1
 from tests.truth.blockmap import assert_follows_rule, assert_same_map, checked_blockmap, rule
 from tests.truth.calls import assert_result, checked_attention
 from tests.truth.masks import kept_keys, visible_blocks
@@ -8,10 +8,10 @@ from tests.truth.rounding import real_values
 
 __all__ = [
     "assert_attention",
+    "assert_block_means",
     "assert_follows_rule",
     "assert_result",
     "assert_same_map",
-    "assert_stand_ins",
     "checked_attention",
     "checked_blockmap",
     "kept_keys",

@@ -136,7 +136,7 @@ def _log_weights(q, k, kept, options):
     return torch.stack(weights, 3)
 
 
-def assert_stand_ins(out, q, k, v, selection, *, lse=None, queries=None, errors=None, **options):
+def assert_block_means(out, q, k, v, selection, *, lse=None, queries=None, errors=None, **options):
     """As `assert_attention`, where the means of each skipped block stand in for it."""
     queries, *qkv, kept = _prepare(out, q, k, v, queries, options)
     (q, k, v), sk = (x.to(out.dtype) for x in qkv), k.shape[2]

@@ -18,7 +18,7 @@ def assert_same_map(ours, theirs):
 def checked_blockmap(q, k, **options):
     """The map from where the data lives, seen to equal the host's."""
     ours = sparge.blockmap(q, k, **options)
-    if sparge._arguments.operands.is_gpu(q.device):
+    if sparge._runtime.operands.is_gpu(q.device):
         assert_same_map(ours, sparge.blockmap(q, k, backend="host", **options))
     return ours
 

@@ -3,7 +3,7 @@
 import pytest
 
 import sparge
-from tests.truth.attention import assert_attention, assert_stand_ins
+from tests.truth.attention import assert_attention, assert_block_means
 from tests.truth.blockmap import assert_follows_rule, assert_same_map
 from tests.truth.masks import visible_blocks
 
@@ -12,7 +12,7 @@ NOT_FOR_MAPS = "score_mod", "precision", "pvthreshd", "scale_v", "out_dtype"
 
 def assert_result(out, q, k, v, used, **options):
     """`used` is the call's `stats.blocks`."""
-    check = assert_stand_ins if isinstance(used, sparge.Selection) else assert_attention
+    check = assert_block_means if isinstance(used, sparge.Selection) else assert_attention
     check(out, q, k, v, used, **options)
 
 

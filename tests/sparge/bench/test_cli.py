@@ -167,13 +167,13 @@ def test_the_picture_shows_the_map(tmp_path):
 
 @pytest.mark.parametrize("selector", ["", "--density 0.5", "--rel-l1 0.05"])
 def test_a_wrong_result_fails_the_check(monkeypatch, selector):
-    monkeypatch.setattr(measure, "to_numpy", lambda x: sparge._base.arrays.to_numpy(x * 1.02))
+    monkeypatch.setattr(measure, "to_numpy", lambda x: sparge._core.arrays.to_numpy(x * 1.02))
     result = bench("--seqlen", 200, "--check", *selector.split())
     assert (result.exit_code, "FAILED" in result.stdout) == (1, True)
 
 
 def test_a_wrong_result_fails_the_check_in_8_bits_too(monkeypatch):
-    monkeypatch.setattr(measure, "to_numpy", lambda x: sparge._base.arrays.to_numpy(x * 1.1))
+    monkeypatch.setattr(measure, "to_numpy", lambda x: sparge._core.arrays.to_numpy(x * 1.1))
     result = bench("--seqlen", 200, "--check", "--precision", "int8_fp8")
     assert (result.exit_code, "FAILED" in result.stdout) == (1, True)
 

@@ -9,8 +9,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import sparge
+from sparge._dropin.density import density_of
 from sparge._dropin.router import TOO_SHORT
-from sparge._dropin.share import share_of
 from tests.inputs import make_qkv, random_map
 
 RULE = sparge.MeanSim(topk=0.25)
@@ -86,7 +86,7 @@ def test_the_density_is_that_of_the_stats(device, seed):
         options["q_offset"] = rng.choice([0, sk - sq, torch.tensor([90], device=device)])
     blocks = rng.choice([RULE, sparge.Budget(0.4), random_map(*qkv[:2], 64, 128)])
     _, stats = sparge.attention(*qkv, blocks, return_stats=True, **options)
-    kept, whole = share_of(stats.blocks, not isinstance(blocks, sparge.BlockMap))
+    kept, whole = density_of(stats.blocks, not isinstance(blocks, sparge.BlockMap))
     assert kept.sum().item() / whole == pytest.approx(stats.density)
 
 

@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention as theirs
 import sparge
 from sparge import scaled_dot_product_attention as ours
 from sparge._dropin import attn_mask, call
-from sparge._runtime.gpus import family_of
+from sparge._runtime.arch import arch_of
 from tests.inputs import make_qkv, random_map
 
 on_host_and_gpu = pytest.mark.parametrize("device", ["cpu", "gpu"], indirect=True)
@@ -120,7 +120,7 @@ def test_float32_on_a_gpu_goes_to_torch(gpu):
 
 
 def test_a_gpu_without_a_kernel_goes_to_torch(gpu, monkeypatch):
-    monkeypatch.setattr(call, "open_device", lambda *_: family_of("sm_75"))
+    monkeypatch.setattr(call, "open_device", lambda *_: arch_of("sm_75"))
     monkeypatch.setattr(call, "_examine", call._examine.__wrapped__)
     qkv = make_qkv(gpu, 64)
     with pytest.warns(sparge.SlowPathWarning, match="no kernels.*sm_75.*sparge-doctor"):

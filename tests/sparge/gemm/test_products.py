@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import sparge
-from sparge._base.arrays import from_numpy, to_numpy
+from sparge._core.arrays import from_numpy, to_numpy
 from tests.inputs import BACKEND, sized
 from tests.sparge.gemm.cases import FP8, PAIRS, assert_product, inside_nan, operands
 

@@ -29,7 +29,7 @@ SMALL = {
     "initializer_range": 0.1,
 }
 # What each adds, and the implementation that has all of it
-FAMILIES = {
+ARCHS = {
     "llama": ({}, "sdpa"),
     "mistral": ({"sliding_window": 70}, "sdpa"),
     "gemma2": ({"sliding_window": 70, "attn_logit_softcapping": 0.5}, "eager"),
@@ -146,9 +146,9 @@ def test_smol_keeps_its_loss_with_half_of_the_blocks(smol):
 @on_host_and_gpu
 @pytest.mark.parametrize("lengths", [(203,), (203, 120)], ids=["one", "padded"])
 @pytest.mark.parametrize("cache", CACHES)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ARCHS)
 def test_generate_matches_and_builds_no_mask(device, family, cache, lengths):
-    config, peer = FAMILIES[family]
+    config, peer = ARCHS[family]
     model, inputs = small(family, device, **config), padded(device, lengths)
     for layer in model.model.layers:
         getattr(layer.self_attn, "sinks", torch.zeros(4)).normal_(2, 1)
@@ -228,7 +228,7 @@ def test_sparse_decoding_keeps_the_newest_keys(device, cache, lengths, sparse_ca
 @on_host_and_gpu
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_a_compiled_model_with_a_static_cache(device, family):
-    model, inputs = small(family, device, **FAMILIES[family][0]), padded(device)
+    model, inputs = small(family, device, **ARCHS[family][0]), padded(device)
     register(sparge.Budget(0.75), min_tokens=0)
     expected = generate(with_attention(model, "sparge"), inputs, **CACHES["static-chunked"])
     torch.compiler.reset()
@@ -276,7 +276,7 @@ def test_what_sparge_lacks_goes_to_sdpa_with_its_mask(reason):
 def test_refusals():
     register()
     ids = padded("cpu", [50])["input_ids"]
-    model = with_attention(small("gpt_oss", **FAMILIES["gpt_oss"][0]), "sparge")
+    model = with_attention(small("gpt_oss", **ARCHS["gpt_oss"][0]), "sparge")
     with torch.enable_grad(), pytest.raises(ValueError, match=r"gradient.*sinks.*eager"):
         model(ids)
     with pytest.raises(ValueError, match=r"attention weights.*eager"):

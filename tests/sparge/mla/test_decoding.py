@@ -9,7 +9,7 @@ import torch
 
 import sparge
 from sparge import mla
-from sparge._base.arrays import from_numpy, to_numpy
+from sparge._core.arrays import from_numpy, to_numpy
 from tests.inputs import sized
 from tests.sparge.mla.cases import FORMATS, MODES, Decoding
 
@@ -188,7 +188,7 @@ def test_numpy_arrays_on_the_host_and_staged(hip_runtime):
         )
         assert all(isinstance(x, np.ndarray) for x in results)
         case.check([from_numpy(x, case.q.device) for x in results])
-    assert hip_runtime.launches[-1].kernel == "combine_few_pieces"
+    assert hip_runtime.launches[-1].kernel == "combine_few_splits"
 
 
 def test_the_size_of_deepseek(gpu):

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from sparge._base.arrays import to_numpy
+from sparge._core.arrays import to_numpy
 from sparge.mla import pack_fp8_cache
 from tests.truth.mla import real_tokens
 

@@ -9,7 +9,7 @@ import torch
 
 import host_ref
 from sparge import mla
-from sparge._base.arrays import to_numpy
+from sparge._core.arrays import to_numpy
 from sparge._mla import calls
 from sparge._mla.plan import count_partitions
 from sparge._mla.problem import Inputs, Settings
@@ -104,8 +104,8 @@ def test_later_calls_launch_no_scheduler(gfx942, hip_runtime):
     case, metadata = Decoding(gfx942, [200], "dense"), mla.get_mla_metadata(None, 16, 1, topk=8)[0]
     for options in ({}, {}, {"split_keys": False}):
         case.run(metadata, **options)
-    both = ["attend_to_latents", "combine_few_pieces"]
-    assert [x.kernel for x in hip_runtime.launches] == ["schedule_pieces", *both, *both, both[0]]
+    both = ["attend_to_latents", "combine_few_splits"]
+    assert [x.kernel for x in hip_runtime.launches] == ["schedule_splits", *both, *both, both[0]]
 
 
 @pytest.mark.parametrize("units", [132, 304])

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from sparge import SlowPathWarning
-from sparge._runtime import cache, source
-from sparge._runtime.source import Program
+from sparge._runtime.jit import cache, source
+from sparge._runtime.jit.source import Program
 
 PROGRAM = Program("support.hip")
 COMPILE = """
@@ -30,7 +30,7 @@ def test_the_key_covers_the_program_the_toolchain_and_every_header(monkeypatch):
     assert (fetch(b"first"), fetch(b"again")) == (b"first", b"first")
     assert fetch(b"compiler", toolchain="cc 2") == b"compiler"
     assert fetch(b"constant", Program("support.hip", constants=(("dim", 64),))) == b"constant"
-    monkeypatch.setitem(source.kernel_files(), "common/wave.h", "changed")
+    monkeypatch.setitem(source.kernel_files(), "arch/wave.h", "changed")
     assert fetch(b"header") == b"header"
 
 

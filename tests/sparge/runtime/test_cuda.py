@@ -2,9 +2,9 @@
 
 import pytest
 
-from sparge._plans.support import SUPPORT
 from sparge._runtime import cuda
-from sparge._runtime.source import Prebuilt
+from sparge._runtime.jit.source import Prebuilt
+from sparge._runtime.support import SUPPORT
 
 
 def device_for(target):

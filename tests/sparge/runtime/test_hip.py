@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import sparge
-from sparge._plans.support import SUPPORT, store_values
-from sparge._runtime import hiprtc
 from sparge._runtime.device import open_device
+from sparge._runtime.jit import hiprtc
+from sparge._runtime.support import SUPPORT, store_values
 from tests.inputs import make_qkv
+from tests.isa.mock import STREAM
 from tests.isa.runtime import INVALID_VALUE
-from tests.isa.stand_in import STREAM
 
 X = np.ones((1, 1, 8, 8), np.float16)
 # Before NumPy loads the system's C++ library, which may be too old for conda-forge's build.
@@ -40,7 +40,7 @@ def test_every_launch_goes_to_torchs_current_stream(gfx942, hip_runtime):
     hip_runtime.compute_units = 1
     rule = sparge.MeanSim(topk=[0.3, 0.6], blkq=64)
     sparge.attention(*make_qkv(gfx942, 200, 64), rule)
-    kernels = ["store_values", "pool_blocks", "score_and_select", "schedule_rows"]
+    kernels = ["store_values", "pool_blocks", "score_and_select", "schedule_q_blocks"]
     assert [x.kernel for x in hip_runtime.launches] == [*kernels, "attention"]
     assert {x.stream for x in hip_runtime.launches} == {STREAM}
 
@@ -101,18 +101,18 @@ def test_a_second_process_finds_the_kernel_in_the_cache(amd_tools, tmp_path, mon
     monkeypatch.setenv("SPARGE_CACHE_DIR", str(tmp_path))
     size = len(hiprtc.binary(SUPPORT, "gfx942"))
     assert len(hiprtc.binary(SUPPORT, "gfx90a")) and len(list(tmp_path.iterdir())) == 2
-    code = "from sparge._runtime import hiprtc; from sparge._plans.support import SUPPORT\n"
+    code = "from sparge._runtime import hiprtc; from sparge._runtime.support import SUPPORT\n"
     assert python(code + "del hiprtc.build; print(len(hiprtc.binary(SUPPORT, 'gfx942')))") == str(
         size
     )
 
 
 @pytest.fixture
-def torchs_copy(hip_runtime, stand_in_library, tmp_path):
+def torchs_copy(hip_runtime, mock_library, tmp_path):
     """A folder like torch's ROCm wheel, with a HIP runtime of its own."""
     (tmp_path / "torch/lib").mkdir(parents=True)
     (tmp_path / "torch/__init__.py").touch()
-    return Path(shutil.copy(stand_in_library, tmp_path / "torch/lib/libamdhip64.so.6"))
+    return Path(shutil.copy(mock_library, tmp_path / "torch/lib/libamdhip64.so.6"))
 
 
 def test_the_runtime_that_is_loaded_is_used_and_no_second(torchs_copy):
@@ -137,13 +137,13 @@ def test_the_compiler_in_torch_is_loaded_as_torch_would(torchs_copy):
 
 
 @pytest.mark.parametrize("hip_python_came_first", [False, True])
-def test_of_two_runtimes_only_torchs_will_do(torchs_copy, stand_in_library, hip_python_came_first):
+def test_of_two_runtimes_only_torchs_will_do(torchs_copy, mock_library, hip_python_came_first):
     code = "from hip import hip; hip.hipGetDevice()\n" * hip_python_came_first
     code += f"import ctypes, sys; sys.path.insert(0, {str(torchs_copy.parents[2])!r})\n"
     code += f"ctypes.CDLL({str(torchs_copy)!r})" + CALL + "print(rocm.runtime_in_use())"
     other = torchs_copy.parents[2] / "another/lib/libamdhip64.so"
     other.parent.mkdir(parents=True)
-    shutil.copy(stand_in_library, other)
+    shutil.copy(mock_library, other)
     if hip_python_came_first:
         assert "two HIP runtimes" in python(code, ROCM_PATH=str(other.parents[1]))
     else:

@@ -1,0 +1,1 @@
+"""The project's own speed targets and tile searches. They are not in the wheel."""

@@ -1,0 +1,62 @@
+"""The command, which runs groups of targets by name."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import click
+
+from benchmarks.targets.compare import Result
+from benchmarks.targets.long_context import mla, segment_gemm
+from benchmarks.targets.models import patch, wan
+from benchmarks.targets.plain import blockmap, budget, dense, host, python, rates, whole
+from benchmarks.targets.portable import triton
+from benchmarks.targets.variants import decoding, eight_bit, variants
+from sparge._core.arrays import is_gpu
+from sparge.bench.command import plain_errors
+from sparge.bench.machine import Machine, find_machine
+
+GROUPS: dict[str, Callable[[Machine], Iterator[Result]]] = {
+    group.__name__: group
+    for group in (
+        python,
+        blockmap,
+        whole,
+        budget,
+        dense,
+        rates,
+        eight_bit,
+        variants,
+        decoding,
+        mla,
+        segment_gemm,
+        triton,
+        patch,
+        wan,
+        host,
+    )
+}
+
+
+@click.command()
+@click.argument("groups", nargs=-1, type=click.Choice(list(GROUPS)))
+def main(groups: Sequence[str]) -> None:
+    """Run these groups of speed targets, or all. The exit status is 1 if any is missed."""
+    missed = 0
+    with plain_errors():
+        machine = find_machine("auto")
+        if set(groups) != {"host"} and not is_gpu(machine.place):
+            raise RuntimeError(f'Only the "host" group runs here. {" ".join(machine.notes)}')
+        if set(groups) != {"host"} and machine.backend != "cuda":
+            raise RuntimeError(
+                "These targets are for Hopper's tuned kernels. Elsewhere, run sparge-bench --peers."
+            )
+        click.echo(machine.name)
+        for name in groups or GROUPS:
+            for result in GROUPS[name](machine):
+                click.echo(result)
+                missed += not result.met
+    if missed:
+        raise click.ClickException(f"Targets missed: {missed}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""The targets of 8-bit attention, of changed logits and of decoding."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import sparge
+from benchmarks.targets.compare import (
+    HEADS,
+    RATE_TURN_MS,
+    ROUNDS,
+    K,
+    Result,
+    cudnn,
+    random_map,
+    random_qkv,
+)
+from sparge.bench.machine import Machine
+from sparge.bench.timing import Call
+
+CAP = 30.0
+
+
+def eight_bit(machine: Machine) -> Iterator[Result]:
+    for tokens, target in ((8 * K, 2.8), (32 * K, 4.4), (128 * K, 4.9)):
+        qkv = random_qkv(tokens)
+        ours = partial(sparge.attention, *qkv, sparge.MeanSim(topk=0.25))
+        calls: dict[str, Call] = {
+            "cuDNN": cudnn(qkv),
+            "8 bits": partial(ours, precision="int8_fp8"),
+            "16 bits": ours,
+        }
+        ms = machine.time(calls, 4, RATE_TURN_MS)
+        what = f"whole call, int8_fp8, top-k 0.25, {tokens // K}K / cuDNN"
+        detail = f"{ms['8 bits']:.3f} against {ms['cuDNN']:.3f} ms; {ms['16 bits']:.3f} in 16 bits"
+        yield Result(what, ms["cuDNN"] / ms["8 bits"], target, detail)
+
+
+def variants(machine: Machine) -> Iterator[Result]:
+    """Both run the same 128 x 128 map, FlexAttention's default size."""
+    import torch
+
+    from sparge.bench.peers import flex_attention
+
+    qkv, blocks = random_qkv(32 * K), random_map(32 * K, 128, 128, 0.25)
+    slopes = torch.exp2(-8 / HEADS * torch.arange(1, HEADS + 1, device=qkv[0].device))
+
+    def capped(score: Any, batch: Any, head: Any, q_idx: Any, kv_idx: Any) -> Any:
+        return CAP * torch.tanh(score / CAP)
+
+    def alibi(score: Any, batch: Any, head: Any, q_idx: Any, kv_idx: Any) -> Any:
+        return score - slopes[head] * torch.abs(q_idx - kv_idx)
+
+    plain = partial(sparge.attention, *qkv, blocks)
+    for name, ours, function in (
+        ("soft cap", partial(plain, softcap=CAP), capped),
+        ("ALiBi", partial(plain, score_mod=sparge.ScoreMod(alibi)), alibi),
+    ):
+        theirs = flex_attention(qkv, blocks, score_mod=function)
+        ms = machine.time({"ours": ours, "theirs": theirs, "plain": plain}, 4, RATE_TURN_MS)
+        detail = f"{ms['ours']:.3f} against {ms['theirs']:.3f} ms; {ms['plain']:.3f} without it"
+        what = f"{name}, 32K, 128x128 at 0.25 / FlexAttention"
+        yield Result(what, ms["theirs"] / ms["ours"], 1.2, detail)
+
+
+def decoding(machine: Machine) -> Iterator[Result]:
+    """The copy is as large as K and V together. It reads each byte and writes it."""
+    import torch
+
+    q, k, v = random_qkv(128 * K)
+    source = torch.stack([k, v])
+    calls: dict[str, Call] = {
+        "ours": partial(sparge.attention, q[:, :, :1].contiguous(), k, v),
+        "copy": partial(torch.empty_like(source).copy_, source),
+    }
+    ms = machine.time(calls, ROUNDS)
+    ours, copy = source.nbytes / ms["ours"] / 1e6, 2 * source.nbytes / ms["copy"] / 1e6
+    detail = f"{ours:.0f} / {copy:.0f} GB/s, {ms['ours']:.3f} ms"
+    yield Result("one query, 128K keys / the bandwidth of a copy", ours / copy, 0.8, detail)

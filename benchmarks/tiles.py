@@ -1,0 +1,95 @@
+"""`python -m benchmarks.tiles`: each tile configuration of the CDNA main loop, timed in turns."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
+import click
+
+import sparge
+from sparge._attention.fields import NOTHING_SENT
+from sparge._attention.kernels.warp import WarpConfig, WarpLoop, fitting_configs
+from sparge._attention.plan import AttentionPlan
+from sparge._attention.problem import describe
+from sparge._core.arrays import from_numpy, to_numpy
+from sparge._runtime.session import open_session
+from sparge.bench import inputs
+from sparge.bench.check import TOLERANCE, relative_l1
+from sparge.bench.cli import POSITIVE, plain_errors
+from sparge.bench.machine import Machine, find_machine
+from sparge.bench.measure import dense_flops
+from sparge.bench.timing import Call
+
+DTYPE = "bfloat16"
+VARIED = ("waves_per_simd", "tile_keys", "prefetch_depth", "raise_priority", "q_blocks_per_chiplet")
+
+
+def candidates(dim: int, blkq: int) -> list[WarpConfig]:
+    """The default first. What does not change the tiles varies on the default alone."""
+    default, *others = fitting_configs(dim, dim, blkq)
+    runs = [replace(default, q_blocks_per_chiplet=rows) for rows in (1, 8, 128)]
+    return [default, *others, replace(default, raise_priority=False), *runs]
+
+
+def sweep(
+    machine: Machine, given: inputs.Inputs, blkq: int
+) -> dict[WarpConfig, tuple[float, bool]]:
+    """For each configuration, TFLOP/s on kept blocks, and whether it agrees with the default."""
+    qkv = [from_numpy(x, machine.place) for x in given.arrays]
+    problem = describe(qkv, "BHSD", False, None, "hip")
+    blocks = sparge.blockmap(qkv[0], qkv[1], topk=0.25, blkq=blkq, backend="hip")
+    expected = to_numpy(sparge.attention(qkv[0], qkv[1], qkv[2], blocks, backend="hip"))
+    map_layout = problem.batch, problem.q_heads, blkq, blocks.blkk, True
+
+    calls: dict[WarpConfig, Call] = {}
+    agrees = {}
+    with open_session("hip", machine.place) as session:
+        operands = session.operands(problem, qkv)
+        lut = session.packed(blocks.lut), session.packed(blocks.valid_block_num)
+        for config in candidates(problem.dim, blkq):
+            plan = AttentionPlan(
+                session.device, problem, *map_layout, partial(WarpLoop, config=config)
+            )
+            out = session.empty(problem.out_shape, DTYPE)
+            results = out.data_ptr(), 0
+            workspace = session.scratch(plan.workspace_bytes) if plan.workspace_bytes else 0
+            arguments = session.stream, operands, NOTHING_SENT, lut, results, workspace
+            calls[config] = partial(plan.launch, *arguments)
+            calls[config]()
+            error = relative_l1(to_numpy(session.deliver(out)), expected)
+            agrees[config] = error <= TOLERANCE[DTYPE]
+        ms = machine.time(calls, rounds=6)
+    flops = blocks.density * dense_flops(problem)
+    return {config: (flops / ms[config] / 1e9, agrees[config]) for config in calls}
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--seqlen", type=POSITIVE, default=32768, help="Tokens.")
+@click.option("--heads", type=POSITIVE, default=16)
+@click.option("--head-dim", "dims", type=POSITIVE, multiple=True, default=[128, 64])
+@click.option("--blkq", "sizes", type=click.Choice([128, 64]), multiple=True, default=[128, 64])
+def main(seqlen: int, heads: int, dims: Sequence[int], sizes: Sequence[int]) -> None:
+    """Time each tile configuration on an AMD GPU, with top-k 0.25 on synthetic input."""
+    all_agree = True
+    with plain_errors():
+        machine = find_machine("hip")
+        if machine.place is None and not machine.interpreted:
+            raise RuntimeError("Timing kernels needs torch's ROCm build. Install it.")
+        click.echo(" ".join([f"{machine.name}.", *machine.notes]))
+        for dim, blkq in product(dims, sizes):
+            given = inputs.synthetic(1, heads, heads, seqlen, dim, DTYPE, "BHSD", 0)
+            results = sweep(machine, given, blkq)
+            click.echo(f"\nHead size {dim}, {blkq}-row blocks, {seqlen} tokens")
+            click.echo("".join(f"{name:>16}" for name in (*VARIED, "TFLOP/s")))
+            for index, (config, (rate, agrees)) in enumerate(results.items()):
+                fields = "".join(f"{getattr(config, name):>16d}" for name in VARIED)
+                remarks = "  default" * (index == 0) + "  WRONG RESULT" * (not agrees)
+                click.echo(f"{fields}{rate:>16.4g}{remarks}")
+                all_agree &= agrees
+    if not all_agree:
+        raise click.ClickException("A configuration gave a wrong result.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+// The LUT: each row's kept blocks as differences, then zeros. Mirrors host_ref/lut.py.
+#pragma once
+#include "arch/wave.h"
+
+namespace sparge {
+
+// One wave writes a LUT row and returns its count. `is_kept(first)` tells each lane about block
+// `first + lane`, which may pass `nk`. It may read the row there: the writes never run ahead.
+template <class IsKept>
+DEVICE int write_lut_row(int* row, int nk, IsKept is_kept) {
+  int count = 0, last_kept = 0;
+  for (int start = 0; start < nk; start += 4 * WAVE) {
+    UNROLL for (int step = 0; step < 4; ++step) {
+      const int first = start + step * WAVE;
+      const bool kept = is_kept(first);
+      const LaneMask all = ballot(kept), before = all & lower_lanes();
+      const int previous = before ? highest_lane(before) : last_kept - first;
+      int* entry = row + (count + count_lanes(before));
+      if (kept) *entry = lane_index() - previous;
+      if (all) last_kept = first + highest_lane(all);
+      count += count_lanes(all);
+    }
+  }
+  UNROLL_BY(4) for (int i = count + lane_index(); i < nk; i += WAVE) row[i] = 0;
+  return count;
+}
+
+// A wave's walk along a LUT row. It ends at the first block that is not visible, so a damaged
+// LUT leads nowhere outside K and V.
+class LutWalk {
+ public:
+  static constexpr int END = -1;
+
+  // Takes `count` entries from `first` on, within the row. A null `row` lists every block.
+  DEVICE LutWalk(const int* row, int first, int count, int visible)
+      : row_(row ? row + first : row), count_(row ? count : first + count), visible_(visible),
+        position_(row ? 0 : first) {
+    if (!row || !first) return;
+    UNROLL_BY(1) for (int at = lane_index(); at < first; at += WAVE) blocks_ += row[at];
+    blocks_ = sum_lanes(blocks_);
+  }
+
+  DEVICE int next() {
+    if (position_ >= count_) return END;
+    u32 block = position_;
+    if (row_) {
+      if (position_ % WAVE == 0) {
+        const int at = position_ + lane_index();
+        blocks_ = read_lane(blocks_, WAVE - 1) + prefix_sum(at < count_ ? row_[at] : 0);
+      }
+      block = read_lane(blocks_, position_ % WAVE);
+    }
+    const bool visible = block < u32(visible_);
+    position_ = visible ? position_ + 1 : count_;
+    return visible ? int(block) : END;
+  }
+
+ private:
+  const int* row_;
+  int count_, visible_, position_;
+  u32 blocks_ = 0;  // The current WAVE entries as absolute indices, one in each lane
+};
+
+}  // namespace sparge

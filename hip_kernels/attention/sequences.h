@@ -1,0 +1,76 @@
+// Turns the masks that users pass into a `Sequence` and key bits for each sequence. No value in
+// them leads outside a tensor.
+#pragma once
+#include "attention/block_info.h"
+#include "arch/wave.h"
+
+namespace sparge {
+
+constexpr int SEQUENCE_THREADS = 512;
+
+struct Extent {
+  int start, length;
+};
+
+DEVICE Extent packed_extent(const SequenceParams& p, int side, int batch) {
+  const auto edge = [&](int i) {
+    return int(clamp<double>(value_at(p.cu_seqlens[side], i), 0, p.total_tokens[side]));
+  };
+  const int start = edge(batch), most = side ? p.geometry.sk : p.geometry.sq;
+  return {start, clamp(edge(batch + 1) - start, 0, most)};
+}
+
+// Gives packed queries that belong to no sequence the results of a query with no key.
+DEVICE void clear_results(const SequenceParams& p, int first, int end) {
+  const u32 heads = p.geometry.q_heads, chunks = p.v_dim / VEC_ELEMENTS;
+  for (int token = first + thread_index() / WAVE; token < end; token += SEQUENCE_THREADS / WAVE)
+    for (u32 i = lane_index(); i < heads * chunks; i += WAVE) {
+      const u32 head = i / chunks, chunk = i % chunks;
+      reinterpret_cast<Vec128*>(token_address(p.out, 0, head, token))[chunk] = {};
+      if (p.lse && chunk == 0) p.lse[i64(head) * p.total_tokens[0] + token] = minus_infinity();
+    }
+}
+
+// One workgroup describes one sequence.
+DEVICE void describe_sequence(const SequenceParams& p, int batch) {
+  const Geometry& g = p.geometry;
+  Extent q = {0, g.sq}, k = {0, int(clamp<double>(value_at(p.kv_lens, batch), 0, g.sk))};
+  if (g.is_varlen) {
+    q = packed_extent(p, 0, batch);
+    k = packed_extent(p, 1, batch);
+  }
+  if (p.out.data) {
+    if (batch == 0) clear_results(p, 0, q.start);
+    const bool last = batch == g.batch - 1;
+    const int next = last ? p.total_tokens[0] : packed_extent(p, 0, batch + 1).start;
+    clear_results(p, q.start + q.length, next);
+  }
+
+  int first = 0, end = k.length, count = k.length;
+  if (p.key_mask) {
+    const u8* const mask = p.key_mask + batch * p.mask_stride;
+    const int spans = ceil_div(g.sk, SPAN), keys = spans * SPAN;
+    auto* const bits = reinterpret_cast<LaneMask*>(p.key_bits + i64(batch) * spans);
+    constexpr int IN_FLIGHT = 8;
+    first = g.sk, end = count = 0;
+    for (int start = thread_index(); start < keys; start += IN_FLIGHT * SEQUENCE_THREADS) {
+      const auto key = [&](int i) { return start + i * SEQUENCE_THREADS; };
+      u32 flags[IN_FLIGHT];
+      UNROLL for (int i = 0; i < IN_FLIGHT; ++i) flags[i] = mask[lesser(key(i), g.sk - 1)];
+      UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
+        const bool kept = key(i) < k.length && flags[i];
+        const LaneMask of_wave = ballot(kept);
+        if (lane_index() == 0 && key(i) < keys) bits[u32(key(i)) / WAVE] = of_wave;
+        first = kept ? lesser(first, key(i)) : first;
+        end = kept ? key(i) + 1 : end;
+        count += kept;
+      }
+    }
+    end = reduce_over_group<Max, SEQUENCE_THREADS>(end);
+    first = lesser(reduce_over_group<Min, SEQUENCE_THREADS>(first), end);
+    count = reduce_over_group<Sum, SEQUENCE_THREADS>(count);
+  }
+  if (thread_index() == 0) p.sequences[batch] = {q.start, k.start, q.length, first, end, count};
+}
+
+}  // namespace sparge

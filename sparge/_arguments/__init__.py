@@ -1,1 +1,0 @@
-"""Arguments become one validated problem, which every back end works from."""

@@ -1,0 +1,92 @@
+"""What all plans share: the common parts of kernel parameters."""
+
+import math
+from typing import Any, NamedTuple
+
+from host_ref.geometry import count_blocks
+from sparge._attention.problem import Problem
+from sparge._core.checks import DenseRanges
+from sparge._core.shapes import Strides, contiguous_strides
+from sparge._runtime.jit.source import constant
+
+# The kernels' `ScalarOrArray`: the address of one float64 for each head or sequence, or 0 and one value.
+DeviceValues = tuple[int, float]
+SPAN = constant("SPAN")
+
+
+def value_fields(*paths: str) -> list[str]:
+    """The fields that a `DeviceValues` fills, for each `ScalarOrArray` named."""
+    return [f"{path}.{field}" for path in paths for field in ("each", "all")]
+
+
+MASK_FIELDS = (*value_fields("geometry.q_offset"), "geometry.sequences", "geometry.key_bits")
+
+
+class Sent(NamedTuple):
+    """The options of one call, as the values of parameters."""
+
+    masks: tuple[float, ...] = (0, 0, 0, 0)  # For MASK_FIELDS
+    qk_scales: tuple[float, ...] = (0, 1, 0, 1)  # Two `DeviceValues`
+    v_scale: DeviceValues = (0, 1)
+    extras: tuple[float, ...] = ()  # That of pvthreshd, if any, and then the hook's tables
+
+
+NOTHING_SENT = Sent()
+
+
+def means_pitch(nk: int) -> int:
+    """The weights of a row's stand-ins fill whole tiles of any main loop."""
+    return count_blocks(nk, 128) * 128
+
+
+def padded_dim(dim: int) -> int:
+    """Kernels are compiled for multiples of 64, and treat the extra columns as zeros."""
+    return -(-dim // 64) * 64
+
+
+def set_geometry(geometry: Any, problem: Problem, blkq: int, blkk: int) -> None:
+    for name in ("is_causal", "batch", "q_heads", "kv_heads", "sq", "sk"):
+        setattr(geometry, name, getattr(problem, name))
+    geometry.blkq, geometry.blkk = blkq, blkk
+    geometry.nq, geometry.nk = problem.map_shape(blkq, blkk)[2:]
+    left, right = problem.window
+    geometry.has_diagonal = problem.is_causal or right is not None
+    geometry.window_left = math.inf if left is None else left
+    geometry.window_right = 0 if problem.is_causal else right or 0
+    geometry.is_varlen = problem.packed is not None
+    geometry.keys_are_ordered = keys_are_ordered(problem)
+
+
+def keys_are_ordered(problem: Problem) -> bool:
+    """Whether each head's kept keys lie in places of its own."""
+    return problem.block_means and problem.ragged and not problem.keeps_order
+
+
+def set_strides(tensor: Any, strides: Strides) -> None:
+    tensor.batch_stride, tensor.head_stride, tensor.token_stride, is_varlen = strides
+    tensor.start_stride = strides.token * is_varlen
+
+
+def set_source(tensor: Any, problem: Problem, side: int) -> None:
+    """For q, k or v. Kernels count strides in 16-bit words."""
+    batch, head, token, is_varlen = problem.strides[side]
+    in_word = 2 if problem.is_fp8 else 1
+    set_strides(tensor, Strides(batch // in_word, head // in_word, token // in_word, is_varlen))
+
+
+def set_output(params: Any, problem: Problem) -> None:
+    strides = contiguous_strides(problem.out_shape, problem.layout)
+    set_strides(
+        params.out, strides._replace(batch=0, is_varlen=True) if problem.packed else strides
+    )
+    params.v_dim = problem.v_dim
+
+
+def set_ranges(ranges: Any, dense_ranges: DenseRanges, tokens: int) -> None:
+    """Cuts slices to these tokens, and to what no earlier one covers."""
+    covered = 0
+    for start, stop, _ in sorted(slice(*x).indices(tokens) for x in dense_ranges):
+        if (start := max(start, covered)) < stop:
+            ranges.starts[ranges.count], ranges.stops[ranges.count] = start, stop
+            ranges.count += 1
+            covered = stop

@@ -1,0 +1,147 @@
+"""The Hopper main loop: its tile sizes, and its launch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from host_ref.budget.blocks import BLKK
+from host_ref.geometry import count_blocks
+from sparge._attention.fields import padded_dim
+from sparge._attention.kernels.features import PLAIN, Features
+from sparge._attention.problem import Problem
+from sparge._runtime.device import Device
+from sparge._runtime.jit.source import Launch, Program
+from sparge._runtime.params import new_params
+
+KIB = 1024
+SHARED_PER_SM = 228 * KIB
+SHARED_RESERVED = KIB  # The hardware takes this much from each workgroup.
+MAX_STAGES = 8
+WARPGROUP = 128
+SPARE_REGISTERS, SPARE_FOR_SCORE_MOD = 40, 16  # Addresses, the state of the softmax and the like
+
+
+@dataclass(frozen=True)
+class Sm90Config:
+    """The `Config` of `attention/sm90/attention.hip`."""
+
+    qk_dim: int
+    v_dim: int
+    warpgroups: int  # Consumers, with 64 queries each
+    groups_per_sm: int
+    tile_keys: int
+    stages: int  # K and V tiles in shared memory
+    pv_width: int  # Columns of V in one product
+    q_in_registers: bool  # Spares the shared memory a read of Q for each tile
+    early_exps: int  # In 16 bits: those that a thread finds while the tile before is summed
+    pingpong: bool  # Whether two warpgroups take turns, as consumer.h describes
+    producer_registers: int
+    consumer_registers: int
+    features: Features
+
+    @property
+    def shared_bytes(self) -> int:
+        """The notes are the rest of a Pipeline."""
+        features = self.features
+        q = self.warpgroups * 64 * self.qk_dim
+        slot = self.tile_keys * max(self.qk_dim, self.v_dim)
+        more = 2 * features.block_means + (features.element_bytes == 1)  # For each key
+        notes = count_blocks(self.stages * (more * self.tile_keys + 96) + 32, KIB) * KIB
+        return features.element_bytes * (q + self.stages * slot) + notes
+
+    def fits(self) -> bool:
+        return self.shared_bytes <= SHARED_PER_SM // self.groups_per_sm - SHARED_RESERVED
+
+    def program(self, dtype: str) -> Program:
+        file = "attention/sm90/attention.hip"
+        return self.features.program(file, dtype, self, shared_bytes=self.shared_bytes)
+
+
+def _count_early_exps(features: Features, gives_up_q: bool) -> int:
+    """As many as find registers beside 128 keys, with a head size of 128."""
+    count = 4 if features.has_pvthreshd else 8 if features.block_means else 12
+    if gives_up_q:
+        count += 12 if features.masked or features.hook else 24
+    return count
+
+
+def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -> Sm90Config:
+    qk_dim, v_dim = padded_dim(dim), padded_dim(v_dim)
+    warpgroups, size = blkq // 64, features.element_bytes
+    # Two 64-row workgroups share an SM where each still has room for three tiles.
+    groups_per_sm = 2 if warpgroups == 1 and max(qk_dim, v_dim) <= 192 else 1
+    pv_width = 128 if v_dim % 128 == 0 and size == 2 else 64
+    # An 8-bit softmax needs spare registers to overlap its steps, and a producer more for masks.
+    producer = (24 if groups_per_sm == 2 or size == 1 else 40) + 16 * features.masked
+    most = 240 if size == 1 else 232
+    consumer = min((512 // groups_per_sm - producer) // warpgroups // 8 * 8, most)
+    spare = SPARE_REGISTERS + SPARE_FOR_SCORE_MOD * bool(features.hook)
+    if size == 1:
+        spare += pv_width // 2 + 8 * (
+            1 + features.has_pvthreshd
+        )  # A tile's own sum, and more state
+    # A lone warpgroup has no partner to hide its softmax, so Q's registers serve weights better.
+    gives_up_q = warpgroups == 1 and size == 2 and qk_dim == v_dim == 128
+    early_exps = 16 if qk_dim == v_dim == 64 else _count_early_exps(features, gives_up_q)
+
+    def config(tile_keys: int, stages: int) -> Sm90Config:
+        # A thread holds its share of the output, the scores, the weights and perhaps Q.
+        held = v_dim // 2 + tile_keys // 2 + size * (tile_keys + qk_dim) // 8
+        return Sm90Config(
+            qk_dim=qk_dim,
+            v_dim=v_dim,
+            warpgroups=warpgroups,
+            groups_per_sm=groups_per_sm,
+            tile_keys=tile_keys,
+            stages=stages,
+            pv_width=pv_width,
+            q_in_registers=held + spare <= consumer and qk_dim <= 192 and not gives_up_q,
+            early_exps=early_exps if tile_keys == 128 else 4,
+            pingpong=warpgroups == 2 and (size == 1 or max(qk_dim, v_dim) > 64),
+            producer_registers=producer,
+            consumer_registers=consumer,
+            features=features,
+        )
+
+    tiles = (128, 64) if v_dim <= 128 else (64,)
+    configs = (config(keys, stages) for keys in tiles for stages in range(MAX_STAGES, 2, -1))
+    return next(filter(Sm90Config.fits, configs))
+
+
+class Sm90Loop:
+    """`params` is the `AttentionParams` that the caller fills in."""
+
+    def __init__(self, device: Device, problem: Problem, blkq: int, blkk: int) -> None:
+        self._device = device
+        self._config = config = choose_config(
+            problem.dim, problem.v_dim, blkq, Features.of(problem)
+        )
+        self._whole = whole = new_params("Sm90AttentionParams")
+        self.params = whole.common
+        self._program = config.program(problem.out_dtype)
+        self.workers = device.compute_units * config.groups_per_sm
+        whole.q_is_varlen, whole.kv_is_varlen, _ = (x.is_varlen for x in problem.strides)
+        if not config.features.byte_elements:
+            self._tensor_maps = [_tensor_map(whole, problem, side) for side in range(3)]
+
+    def bind(self, tickets: int) -> Launch:
+        threads = (self._config.warpgroups + 1) * WARPGROUP
+        grid = min(tickets, self.workers), threads, self._config.shared_bytes
+        return self._device.bind(self._program, "attention", self._whole, *grid)
+
+    def point_at(self, operands: Sequence[int]) -> None:
+        for tensor_map, address in zip(self._tensor_maps, operands, strict=True):
+            tensor_map.point_at(address)
+
+
+def _tensor_map(params: Any, problem: Problem, side: int) -> Any:
+    from sparge._runtime.cuda import TensorMap
+
+    strides, is_kv = problem.strides[side], side > 0
+    batch, heads, tokens = problem.order_shapes[is_kv]
+    if problem.packed and strides.is_varlen:
+        batch, tokens = 1, problem.packed[is_kv]
+    elif problem.block_means and is_kv:
+        tokens = count_blocks(tokens, BLKK) * (BLKK + 1)
+    shape = problem.v_dim if side == 2 else problem.dim, tokens, heads, batch
+    return TensorMap(getattr(params, "qkv"[side]), shape, strides[2::-1], box=(64, 64, 1, 1))

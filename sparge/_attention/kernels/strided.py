@@ -1,0 +1,24 @@
+"""The parameters of a main loop that works out its own addresses, as CDNA's and Triton's do."""
+
+from collections.abc import Sequence
+
+from sparge._attention.fields import set_strides
+from sparge._attention.problem import Problem
+from sparge._runtime.params import field_writer, new_params
+
+PARAMS = "StridedAttentionParams"
+
+
+class StridedLoop:
+    """`params` is the `AttentionParams` that the caller fills in."""
+
+    def __init__(self, problem: Problem, chiplets: int = 1) -> None:
+        self._whole = new_params(PARAMS)
+        self.params, operands = self._whole.common, self._whole.operands
+        operands.dim, operands.chiplets = problem.dim, chiplets
+        for name, strides in zip("qkv", problem.strides, strict=True):
+            set_strides(getattr(operands, name), strides)
+        self._write = field_writer(operands, "q.data", "k.data", "v.data")
+
+    def point_at(self, operands: Sequence[int]) -> None:
+        self._write(*operands)

@@ -1,1 +1,0 @@
-"""The back ends. `host` and `gpu` have the same functions, and take checked arguments."""

@@ -1,0 +1,163 @@
+"""Checks of single options."""
+
+from collections.abc import Callable, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from host_ref.geometry import Range
+from sparge._core.arrays import (
+    Place,
+    describe_place,
+    dtype_name,
+    is_compiling,
+    is_gpu,
+    is_tensor,
+    to_numpy,
+)
+
+# One number, or one for each head or sequence: a tuple, or a GPU tensor that is read there.
+ScalarOrArray = Any
+BLOCK_SIZES = (64, 128)
+DenseRanges = tuple[Range, ...]
+MAX_RANGES = 32  # As in params.h
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(
+            f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}."
+        )
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if value is True or value is False:
+        return value
+    if isinstance(value, (np.bool_, Integral)) and value in (0, 1):
+        return bool(value)
+    raise TypeError(f"{name} must be True or False, not {value!r}.")
+
+
+def as_block_size(name: str, value: Any) -> int:
+    if not isinstance(value, (int, np.integer)) or value not in BLOCK_SIZES:
+        raise ValueError(f"{name} is {value!r}, but a block has 64 or 128 rows.")
+    return int(value)
+
+
+def as_real(name: str, value: Any) -> float:
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}.")
+    if value != value:
+        raise ValueError(f"{name} is NaN, but must be a number.")
+    return float(value)
+
+
+def as_scalar_or_array(name: str, value: Any, check: Callable[[Any], Any]) -> ScalarOrArray:
+    """Passes each number through `check`, save those on a GPU: reading them would wait for it."""
+    if value is None or isinstance(value, (int, float)):
+        return check(value)
+    if is_tensor(value) and (is_gpu(value.device) or is_compiling()):
+        if value.ndim > 1:
+            raise ValueError(
+                f"{name} has shape {list(value.shape)}, but may have one axis at most."
+            )
+        return value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, (list, tuple)):
+        return tuple(check(item) for item in value)
+    return check(value)
+
+
+def count_values(series: ScalarOrArray) -> int:
+    return series.numel() if is_tensor(series) else len(known_values(series))
+
+
+def check_values_place(name: str, series: ScalarOrArray, place: Place) -> None:
+    if not isinstance(series, tuple) and series.device != place:
+        raise ValueError(
+            f"{name} is a tensor on {series.device}, but q is {describe_place(place)}. "
+            f"Move {name} there, or pass a list."
+        )
+
+
+def read_values(series: ScalarOrArray) -> NDArray:
+    """As float64, with NaN for None. Waits for the device."""
+    return np.asarray(to_numpy(series) if is_tensor(series) else series, np.float64)
+
+
+def check_count(name: str, series: ScalarOrArray, count: int, unit: str, place: Place) -> None:
+    if series is None or isinstance(series, (int, float)):
+        return
+    check_values_place(name, series, place)
+    if (length := count_values(series)) not in (1, count):
+        raise ValueError(
+            f"{name} has {length} values, but needs one, or one for each of {count} {unit}."
+        )
+
+
+def as_integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}.")
+    return value if type(value) is int else int(value)
+
+
+def as_integers(name: str, value: Any) -> ScalarOrArray:
+    series = as_scalar_or_array(name, value, lambda item: as_integer(name, item))
+    if is_tensor(series) and "int" not in dtype_name(series.dtype):
+        raise TypeError(f"{name} must hold integers, not {dtype_name(series.dtype)}.")
+    return series
+
+
+def known_values(series: ScalarOrArray) -> tuple[Any, ...]:
+    """Those that can be checked: none of a tensor."""
+    if isinstance(series, tuple):
+        return series
+    return () if series is None or is_tensor(series) else (series,)
+
+
+def as_q_offset(value: Any, is_used: bool) -> ScalarOrArray:
+    series = as_integers("q_offset", value)
+    if not is_used and (is_tensor(series) or any(known_values(series))):
+        raise ValueError(
+            "q_offset moves the causal mask and the window, so it needs is_causal=True or a "
+            "window_size."
+        )
+    return series
+
+
+def as_dense_ranges(value: Any) -> DenseRanges:
+    """From pairs, slices or ranges."""
+    if not isinstance(value, (list, tuple)):
+        raise TypeError(
+            f"dense_ranges must be a list of (start, stop) pairs, not {type(value).__name__}. "
+            "The last 226 tokens are [(-226, None)]."
+        )
+    if len(value) > MAX_RANGES:
+        raise ValueError(
+            f"dense_ranges has {len(value)} ranges, but the limit is {MAX_RANGES}. Join some."
+        )
+    return tuple(_as_range(item) for item in value)
+
+
+def _as_range(item: Any) -> Range:
+    bounds = item
+    if isinstance(item, (slice, range)) and item.step in (None, 1):
+        bounds = item.start, item.stop
+    if (
+        not isinstance(bounds, (list, tuple))
+        or len(bounds) != 2
+        or not all(x is None or (isinstance(x, Integral) and type(x) is not bool) for x in bounds)
+    ):
+        raise TypeError(
+            f"dense_ranges holds {item!r}, but each item must be a (start, stop) pair of integers "
+            "or None, with no step. The last 226 tokens are [(-226, None)]."
+        )
+    start, stop = int(bounds[0] or 0), None if bounds[1] is None else int(bounds[1])
+    if stop is not None and (stop == 0 or ((start < 0) == (stop < 0) and stop <= start)):
+        raise ValueError(
+            f"dense_ranges holds {item!r}, which is empty. A stop of None means the end."
+        )
+    return start, stop

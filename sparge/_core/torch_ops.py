@@ -1,0 +1,65 @@
+"""Defining torch custom ops, whose flat arguments are written and read by name.
+
+An op takes no None inside a list and no union, so a series crosses as a list of numbers, with
+None as NaN, beside an optional tensor.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparge._core.checks import ScalarOrArray
+
+Flat = dict[str, Any]  # An op's arguments
+
+
+def define_op(
+    name: str,
+    parameters: str,
+    results: int,
+    run: Callable[[Flat], Any],
+    fake: Callable[[Flat], Any],
+    **options: Any,
+) -> Any:
+    """`parameters` are as in a schema. `fake` gives the `results` tensors empty, for tracing."""
+    names = [parameter.split()[-1] for parameter in parameters.split(", ")]
+
+    def by_name(function: Callable[[Flat], Any]) -> Callable[..., Any]:
+        return lambda *values: function(dict(zip(names, values, strict=True)))
+
+    returned = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
+    options = {"mutates_args": (), "schema": f"({parameters}) -> {returned}", **options}
+    op = torch.library.custom_op(f"sparge::{name}", by_name(run), **options)
+    op.register_fake(by_name(fake))
+    return op
+
+
+def pick(kind: Any, flat: Flat) -> Any:
+    """The named tuple of this kind, from the arguments that have its fields' names."""
+    return kind(*[flat[name] for name in kind._fields])
+
+
+def value_parameters(kind: str, *names: str) -> str:
+    return ", ".join(f"{kind}[]? {name}, Tensor? {name}_tensor" for name in names)
+
+
+def split(**all_series: ScalarOrArray) -> Flat:
+    flat: Flat = {}
+    for name, series in all_series.items():
+        if series is None or isinstance(series, Tensor):
+            flat[name], flat[f"{name}_tensor"] = None, series
+        else:
+            values = series if isinstance(series, tuple) else (series,)
+            flat[name] = [math.nan if value is None else value for value in values]
+            flat[f"{name}_tensor"] = None
+    return flat
+
+
+def join(flat: Flat, name: str) -> ScalarOrArray:
+    """A tuple, a tensor or None."""
+    if flat[name] is None:
+        return flat[f"{name}_tensor"]
+    return tuple(None if isinstance(x, float) and math.isnan(x) else x for x in flat[name])

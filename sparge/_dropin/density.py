@@ -1,0 +1,59 @@
+"""A call's density, left on the device so that nothing waits for it.
+
+`BlockMap.density` asks the reference, which serves every mask and needs no torch, but waits. This
+serves the masks that models pass: padding, and a diagonal or a window with one offset.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from host_ref.geometry import Window
+from host_ref.mask import Mask
+from sparge._select.results import BlockMap, Selection
+
+
+class Density(NamedTuple):
+    """A density: the sum of `kept`, over `whole`."""
+
+    kept: Tensor
+    whole: int
+
+
+def density_of(blocks: BlockMap | Selection | None, is_chosen: bool) -> Density:
+    """Of a call's `stats.blocks`. `is_chosen`: by a selector, which keeps only visible blocks."""
+    if blocks is None:
+        return Density(torch.ones((), device="cpu"), 1)
+    kept = blocks.block_map
+    if blocks._visibility is None:
+        return Density(kept, kept.numel())
+    _, sq, sk, is_causal, offset, masks = blocks._visibility
+    offset = offset[0] if isinstance(offset, tuple) else offset
+    keys, (left, right) = masks.key_padding_mask, masks.window
+    right = 0 if is_causal else right
+    if keys is None and isinstance(offset, int) and is_chosen:
+        count = _count_visible(sq, sk, offset, (left, right), blocks.blkq, blocks.blkk)
+        return Density(kept, max(count * kept.shape[0] * kept.shape[1], 1))
+
+    tokens = torch.arange(sk + 1, device=kept.device)
+    keys_before = tokens[None] if keys is None else torch.nn.functional.pad(keys.cumsum(1), (1, 0))
+    if getattr(blocks, "order", None) is not None:  # Hidden keys went last.
+        keys_before = tokens.minimum(keys_before[:, -1:])
+    start = tokens[: sk : blocks.blkk][None]
+    stop = (start + blocks.blkk).clamp(max=sk)
+    queries = torch.arange(0, sq, blocks.blkq, device=kept.device)[:, None]
+    if left is not None:
+        start = start.maximum(queries + (offset - left)).clamp(max=sk)
+    if right is not None:
+        stop = stop.minimum((queries + blocks.blkq).clamp(max=sq) + (offset + right)).clamp(min=0)
+    visible = (keys_before[:, stop] > keys_before[:, start])[:, None]
+    kept, visible = torch.broadcast_tensors(kept, visible)
+    return Density((kept * visible).sum().double() / visible.sum().clamp(min=1), 1)
+
+
+@lru_cache(64)
+def _count_visible(sq: int, sk: int, offset: int, window: Window, blkq: int, blkk: int) -> int:
+    return int(Mask(sq, np.ones(sk, bool), False, offset, window).visible(blkq, blkk).sum())

@@ -1,0 +1,116 @@
+"""Where a generation is: its step, its guidance branch and its layer."""
+
+import inspect
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.modules import module as modules
+
+TIME_NAMES = ("timestep", "timesteps", "t", "sigma")
+
+
+class StepTracker:
+    """A pass is one call of the model. The passes of one step are its branches."""
+
+    def __init__(self) -> None:
+        self.generation = -1
+        self.reset()
+
+    def reset(self) -> None:
+        self.generation += 1
+        self.step = self._layers = 0
+        self.branch: tuple[Hashable, int] = None, 0
+        self._passes: Counter[Hashable] = Counter()
+        self._time: float | None = None
+        self._is_rising: bool | None = None
+
+    def next_layer(self) -> int:
+        self._layers += 1
+        return self._layers - 1
+
+    def begin(self, step: int, name: Hashable = None) -> None:
+        """Begins a pass. Passes with one name are told apart by their order within the step."""
+        if step != self.step:
+            self._passes.clear()
+        self.step, self._layers, self.branch = step, 0, (name, self._passes[name])
+        self._passes[name] += 1
+
+    def begin_at(self, time: float | None, name: Hashable = None) -> None:
+        """A new time is a new step, and one that turns back is a new generation.
+
+        Without a time, each pass that reached a layer was a step.
+        """
+        if time is None:
+            return self.begin(self.step + (self._layers > 0), name)
+        moves = self._time is not None and time != self._time
+        is_rising = self._time is not None and time > self._time
+        if moves and self._is_rising not in (None, is_rising):
+            self.reset()
+            moves = False
+        self._time, self._is_rising = time, is_rising if moves else self._is_rising
+        return self.begin(self.step + moves, name)
+
+
+class Argument:
+    """Finds one argument of a module's `forward`, under any of its names."""
+
+    def __init__(self, module: Module, names: Sequence[str]) -> None:
+        forward = type(getattr(module, "_orig_mod", module)).forward
+        parameters = list(inspect.signature(forward).parameters)[1:]
+        self._name = next((name for name in names if name in parameters), names[0])
+        self._position = parameters.index(self._name) if self._name in parameters else None
+
+    def among(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._position is not None and self._position < len(args):
+            return args[self._position]
+        return kwargs.get(self._name)
+
+
+def pass_watcher(clock: StepTracker, model: Module, name: Hashable = None) -> Callable[..., None]:
+    """A forward pre-hook, with keywords, that begins a pass. It waits for the timestep."""
+    argument = Argument(model, TIME_NAMES)
+
+    @torch.compiler.disable
+    def watch(_: Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        time = argument.among(args, kwargs)
+        if isinstance(time, torch.Tensor):
+            time = time.max().item()  # Tokens that are given, such as a first frame, have time 0.
+        clock.begin_at(time if isinstance(time, (int, float)) else None, name)
+
+    return watch
+
+
+def check_model(model: Any) -> None:
+    if model is not None and not isinstance(model, Module):
+        raise TypeError(
+            f"model must be a torch.nn.Module or None, not {type(model).__name__}. Of a pipeline, "
+            "pass the transformer or the UNet."
+        )
+
+
+@contextmanager
+def following(clock: StepTracker, model: Module | None) -> Iterator[None]:
+    """Begins a pass at each call of `model`, or else at each outermost module of this thread."""
+    if model is not None:
+        with model.register_forward_pre_hook(pass_watcher(clock, model), with_kwargs=True):
+            yield
+        return
+    thread, depth = threading.get_ident(), 0
+
+    def move(by: int) -> None:
+        nonlocal depth
+        if not torch.compiler.is_compiling() and threading.get_ident() == thread:
+            if depth == 0 and by > 0:
+                clock.begin_at(None)
+            depth = max(depth + by, 0)
+
+    with (
+        modules.register_module_forward_pre_hook(lambda *_: move(1)),
+        modules.register_module_forward_hook(lambda *_: move(-1), always_call=True),
+    ):
+        yield

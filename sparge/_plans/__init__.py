@@ -1,1 +1,0 @@
-"""Plans: a problem becomes kernels, grids, parameters and a workspace, once for each shape."""

@@ -1,0 +1,1 @@
+"""Compiling kernels at first use, through a cache on disk."""

@@ -1,0 +1,102 @@
+"""What the checks of any operation need to know of its arrays, and where it then runs."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from sparge._core.arrays import Array, Place, check_strided, describe_place, is_gpu, native_backend
+from sparge._core.checks import check_choice
+from sparge._runtime.device import present_backend
+
+BACKENDS = ("auto", "host", "hip", "cuda", "triton")
+ALIGNMENT = 16  # Bytes that a kernel reads at once.
+Description = TypeVar("Description")
+
+
+class Operand(NamedTuple):
+    name: str
+    shape: Sequence[int]
+    dtype: Any
+    place: Place
+    strides: Sequence[int] | None  # In elements; None for NumPy
+    is_aligned: bool  # Whether its address is
+
+    @property
+    def gpu_strides(self) -> list[int] | None:
+        """None unless it is on a GPU. An axis of one element may carry any stride, and gets 0."""
+        if self.strides is None or not is_gpu(self.place):
+            return None
+        return [step * (size > 1) for step, size in zip(self.strides, self.shape, strict=True)]
+
+
+def describe_with(
+    check: Callable[..., Description],
+    names: Sequence[str],
+    arrays: Sequence[Array],
+    *options: Any,
+    required: int = 3,
+) -> Description:
+    """Calls `check(*options, *signatures)`, which can be cached. `named` makes them operands.
+
+    All but the first `required` may be None. This runs on every call, so it only collects.
+    """
+    signatures: list[Any] = []
+    try:
+        for x in arrays:
+            if x is None and len(signatures) >= required:
+                signatures.append(None)
+            elif isinstance(x, np.ndarray):
+                signatures.append((x.shape, x.dtype, None, None, True))
+            else:
+                is_aligned = not x.data_ptr() % ALIGNMENT
+                signatures.append((x.shape, x.dtype, x.device, x.stride(), is_aligned))
+    except (AttributeError, RuntimeError, TypeError):
+        for index, x in enumerate(arrays):
+            if x is not None or index < required:
+                check_strided(names[index], x)
+        raise
+    return check(*options, *signatures)
+
+
+def named(names: Sequence[str], signatures: Sequence[Any]) -> dict[str, Operand]:
+    """Those that are not None."""
+    return {name: Operand(name, *x) for name, x in zip(names, signatures, strict=False) if x}
+
+
+def choose_backend(operands: Sequence[Operand], backend: str) -> str:
+    """The host, or a GPU's vendor: "triton" names a main loop, which runs on either's."""
+    first, place = operands[0].name, operands[0].place
+    for x in operands:
+        if x.place != place:
+            mixed = x.place is None or place is None
+            raise (TypeError if mixed else ValueError)(
+                f"{first} is {describe_place(place)} and {x.name} is {describe_place(x.place)}, "
+                "but they must be of one kind and on one device."
+            )
+    native = native_backend(place)
+    if backend == "triton":
+        return native if is_gpu(place) else present_backend(place) or "cuda"
+    if is_gpu(place) and backend not in ("auto", "host", native):
+        raise ValueError(
+            f'backend is "{backend}", but the tensors are on a {native} GPU. Pass backend="auto".'
+        )
+    return native if backend == "auto" else backend
+
+
+def asks_for_triton(backend: str) -> bool:
+    """`SPARGE_BACKEND` speaks for the calls that leave the choice to sparge."""
+    if backend == "auto":
+        backend = os.environ.get("SPARGE_BACKEND") or backend
+        check_choice("SPARGE_BACKEND", backend, ("auto", "triton"))
+    return backend == "triton"
+
+
+def check_tuned_backend(backend: str, what: str, others: Sequence[str] = ()) -> None:
+    if backend == "triton":
+        raise ValueError(
+            f'The Triton back end does not take {what}. Pass backend="auto" on Hopper, MI200, '
+            'MI300 or MI350, and otherwise backend="host".'
+        )
+    check_choice("backend", backend, (*(x for x in BACKENDS if x != "triton"), *others))

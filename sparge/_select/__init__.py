@@ -1,0 +1,1 @@
+"""The selectors, which choose the blocks that attention computes, and their results."""

@@ -1,0 +1,1 @@
+"""`Budget` and `Within` on the host and on a GPU."""

@@ -1,0 +1,1 @@
+"""`MeanSim` on the host and on a GPU."""

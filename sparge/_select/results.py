@@ -1,0 +1,146 @@
+"""`BlockMap`, `Selection` and `AttentionStats`: the results that describe blocks."""
+
+import sys
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from host_ref.budget.blocks import BLKK, BLKQ
+from sparge._attention.problem import Blocks
+from sparge._attention.routing import operations_for
+from sparge._core.arrays import Array, dtype_name, is_tensor, moved, place_of
+from sparge._core.checks import as_block_size
+from sparge._core.extras import from_extra
+from sparge._core.memory import require_host_memory
+from sparge._core.stored import Stored
+from sparge._masks.visibility import Visibility
+from sparge._select.density import density
+from sparge._select.order import TokenOrder
+from sparge._select.selectors import check_order
+
+
+class _UnderMasks(Stored):
+    """A map that remembers the masks of its call, for its density."""
+
+    def _state(self) -> dict[str, Any]:
+        state = dict(vars(self))
+        visibility = state.pop("_visibility")
+        return state | {"visibility": visibility and visibility.as_dict()}
+
+    def _restore(self, visibility: dict[str, Any] | None, **fields: Any) -> None:
+        known = None if visibility is None else Visibility.from_dict(**visibility)
+        super()._restore(**fields, _visibility=known)
+
+
+@dataclass(frozen=True, eq=False)
+class BlockMap(Blocks, _UnderMasks):
+    """The blocks of the attention matrix to compute. Make one with `blockmap` or `from_mask`.
+
+    Attention reads the LUT and the counts, so to change a map, pass a new mask to `from_mask`.
+
+    Attributes:
+        block_map: uint8 `[B, Hq, nq, nk]`, 1 for a kept block.
+        lut: int32 `[B, Hq, nq, nk]`. A row lists its kept blocks as differences, then zeros.
+        valid_block_num: int32 `[B, Hq, nq]`, the kept blocks in each row.
+        blkq, blkk: The rows in a block of Q and of K.
+    """
+
+    _visibility: Visibility | None = field(default=None, repr=False)
+
+    @property
+    def density(self) -> float:
+        """Kept blocks over visible blocks. Reading it waits for the device."""
+        return density(self.block_map, self.blkq, self.blkk, self._visibility)
+
+    @classmethod
+    def from_mask(cls, mask: Array, *, blkq: int, blkk: int) -> "BlockMap":
+        """A map that keeps the blocks where `mask` is not zero, on the mask's device.
+
+        Args:
+            mask: bool or integer `[nq, nk]`, `[Hq, nq, nk]` or `[B, Hq, nq, nk]`. A batch or head
+                axis of 1 broadcasts.
+        """
+        blkq, blkk = as_block_size("blkq", blkq), as_block_size("blkk", blkk)
+        place_of("mask", mask)
+        dtype = dtype_name(mask.dtype)
+        if dtype != "bool" and "int" not in dtype:
+            raise TypeError(
+                f"mask is {dtype}, but must be bool or integer, with true for the blocks to keep. "
+                "For an additive mask pass mask == 0, and for weights mask > 0."
+            )
+        if not 2 <= mask.ndim <= 4 or 0 in mask.shape:
+            raise ValueError(
+                f"mask has shape {list(mask.shape)}, but must be [nq, nk], [heads, nq, nk] or "
+                "[batch, heads, nq, nk], with no empty axis."
+            )
+        mask = mask[(None,) * (4 - mask.ndim)]
+        if is_tensor(mask):
+            block_map = (mask != 0).to(sys.modules["torch"].uint8).contiguous()
+        else:
+            require_host_memory(6 * mask.size, "The block map")
+            block_map = np.ascontiguousarray(mask != 0, np.uint8)
+        lut, counts = operations_for([block_map]).encode_lut(block_map)
+        return cls(block_map, lut, counts, blkq, blkk)
+
+    @from_extra("torch")
+    def to(self, device: Any) -> "BlockMap":
+        """This map as tensors on a torch device, or with `None` as NumPy arrays."""
+        names = "block_map", "lut", "valid_block_num"
+        arrays = {x: moved(getattr(self, x), device) for x in names}
+        return replace(self, **arrays, _visibility=self._visibility and self._visibility.to(device))
+
+
+@dataclass(frozen=True, eq=False)
+class Selection(_UnderMasks):
+    """What `Budget` or `Within` chose, from `stats.blocks`. Pass it as `blocks` to use it again.
+
+    Attributes:
+        block_map: uint8 `[B, Hq, nq, nk]`, 1 for a kept block of the ordered tokens.
+        order: Their order, or `None` for the caller's own.
+    """
+
+    block_map: Array
+    order: TokenOrder | None = None
+    _visibility: Visibility | None = field(default=None, repr=False)
+    blkq: ClassVar[int] = BLKQ
+    blkk: ClassVar[int] = BLKK
+
+    def __post_init__(self) -> None:
+        place_of("block_map", self.block_map)
+        if (dtype := dtype_name(self.block_map.dtype)) != "uint8":
+            raise TypeError(f"block_map is {dtype}, but must be uint8. Cast it.")
+        check_order(self.order)
+
+    @property
+    def density(self) -> float:
+        """Kept blocks over visible blocks. Reading it waits for the device."""
+        return density(self.block_map, self.blkq, self.blkk, self._visibility, self.order)
+
+    @from_extra("torch")
+    def to(self, device: Any) -> "Selection":
+        """This selection as tensors on a torch device, or with `None` as NumPy arrays."""
+        order = self.order and self.order.to(device)
+        visibility = self._visibility and self._visibility.to(device)
+        return Selection(moved(self.block_map, device), order, visibility)
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionStats(Stored):
+    """What a call to `attention` computed.
+
+    Attributes:
+        blocks: What to pass as `blocks` for the same choice again.
+    """
+
+    blocks: BlockMap | Selection | None = field(repr=False)
+
+    @property
+    def density(self) -> float:
+        """Computed blocks over visible blocks. Reading it waits for the device."""
+        return 1.0 if self.blocks is None else self.blocks.density
+
+    @property
+    def order(self) -> TokenOrder | None:
+        """For a later `Budget` or `Within`. `None` where the tokens kept their order."""
+        return self.blocks.order if isinstance(self.blocks, Selection) else None
