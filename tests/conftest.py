@@ -1,6 +1,5 @@
 import ctypes
 import os
-import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,7 +8,6 @@ import torch
 from safetensors import safe_open
 
 import sparge
-from sparge._dropin.call import runs_triton
 from sparge._runtime import rocm
 from sparge._runtime.device import open_device
 from sparge._runtime.jit import hiprtc
@@ -20,14 +18,11 @@ from tests.isa import mock
 from tests.isa.runtime import RUNTIME
 
 pytest.register_assert_rewrite("tests.truth")
+pytest_plugins = ["tests.supports"]
 
 ROOT = Path(__file__).parents[1]
 CAPTURE_FOLDERS = ROOT / "tests/data", Path(os.environ.get("SPARGE_CAPTURES", os.devnull))
 CAPTURES = [path for folder in CAPTURE_FOLDERS for path in sorted(folder.glob("*.safetensors"))]
-LACK = re.compile(
-    r"The Triton back end does not take (FP8|precision|score_mod|pvthreshd|MLA|the segment GEMM)"
-    r"|The Triton back end has no pvthreshd|(MLA|The segment GEMM) has no kernel"
-)
 if target := os.environ.get("SPARGE_TEST_TARGET"):
     from tests.disguise import pose_as
 
@@ -54,18 +49,6 @@ def pytest_collection_modifyitems(items):
         for item in items
         if not item.get_closest_marker("interpreted") or _chosen(item).get("seed", 0) < 24
     ]
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item):
-    """Where the whole run is on the Triton back end, a test ends at what that is known to lack."""
-    try:
-        return (yield)
-    except (ValueError, RuntimeError, AssertionError, sparge.SlowPathWarning) as error:
-        lack = LACK.search(f"{error} {error.__context__}")
-        if lack and item.get_closest_marker("gpu") and runs_triton(torch.device("cuda:0")):
-            pytest.skip(lack[0])
-        raise
 
 
 def _chosen(item):

@@ -7,10 +7,10 @@ from typing import Any
 from cuda.bindings import driver
 
 from sparge._core.errors import OutOfMemoryError
-from sparge._runtime import log
 from sparge._runtime.arch import arch_of
 from sparge._runtime.jit import nvrtc
 from sparge._runtime.jit.source import Code, Launch, Program
+from sparge._runtime.log import logger
 from sparge._runtime.modules import Modules
 from sparge._runtime.params import argument_list
 
@@ -114,8 +114,7 @@ class CudaDevice:
 
         def launch(stream: int) -> None:
             nonlocal last_stream
-            if log.ENABLED:
-                log.log(doing)
+            logger.debug(doing)
             if stream != last_stream:
                 config.hStream = last_stream = stream
             result = driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0)

@@ -7,10 +7,11 @@ from typing import Any
 from hip import hip
 
 from sparge._core.errors import OutOfMemoryError
-from sparge._runtime import log, rocm
+from sparge._runtime import rocm
 from sparge._runtime.arch import arch_of
 from sparge._runtime.jit import hiprtc
 from sparge._runtime.jit.source import Code, Launch
+from sparge._runtime.log import logger
 from sparge._runtime.modules import Modules
 from sparge._runtime.params import argument_list
 
@@ -94,8 +95,7 @@ class HipDevice:
         fixed = function, groups, 1, 1, threads, 1, 1, shared
 
         def launch(stream: int) -> None:
-            if log.ENABLED:
-                log.log(doing)
+            logger.debug(doing)
             result = hip.hipModuleLaunchKernel(*fixed, stream, ctypes.addressof(arguments), None)
             if result[0]:
                 _checked(result, doing)

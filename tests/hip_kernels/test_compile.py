@@ -46,16 +46,16 @@ RELATIVE = ScoreMod(
 INT8 = "int8", "float8_e4m3"
 VARIANTS = {
     "masked": Features(masked=True),
-    "capped": Features(has_softcap=True),
-    "hooked": Features(hook=ALIBI),
-    "looking up": Features(hook=RELATIVE),
-    "skipping": Features(has_pvthreshd=True),
+    "capped": Features(options=("softcap",)),
+    "hooked": Features(score_mod=ALIBI),
+    "looking up": Features(score_mod=RELATIVE),
+    "skipping": Features(options=("pvthreshd",)),
     "int8": Features(byte_elements=INT8),
-    "skipping int8": Features(has_pvthreshd=True, byte_elements=INT8),
+    "skipping int8": Features(options=("pvthreshd",), byte_elements=INT8),
     "e4m3": Features(byte_elements=("float8_e4m3",) * 2),
     "e5m2": Features(byte_elements=("float8_e5m2",) * 2),
     "masked int8 with stand-ins": Features(masked=True, block_means=True, byte_elements=INT8),
-    "all in 16 bits": Features(masked=True, has_softcap=True, has_pvthreshd=True, hook=ALIBI),
+    "all in 16 bits": Features(masked=True, options=("softcap", "pvthreshd"), score_mod=ALIBI),
 }
 VARIANTS["all in 8 bits"] = replace(VARIANTS["all in 16 bits"], byte_elements=INT8)
 # Every variant at the usual size, and the two that are furthest from plain at the others

@@ -15,9 +15,8 @@ class Features:
     scale_is_positive: bool = True
     block_means: bool = False
     masked: bool = False  # By more than the causal mask
-    has_softcap: bool = False
-    has_pvthreshd: bool = False
-    hook: ScoreModProgram | None = None
+    options: tuple[str, ...] = ()  # Those that are given, of the ones with a `Config` flag
+    score_mod: ScoreModProgram | None = None
     byte_elements: tuple[str, str] | None = None  # Of Q and K, and of V, if they have 8 bits
 
     @classmethod
@@ -28,9 +27,8 @@ class Features:
             scale_is_positive=problem.scale > SMALLEST_SCALE,
             block_means=problem.block_means,
             masked=problem.ragged or problem.window != (None, None),
-            has_softcap=problem.softcap > 0,
-            has_pvthreshd=problem.skips,
-            hook=problem.hook,
+            options=("softcap",) * (problem.softcap > 0) + ("pvthreshd",) * problem.skips,
+            score_mod=problem.hook,
             byte_elements=(fp8, fp8) if problem.is_fp8 else rounded,
         )
 
@@ -44,11 +42,12 @@ class Features:
         qk, v = self.byte_elements or (out_dtype, out_dtype)
         constants = {name: value for name, value in given if isinstance(value, int)} | more
         named: dict[str, int | str] = {
-            "has_score_mod": self.hook is not None,
+            "has_score_mod": self.score_mod is not None,
+            **{f"has_{name}": name in self.options for name in ("softcap", "pvthreshd")},
             "qk_element": qk,
             "v_element": v,
         }
-        preamble = self.hook.source() if self.hook else ""
+        preamble = self.score_mod.source() if self.score_mod else ""
         return Program(file, out_dtype, (*constants.items(), *named.items()), preamble=preamble)
 
 

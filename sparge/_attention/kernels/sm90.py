@@ -59,9 +59,9 @@ class Sm90Config:
 
 def _count_early_exps(features: Features, gives_up_q: bool) -> int:
     """As many as find registers beside 128 keys, with a head size of 128."""
-    count = 4 if features.has_pvthreshd else 8 if features.block_means else 12
+    count = 4 if ("pvthreshd" in features.options) else 8 if features.block_means else 12
     if gives_up_q:
-        count += 12 if features.masked or features.hook else 24
+        count += 12 if features.masked or features.score_mod else 24
     return count
 
 
@@ -75,10 +75,10 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
     producer = (24 if groups_per_sm == 2 or size == 1 else 40) + 16 * features.masked
     most = 240 if size == 1 else 232
     consumer = min((512 // groups_per_sm - producer) // warpgroups // 8 * 8, most)
-    spare = SPARE_REGISTERS + SPARE_FOR_SCORE_MOD * bool(features.hook)
+    spare = SPARE_REGISTERS + SPARE_FOR_SCORE_MOD * bool(features.score_mod)
     if size == 1:
         spare += pv_width // 2 + 8 * (
-            1 + features.has_pvthreshd
+            1 + ("pvthreshd" in features.options)
         )  # A tile's own sum, and more state
     # A lone warpgroup has no partner to hide its softmax, so Q's registers serve weights better.
     gives_up_q = warpgroups == 1 and size == 2 and qk_dim == v_dim == 128

@@ -63,7 +63,7 @@ def build_kernel(
         "BLKK": blkk,
         "MASKED": features.masked,
         "BLOCK_MEANS": features.block_means,
-        "HAS_SOFTCAP": features.has_softcap,
+        "HAS_SOFTCAP": ("softcap" in features.options),
         "POSITIVE": features.scale_is_positive,
     }
     options = {"num_warps": tiles.waves, "num_stages": tiles.stages, "enable_fp_fusion": True}

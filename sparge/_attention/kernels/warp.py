@@ -51,7 +51,7 @@ class WarpConfig:
             + 4 * self.prefetch_depth
         )
         held += SPARE_FOR_VARIANT * sum(
-            (size == 1, features.hook is not None, features.has_pvthreshd)
+            (size == 1, features.score_mod is not None, ("pvthreshd" in features.options))
         )
         steps = [size * self.tile_keys * dim // (32 * 32) for dim in (self.qk_dim, self.v_dim)]
         return (

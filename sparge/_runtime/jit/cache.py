@@ -14,7 +14,7 @@ from pathlib import Path
 from sparge._core.errors import SlowPathWarning
 from sparge._core.files import write_atomically
 from sparge._runtime.jit.source import Program, kernel_files
-from sparge._runtime.log import log
+from sparge._runtime.log import logger
 
 FORMAT_VERSION = 1
 DIGEST_BYTES = hashlib.sha256().digest_size
@@ -39,11 +39,11 @@ def cached_binary(program: Program, toolchain: str, build: Callable[[], bytes]) 
         digest, binary = entry[:DIGEST_BYTES], entry[DIGEST_BYTES:]
         if hashlib.sha256(binary).digest() == digest:
             return binary
-        log(f"{path} is damaged")
+        logger.info(f"{path} is damaged")
 
     start = time.perf_counter()
     binary = build()
-    log(f"compiled {program} in {time.perf_counter() - start:.1f} s")
+    logger.info(f"compiled {program} in {time.perf_counter() - start:.1f} s")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, hashlib.sha256(binary).digest() + binary)

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from sparge._runtime.jit.source import Prebuilt
-from sparge._runtime.log import log
+from sparge._runtime.log import logger
 from sparge._runtime.params import struct_types
 
 OLDEST_VERSION = 3, 3
@@ -86,7 +86,7 @@ def build(
             'brings it, or pass backend="host".'
         ) from error
     seconds = time.perf_counter() - start
-    log(f"Triton compiled or found {made.name} {dict(constants)} in {seconds:.1f} s")
+    logger.info(f"Triton compiled or found {made.name} {dict(constants)} in {seconds:.1f} s")
     if any(getattr(made.metadata, f"{x}_scratch_size", 0) for x in ("global", "profile")):
         raise RuntimeError(
             "Triton wants scratch memory, which sparge lacks. Turn off its profiler."
