@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 import torch
-from tests.sparge.test_packed import options_of, part_of, sequences
 
 import sparge
+from tests.sparge.test_varlen import options_of, part_of, sequences
 from tests.stress.attention_cases import Call, Variant
 from tests.stress.seeds import assert_cases, over_seeds
 from tests.truth import assert_result, assert_same_map
