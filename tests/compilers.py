@@ -3,11 +3,12 @@
 import os
 import shutil
 import subprocess
+from functools import cache
 
 import pytest
 
 from sparge._runtime.jit import hiprtc
-from sparge._runtime.jit.cache import cached_binary
+from sparge._runtime.jit.cache import cached_build
 from sparge._runtime.jit.source import ROOT
 
 LLVM_TOOLS = ("clang-22", "ld.lld-22", "llvm-objdump-22", "llvm-readelf-22")
@@ -27,19 +28,28 @@ def require_amd_tools():
         require(False, "needs hipRTC")
 
 
+@cache
+def clang_version():
+    return subprocess.check_output(["clang-22", "--version"], text=True).splitlines()[0]
+
+
 def run_clang(source, *flags):
+    """What clang makes of `source`, through the kernel cache. Any warning is an error."""
     command = ["clang-22", "-x", "hip", "--offload-device-only", "--no-gpu-bundle-output"]
-    command += ["-nogpulib", "-nogpuinc", "-Wall", "-Werror", "-Wno-missing-braces", f"-I{ROOT}"]
-    result = subprocess.run(
-        [*command, *flags, "-o", "-", "-"], input=source.encode(), capture_output=True
-    )
-    assert result.returncode == 0, result.stderr.decode()
-    return result.stdout
+    command += ["-nogpulib", "-nogpuinc", "-Wall", "-Werror", "-Wno-missing-braces", *flags]
+
+    def build():
+        result = subprocess.run(
+            [*command, f"-I{ROOT}", "-o", "-", "-"], input=source.encode(), capture_output=True
+        )
+        assert result.returncode == 0, result.stderr.decode()
+        return result.stdout, ""
+
+    return cached_build("with clang", source, f"{clang_version()} {command}", build)[0]
 
 
 def clang(program, target):
-    flags = hiprtc.flags(program, target)
-    return cached_binary(program, f"clang-22 {flags}", lambda: run_clang(program.text(), *flags))
+    return run_clang(program.text(), *hiprtc.flags(program, target))
 
 
 COMPILERS = {"hipRTC": hiprtc.binary, "clang": clang}

@@ -1,6 +1,7 @@
 """Compiled kernels on disk.
 
-An entry is the SHA-256 of a binary followed by the binary. Its name hashes all that went into it.
+An entry is the SHA-256 of the rest, the compiler's log, a zero byte and the binary. Its name hashes
+the toolchain, the source and the included files. Processes may race: each writes a whole entry.
 """
 
 import hashlib
@@ -13,11 +14,12 @@ from pathlib import Path
 
 from sparge._core.errors import SlowPathWarning
 from sparge._core.files import write_atomically
-from sparge._runtime.jit.source import Program, kernel_files
+from sparge._runtime.jit.source import included_files
 from sparge._runtime.log import logger
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DIGEST_BYTES = hashlib.sha256().digest_size
+Built = tuple[bytes, str]  # A binary, and the compiler's log
 
 
 def cache_directory() -> Path:
@@ -26,27 +28,25 @@ def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "sparge"
 
 
-def cached_binary(program: Program, toolchain: str, build: Callable[[], bytes]) -> bytes:
-    """The binary of `program`, from the cache or else from `build`.
-
-    `toolchain` names the compiler, its flags and the target. Processes may race: each writes a
-    whole entry.
-    """
-    key = hashlib.sha256(repr((toolchain, program.text(), kernel_files())).encode()).hexdigest()
+def cached_build(name: str, source: str, toolchain: str, build: Callable[[], Built]) -> Built:
+    """From the cache, or else from `build`. `toolchain` names the compiler, flags and target."""
+    key = hashlib.sha256(repr((toolchain, source, included_files(source))).encode()).hexdigest()
     path = cache_directory() / f"v{FORMAT_VERSION}-{key}.bin"
     with suppress(OSError):
         entry = path.read_bytes()
-        digest, binary = entry[:DIGEST_BYTES], entry[DIGEST_BYTES:]
-        if hashlib.sha256(binary).digest() == digest:
-            return binary
+        digest, body = entry[:DIGEST_BYTES], entry[DIGEST_BYTES:]
+        if hashlib.sha256(body).digest() == digest:
+            text, _, binary = body.partition(b"\0")
+            return binary, text.decode()
         logger.info(f"{path} is damaged")
 
     start = time.perf_counter()
-    binary = build()
-    logger.info(f"compiled {program} in {time.perf_counter() - start:.1f} s")
+    binary, log = build()
+    body = log.encode() + b"\0" + binary
+    logger.info(f"compiled {name} in {time.perf_counter() - start:.1f} s")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, hashlib.sha256(binary).digest() + binary)
+        write_atomically(path, hashlib.sha256(body).digest() + body)
     except OSError as error:
         warnings.warn(
             f"Cannot write the kernel cache in {path.parent} ({error.strerror}), so each process "
@@ -54,4 +54,4 @@ def cached_binary(program: Program, toolchain: str, build: Callable[[], bytes]) 
             SlowPathWarning,
             stacklevel=1,
         )
-    return binary
+    return binary, log

@@ -5,7 +5,6 @@ from functools import cache
 from hip import hiprtc
 
 from sparge._runtime import rocm
-from sparge._runtime.jit.cache import cached_binary
 from sparge._runtime.jit.rtc import Compiler
 from sparge._runtime.jit.source import Program
 from sparge._runtime.libraries import loaded_copies
@@ -14,15 +13,12 @@ _HIPRTC = Compiler("hipRTC", hiprtc, b"main.hip", "Code", lambda handle: handle.
 
 
 def binary(program: Program, target: str) -> bytes:
-    """The code object of `program` for a target such as `gfx942`, through the disk cache."""
-    toolchain = f"{identity()} {flags(program, target)}"
-    return cached_binary(program, toolchain, lambda: build(program, target)[0])
+    return build(program, target)[0]
 
 
 def build(program: Program, target: str) -> tuple[bytes, str]:
-    """The code object, and the compiler's warnings."""
-    identity()  # Loads the right copy, or names the cure.
-    return _HIPRTC.build(program, target, flags(program, target))
+    """The code object for a target such as `gfx942`, and the warnings."""
+    return _HIPRTC.build(program, target, flags(program, target), identity())
 
 
 def flags(program: Program, target: str) -> list[str]:
@@ -33,7 +29,7 @@ def flags(program: Program, target: str) -> list[str]:
 
 @cache
 def identity() -> str:
-    """hipRTC's version is the same in every ROCm, so the libraries' files stand in for it."""
+    """hipRTC's version is the same in every ROCm, so its files' names and sizes identify it."""
     rocm.share_libraries()
     try:
         _HIPRTC.call("Version")

@@ -4,7 +4,6 @@ from functools import cache
 
 from cuda.bindings import nvrtc
 
-from sparge._runtime.jit.cache import cached_binary
 from sparge._runtime.jit.rtc import Compiler
 from sparge._runtime.jit.source import Program
 from sparge._runtime.libraries import loaded_copies
@@ -13,14 +12,12 @@ _NVRTC = Compiler("NVRTC", nvrtc, b"main.cu", "CUBIN")
 
 
 def binary(program: Program, target: str) -> bytes:
-    """The cubin of `program` for a target such as `sm_90a`, through the disk cache."""
-    toolchain = f"{identity()} {_flags(program, target)}"
-    return cached_binary(program, toolchain, lambda: build(program, target)[0])
+    return build(program, target)[0]
 
 
 def build(program: Program, target: str) -> tuple[bytes, str]:
-    """The cubin, and the compiler's report on registers and spills."""
-    return _NVRTC.build(program, target, _flags(program, target))
+    """The cubin for a target such as `sm_90a`, and the report on spills."""
+    return _NVRTC.build(program, target, _flags(program, target), identity())
 
 
 def _flags(program: Program, target: str) -> list[str]:
@@ -30,7 +27,7 @@ def _flags(program: Program, target: str) -> list[str]:
 
 @cache
 def identity() -> str:
-    """NVRTC's version leaves out the patch level, so the library's size stands in for that."""
+    """NVRTC's version leaves out the patch level, so the library's size identifies that."""
     try:
         major, minor = _NVRTC.call("Version")
     except RuntimeError as error:

@@ -1,10 +1,12 @@
 """A run-time compiler. hipRTC has NVRTC's interface under another prefix, so this drives both."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from sparge._runtime.jit.source import Program, kernel_files
+from sparge._runtime.jit.cache import Built, cached_build
+from sparge._runtime.jit.source import Program, included_files
 
 
 @dataclass(frozen=True)
@@ -21,16 +23,20 @@ class Compiler:
             raise RuntimeError(f"{self.name} failed with {status.name}")
         return tuple(results)
 
-    def build(self, program: Program, target: str, flags: Sequence[str]) -> tuple[bytes, str]:
-        """The binary, and the compiler's log."""
-        names = [name.encode() for name in kernel_files()]
-        texts = [text.encode() for text in kernel_files().values()]
+    def build(self, program: Program, target: str, flags: list[str], identity: str) -> Built:
+        """Through the disk cache. `identity` tells this build of the compiler from others."""
+        compile_now = partial(self._compile, program, target, flags)
+        return cached_build(str(program), program.text(), f"{identity} {flags}", compile_now)
+
+    def _compile(self, program: Program, target: str, flags: list[str]) -> Built:
+        source = program.text()
+        files = {name.encode(): text.encode() for name, text in included_files(source).items()}
+        headers = len(files), list(files.values()), list(files)
         options = [flag.encode() for flag in flags]
-        source = program.text().encode()
-        (handle,) = self.call("CreateProgram", source, self.main_file, len(names), texts, names)
+        (handle,) = self.call("CreateProgram", source.encode(), self.main_file, *headers)
         try:
             (status,) = self._function("CompileProgram")(handle, len(options), options)
-            text = self._read(handle, "ProgramLog").decode(errors="replace").rstrip("\0")
+            text = self._read(handle, "ProgramLog").partition(b"\0")[0].decode(errors="replace")
             if status:
                 raise RuntimeError(f"{self.name} could not compile {program} for {target}:\n{text}")
             return self._read(handle, self.product), text

@@ -28,6 +28,17 @@ def kernel_files() -> dict[str, str]:
     return {path.relative_to(ROOT).as_posix(): path.read_text("utf-8") for path in paths}
 
 
+def included_files(source: str) -> dict[str, str]:
+    """The kernel files that `source` includes, directly or not, in any branch of an `#if`."""
+    files, found, texts = kernel_files(), {}, [source]
+    while texts:
+        for name in re.findall(r'#\s*include\s*"(.*?)"', texts.pop()):
+            if name in files and name not in found:
+                found[name] = files[name]
+                texts.append(files[name])
+    return found
+
+
 def constant(name: str) -> int:
     """A number that one header defines, so that plans need not repeat it."""
     texts = (text for text in kernel_files().values() if f"{name} = " in text)

@@ -11,7 +11,7 @@ from sparge._runtime.jit.source import Program
 PROGRAM = Program("support.hip")
 COMPILE = """
 import hashlib
-from sparge._runtime import nvrtc, source
+from sparge._runtime.jit import nvrtc, source
 print(hashlib.sha256(nvrtc.binary(source.Program("support.hip"), "sm_90a")).hexdigest())
 """
 
@@ -23,15 +23,28 @@ def directory(tmp_path, monkeypatch):
 
 
 def fetch(built, program=PROGRAM, toolchain="cc 1"):
-    return cache.cached_binary(program, toolchain, lambda: built)
+    return cache.cached_build(str(program), program.text(), toolchain, lambda: (built, ""))[0]
 
 
-def test_the_key_covers_the_program_the_toolchain_and_every_header(monkeypatch):
+def test_the_key_covers_the_program_the_toolchain_and_each_included_file(monkeypatch):
     assert (fetch(b"first"), fetch(b"again")) == (b"first", b"first")
     assert fetch(b"compiler", toolchain="cc 2") == b"compiler"
     assert fetch(b"constant", Program("support.hip", constants=(("dim", 64),))) == b"constant"
-    monkeypatch.setitem(source.kernel_files(), "arch/wave.h", "changed")
+    assert "arch/amd.h" not in PROGRAM.text() + source.kernel_files()[PROGRAM.file]
+    monkeypatch.setitem(source.kernel_files(), "arch/amd.h", "changed")
     assert fetch(b"header") == b"header"
+
+
+def test_a_file_that_is_not_included_leaves_the_key_alone(monkeypatch):
+    fetch(b"first")
+    monkeypatch.setitem(source.kernel_files(), "attention/softmax.h", "changed")
+    assert fetch(b"again") == b"first"
+
+
+def test_an_entry_keeps_the_log():
+    first = b"\0binary\0", "a warning, 3 \N{MICRO SIGN}s\n"
+    for built in (first, (b"again", "")):
+        assert cache.cached_build("name", "source", "cc 1", lambda x=built: x) == first
 
 
 @pytest.mark.parametrize("damage", [lambda x: b"", lambda x: x[:-1], lambda x: x[:-1] + b"!"])

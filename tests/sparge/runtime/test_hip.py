@@ -101,10 +101,13 @@ def test_a_second_process_finds_the_kernel_in_the_cache(amd_tools, tmp_path, mon
     monkeypatch.setenv("SPARGE_CACHE_DIR", str(tmp_path))
     size = len(hiprtc.binary(SUPPORT, "gfx942"))
     assert len(hiprtc.binary(SUPPORT, "gfx90a")) and len(list(tmp_path.iterdir())) == 2
-    code = "from sparge._runtime import hiprtc; from sparge._runtime.support import SUPPORT\n"
-    assert python(code + "del hiprtc.build; print(len(hiprtc.binary(SUPPORT, 'gfx942')))") == str(
-        size
-    )
+    code = """
+from sparge._runtime.jit import hiprtc, rtc
+from sparge._runtime.support import SUPPORT
+del rtc.Compiler._read  # So that no compile can succeed
+print(len(hiprtc.binary(SUPPORT, "gfx942")))
+"""
+    assert python(code) == str(size)
 
 
 @pytest.fixture
