@@ -10,11 +10,11 @@ from host_ref.geometry import block_sizes
 from host_ref.lut import decode_lut
 from host_ref.mask import Mask, Masks, each_mask, only_kept
 from host_ref.quantize import head_scales, round_keys, round_queries, round_values
-from host_ref.softmax import TILE_KEYS, drop_faint_tiles, soft_cap, weigh
+from host_ref.softmax import TILE_KEYS, mask_skipped_tiles, soft_cap, softmax_v
 
 # f(score, batch, head, q_idx, kv_idx, kv_head) on float32 and int32 arrays that broadcast
 ScoreMod = Callable[..., NDArray]
-# For each Q block: its rows, and their output and LSE
+# For each Q block: its queries, and their output and LSE
 Results = Iterator[tuple[slice, tuple[ArrayLike, ArrayLike]]]
 
 
@@ -23,19 +23,19 @@ class Keys(NamedTuple):
 
     k: NDArray
     v: NDArray
-    centre: NDArray | None  # Under int8_fp8, the mean key, which `k` then lacks
-    first_mean: int  # The row from which on stand-ins follow, one for each K block
+    mean_key: NDArray | None  # Under int8_fp8, the mean that was subtracted from `k`
+    first_mean: int  # The row where the block means begin, one for each K block
 
 
 class Head(NamedTuple):
-    """The arithmetic of one query head."""
+    """The options of one query head."""
 
     scale: float
     softcap: float = 0.0
     pvthreshd: float = np.inf
-    rounds_weights: bool = False
+    quantizes_p: bool = False
     score_mod: ScoreMod | None = None
-    place: tuple[int, int, int] = (0, 0, 0)  # For `score_mod`: the sequence, head and KV head
+    indices: tuple[int, int, int] = (0, 0, 0)  # (batch, head, kv_head) for `score_mod`
 
 
 @np.errstate(all="ignore")  # NaN and infinity pass through, as on the GPU.
@@ -71,12 +71,12 @@ def attention(
     thresholds = np.broadcast_to(pvthreshd, q_heads)
     value_scales = np.broadcast_to(np.asarray(scale_v, np.float32), kv_heads)
     is_fp8 = q.itemsize == 1
-    rounds = is_fp8 or precision is not None
+    quantizes_p = is_fp8 or precision is not None
     out = np.empty((batch, q_heads, sq, v.shape[-1]), q.dtype if out_dtype is None else out_dtype)
     lse = np.empty((batch, q_heads, sq), np.float32)
 
     for b, mask in enumerate(each_mask(masks, q, k)):
-        ends = mask.reach(blkq)[1] // blkk + 1
+        ends = mask.key_range(blkq)[1] // blkk + 1
         for kv_head, heads in enumerate(np.arange(q_heads).reshape(kv_heads, -1)):
             values = v[b, kv_head]
             if is_fp8:
@@ -87,8 +87,8 @@ def attention(
                 if lut is not None and valid_block_num is not None:
                     row = b % lut.shape[0], h % lut.shape[1]
                     blocks = map(decode_lut, lut[row], valid_block_num[row], ends)
-                place = first_sequence + b, h, kv_head
-                head = Head(scales[h], softcap, thresholds[h], rounds, score_mod, place)
+                indices = first_sequence + b, h, kv_head
+                head = Head(scales[h], softcap, thresholds[h], quantizes_p, score_mod, indices)
                 for rows, results in attend(q[b, h], keys, blocks, blkq, blkk, mask, head):
                     out[b, h, rows], lse[b, h, rows] = results
     return out, lse
@@ -101,19 +101,19 @@ def prepare_keys(
     precision: str | None,
     means: tuple[NDArray, NDArray] | None = None,
 ) -> Keys:
-    """`means` are the stand-ins: the mean key and value of each block of `TILE_KEYS`."""
+    """Quantizes K and V under `precision`, and appends `means`, the block means of K and V."""
     k, v = (np.ascontiguousarray(x, np.float32) for x in (k, v))
     if precision is None and means is None:
         return Keys(k, v, None, len(k))
 
     k, v, counts = only_kept(k, kept), only_kept(v, kept), block_sizes(kept, TILE_KEYS)
-    parts = [(k, v, kept)] if means is None else [(k, v, kept), (*means, counts > 0)]
-    all_k, all_v, real = map(_join_whole_tiles, zip(*parts, strict=True))
+    arrays = [(k, v, kept)] if means is None else [(k, v, kept), (*means, counts > 0)]
+    all_k, all_v, real = map(_concatenate_tiles, zip(*arrays, strict=True))
     if precision is None:
         return Keys(all_k, all_v, None, len(counts) * TILE_KEYS)
-    centre = (k.sum(0, np.float64) / max(counts.sum(), 1)).astype(np.float32)
-    all_k = round_keys(only_kept(all_k - centre, real))
-    return Keys(all_k, round_values(all_v, np.abs(v).max(0)), centre, len(counts) * TILE_KEYS)
+    mean_key = (k.sum(0, np.float64) / max(counts.sum(), 1)).astype(np.float32)
+    all_k = round_keys(only_kept(all_k - mean_key, real))
+    return Keys(all_k, round_values(all_v, np.abs(v).max(0)), mean_key, len(counts) * TILE_KEYS)
 
 
 def attend(
@@ -128,10 +128,10 @@ def attend(
 ) -> Results:
     """Attention for one head.
 
-    `blocks` lists each Q block's K blocks; `None` is all. `log_weights`, `[nq, nk]`, is added to
-    the logits of the stand-ins, which no mask hides.
+    `blocks` lists each Q block's K blocks; `None` means all. `log_weights`, `[nq, nk]`, is added
+    to the logits of the block means, which are never masked.
     """
-    for i, (listed, first, last) in enumerate(zip(blocks, *mask.reach(blkq), strict=True)):
+    for i, (listed, first, last) in enumerate(zip(blocks, *mask.key_range(blkq), strict=True)):
         rows = slice(i * blkq, min((i + 1) * blkq, len(q)))
         if listed is None:
             index = np.arange(first, last + 1)
@@ -148,28 +148,28 @@ def attend(
 
         queries = np.arange(rows.start, rows.stop)
         k, v = _gather(keys, index)
-        logits = soft_cap(_logits(q[rows], k, keys.centre, head.scale), head.softcap)
+        logits = soft_cap(_logits(q[rows], k, keys.mean_key, head.scale), head.softcap)
         if head.score_mod is not None:
-            b, h, kv_head = np.array(head.place, np.int32)
+            b, h, kv_head = np.array(head.indices, np.int32)
             positions = queries[:, None].astype(np.int32), index[None].astype(np.int32)
             logits[:] = head.score_mod(logits, b, h, *positions, kv_head)
         if log_weights is not None:
             logits[:, len(real) :] += log_weights[i, block_means]
         if mask.is_positional:
-            _hide_out_of_reach(logits, mask, queries, real)
+            _apply_band_mask(logits, mask, queries, real)
         if head.pvthreshd < np.inf:
-            drop_faint_tiles(logits, index, head.pvthreshd)
-        yield rows, weigh(logits, index, v, head.rounds_weights)
+            mask_skipped_tiles(logits, index, head.pvthreshd)
+        yield rows, softmax_v(logits, index, v, head.quantizes_p)
 
 
-def _logits(q: NDArray, k: NDArray, centre: NDArray | None, scale: float) -> NDArray:
+def _logits(q: NDArray, k: NDArray, mean_key: NDArray | None, scale: float) -> NDArray:
     q = q.astype(np.float32)
-    if centre is None:
+    if mean_key is None:
         return (q * np.float32(scale)) @ k.T
-    return (round_queries(q) @ k.T + (q @ centre)[:, None]) * np.float32(scale)
+    return (round_queries(q) @ k.T + (q @ mean_key)[:, None]) * np.float32(scale)
 
 
-def _hide_out_of_reach(logits: NDArray, mask: Mask, queries: NDArray, keys: NDArray) -> None:
+def _apply_band_mask(logits: NDArray, mask: Mask, queries: NDArray, keys: NDArray) -> None:
     first, last = mask.first_key(queries)[:, None], mask.last_key(queries)[:, None]
     for edge, bound, beyond in ((first[-1], first, np.less), (last[0], last, np.greater)):
         if (columns := np.flatnonzero(beyond(keys, edge))).size:
@@ -178,14 +178,14 @@ def _hide_out_of_reach(logits: NDArray, mask: Mask, queries: NDArray, keys: NDAr
 
 
 def _gather(keys: Keys, index: NDArray) -> tuple[NDArray, NDArray]:
-    """These keys and values, with no copy where they are neighbours."""
+    """These keys and values, as views if the indices are consecutive."""
     if (np.diff(index) == 1).all():
         run = slice(index[0], index[-1] + 1)
         return keys.k[run], keys.v[run]
     return keys.k.take(index, axis=0), keys.v.take(index, axis=0)
 
 
-def _join_whole_tiles(parts: Iterable[NDArray]) -> NDArray:
-    """Each part is padded with zeros."""
-    pairs = ((x, np.zeros((-len(x) % TILE_KEYS, *x.shape[1:]), x.dtype)) for x in parts)
+def _concatenate_tiles(arrays: Iterable[NDArray]) -> NDArray:
+    """Concatenates the arrays, each padded with zeros to a multiple of `TILE_KEYS` rows."""
+    pairs = ((x, np.zeros((-len(x) % TILE_KEYS, *x.shape[1:]), x.dtype)) for x in arrays)
     return np.concatenate([x for pair in pairs for x in pair])

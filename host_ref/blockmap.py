@@ -1,4 +1,4 @@
-"""The block-map rule, as `docs/block-map.md` states it."""
+"""The block-map rule, as `docs/dev/block-map.md` states it."""
 
 from collections.abc import Sequence
 
@@ -37,7 +37,7 @@ def blockmap(
 ) -> NDArray:
     """The uint8 `[batch, q heads, nq, nk]` map of the blocks to compute.
 
-    A threshold is one number or one for each query head; NaN stands for `None`. The scales of fp8
+    A threshold is one number or one for each query head; NaN means `None`. The scales of fp8
     inputs are one number or one for each head.
     """
     batch, q_heads, sq, dim = q.shape
@@ -52,13 +52,13 @@ def blockmap(
     similarities = np.where(np.isnan(similarities), defaults, similarities).astype(np.float32)
 
     kept = np.empty((batch, q_heads, nq, nk), np.uint8)
-    dense_rows = any_in_block(dense_tokens(dense_ranges, sq), blkq)
+    dense_q_blocks = any_in_block(dense_tokens(dense_ranges, sq), blkq)
     step = max(1, SCORES_AT_ONCE // nk)
     for b, mask in enumerate(each_mask(masks, q, k)):
         visible = mask.visible(blkq, blkk)
         ranked = np.full(nq, nk) if as_spargeattn else np.count_nonzero(visible, axis=1)
-        dense_columns = any_in_block(dense_tokens(dense_ranges, sk) & mask.kept, blkk)
-        always = dense_rows[:, None] | dense_columns | attention_sink & mask.sink(blkk)
+        dense_k_blocks = any_in_block(dense_tokens(dense_ranges, sk) & mask.kept, blkk)
+        always = dense_q_blocks[:, None] | dense_k_blocks | attention_sink & mask.sink(blkk)
         if mask.is_causal:
             always = always | mask.diagonal(blkq, blkk)
 

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 
 def clamped_indptr(bounds: NDArray, are_lengths: bool, rows: int) -> NDArray:
-    """Bounds that neither fall nor pass the last row."""
+    """The segments' offsets, made non-decreasing and at most `rows`."""
     bounds = np.clip(bounds.astype(np.int64), 0, rows)
     if are_lengths:
         return np.minimum(np.cumsum([0, *bounds]), rows)

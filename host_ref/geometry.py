@@ -1,4 +1,4 @@
-"""Tokens in blocks."""
+"""Counts and flags of the blocks of a token axis."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ def block_sizes(kept: NDArray, block_rows: int) -> NDArray:
 
 
 def divisors(kept: NDArray, block_rows: int) -> NDArray:
-    """For the blocks' means, which are 0 where nothing is kept."""
+    """`max(block_sizes, 1)`, so that the mean of a block with no kept token is 0."""
     return np.maximum(block_sizes(kept, block_rows), 1)
 
 
@@ -35,13 +35,3 @@ def dense_tokens(ranges: Sequence[Range], tokens: int) -> NDArray:
 
 def any_in_block(flags: NDArray, block_rows: int) -> NDArray:
     return np.logical_or.reduceat(flags, np.arange(0, len(flags), block_rows))
-
-
-def visible_blocks(sq: int, sk: int, blkq: int, blkk: int, q_offset: int | None) -> NDArray:
-    """For each Q block, how many leading K blocks hold a key that one of its queries sees.
-
-    Query `i` sees keys up to `i + q_offset`. `None` means no causal mask.
-    """
-    last_query = np.minimum(np.arange(0, sq, blkq) + blkq, sq) - 1
-    last_key = last_query + (sk if q_offset is None else q_offset)
-    return np.clip(last_key, -1, sk - 1) // blkk + 1

@@ -1,4 +1,4 @@
-"""The LUT: each row's kept blocks as differences, then zeros."""
+"""The LUT: each Q block's kept K blocks, delta-encoded and padded with zeros."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -27,7 +27,7 @@ class Mask(NamedTuple):
         return 0 if self.is_causal else self.window[1]
 
     def first_key(self, queries: NDArray) -> NDArray:
-        """By position alone, as is `last_key`."""
+        """The start of each query's window. Like `last_key`, it ignores `kept`."""
         if (left := self.window[0]) is None:
             return np.zeros_like(queries)
         return np.maximum(queries + (self.q_offset - left), 0)
@@ -38,7 +38,7 @@ class Mask(NamedTuple):
         return np.clip(queries + (self.q_offset + self.right), -1, len(self.kept) - 1)
 
     def sees(self, queries: NDArray) -> NDArray:
-        """`[queries, sk]`, with one row for all where position plays no part."""
+        """The bool mask `[queries, sk]`, or `[1, sk]` if it is the same for all queries."""
         if not self.is_positional:
             return self.kept[None]
         keys = np.arange(len(self.kept), dtype=np.int32)
@@ -49,45 +49,45 @@ class Mask(NamedTuple):
     def last_kept(self) -> int:
         return int(np.flatnonzero(self.kept).max(initial=-1))
 
-    def reach(self, blkq: int) -> tuple[NDArray, NDArray]:
+    def key_range(self, blkq: int) -> tuple[NDArray, NDArray]:
         """For each Q block, the first and the last key that one of its queries may see."""
-        first, last = self._ends(blkq)
+        first, last = self._query_range(blkq)
         return self.first_key(first), np.minimum(self.last_key(last), self.last_kept)
 
     def visible(self, blkq: int, blkk: int) -> NDArray:
-        """`[nq, nk]`: whether the K block holds a kept key within the Q block's reach."""
-        first, last = self.reach(blkq)
+        """`[nq, nk]`: whether the K block holds a kept key in the Q block's `key_range`."""
+        first, last = self.key_range(blkq)
         kept_before = np.r_[0, np.cumsum(self.kept)].astype(np.int32)
         start = kept_before[np.minimum(first, len(self.kept)), None]
         stop = kept_before[last + 1, None]
         edges = np.r_[kept_before[:-1:blkk], kept_before[-1]]
-        # Counted in kept keys, the reach and the block are two intervals that must overlap.
+        # Counted in kept keys, the key range and the block are two intervals that must overlap.
         return (start < edges[1:]) & (edges[:-1] < stop) & (start < stop) & (np.diff(edges) > 0)
 
     def sink(self, blkk: int) -> NDArray:
         """`[nk]`: the block of the first kept key."""
-        return self._columns(blkk) == self.kept.argmax() // blkk
+        return self._k_blocks(blkk) == self.kept.argmax() // blkk
 
     def diagonal(self, blkq: int, blkk: int) -> NDArray:
-        """`[nq, nk]`: the blocks from that of the first query's last key on."""
-        last = np.minimum(self.last_key(self._ends(blkq)[0]), self.last_kept)
-        return self._columns(blkk) >= last[:, None] // blkk
+        """`[nq, nk]`: K blocks at or after the one with the last key of the first query."""
+        last = np.minimum(self.last_key(self._query_range(blkq)[0]), self.last_kept)
+        return self._k_blocks(blkk) >= last[:, None] // blkk
 
-    def cut(self, blkq: int, blkk: int) -> NDArray:
-        """`[nq, nk]`: of the visible blocks, those that position may hide in part."""
-        early = self._columns(blkk) * blkk < self.first_key(self._ends(blkq)[1])[:, None]
+    def partial(self, blkq: int, blkk: int) -> NDArray:
+        """`[nq, nk]`: the blocks that the causal mask or the window may mask in part or whole."""
+        early = self._k_blocks(blkk) * blkk < self.first_key(self._query_range(blkq)[1])[:, None]
         return early if self.right is None else early | self.diagonal(blkq, blkk)
 
-    def _ends(self, blkq: int) -> tuple[NDArray, NDArray]:
+    def _query_range(self, blkq: int) -> tuple[NDArray, NDArray]:
         """The first and the last query of each Q block."""
         first = np.arange(0, self.sq, blkq)
         return first, np.minimum(first + blkq, self.sq) - 1
 
-    def _columns(self, blkk: int) -> NDArray:
+    def _k_blocks(self, blkk: int) -> NDArray:
         return np.arange(count_blocks(len(self.kept), blkk))
 
 
-Masks = Sequence[Mask] | None  # One for each sequence; None if all see all.
+Masks = Sequence[Mask] | None  # One for each sequence; None means no mask.
 
 
 def each_mask(masks: Masks, q: NDArray, k: NDArray) -> Sequence[Mask]:
@@ -95,5 +95,5 @@ def each_mask(masks: Masks, q: NDArray, k: NDArray) -> Sequence[Mask]:
 
 
 def only_kept(x: NDArray, kept: NDArray) -> NDArray:
-    """`[tokens, dim]` with zeros for the hidden rows."""
+    """`[tokens, dim]` with the rows that are not `kept` set to zero."""
     return x if kept.all() else np.where(kept[:, None], x, np.zeros((), x.dtype))

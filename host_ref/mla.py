@@ -8,27 +8,28 @@ from numpy.typing import NDArray
 
 from host_ref.geometry import count_blocks
 from host_ref.quantize import E4M3_MOST
-from host_ref.softmax import weigh
+from host_ref.softmax import softmax_v
 
-V_DIM, QK_DIM = 512, 576  # A token is its latent, which also serves as its value, and its RoPE.
+V_DIM, QK_DIM = 512, 576  # A token is 512 latent elements, also used as V, then 64 of RoPE.
 SCALES, ROPE_AT, FP8_TOKEN_BYTES = 4, 528, 656
 SMALLEST_SCALE = 2.0**-100
-TILE_KEYS, OPENING_COST = 64, 1
+TILE_KEYS = 64
+OPENING_COST = 1  # The fixed cost of starting a sequence, in tiles
 SCHEDULE_FIELDS = 6  # Those of `Partition` in params.h
 
 
 @np.errstate(all="ignore")
 def pack_fp8(tokens: NDArray) -> NDArray:
-    """`[..., 576]` as `[..., 656]` bytes. A scale is the least power of two that is enough."""
+    """`[..., 576]` as `[..., 656]` bytes. `scale = 2**ceil(log2(absmax / 448))`."""
     import ml_dtypes
 
     outer = tokens.shape[:-1]
-    runs = tokens[..., :V_DIM].astype(np.float32).reshape(*outer, SCALES, V_DIM // SCALES)
-    needed = np.maximum(np.abs(runs).max(-1).astype(np.float64) / E4M3_MOST, SMALLEST_SCALE)
+    groups = tokens[..., :V_DIM].astype(np.float32).reshape(*outer, SCALES, V_DIM // SCALES)
+    needed = np.maximum(np.abs(groups).max(-1).astype(np.float64) / E4M3_MOST, SMALLEST_SCALE)
     scales = np.where(np.isfinite(needed), 2 ** np.ceil(np.log2(needed)), np.nan).astype(np.float32)
-    values = (runs / scales[..., None]).astype(ml_dtypes.float8_e4m3fn).reshape(*outer, V_DIM)
-    parts = values, scales, tokens[..., V_DIM:].astype(ml_dtypes.bfloat16)
-    return np.concatenate([np.ascontiguousarray(x).view(np.uint8) for x in parts], -1)
+    values = (groups / scales[..., None]).astype(ml_dtypes.float8_e4m3fn).reshape(*outer, V_DIM)
+    fields = values, scales, tokens[..., V_DIM:].astype(ml_dtypes.bfloat16)
+    return np.concatenate([np.ascontiguousarray(x).view(np.uint8) for x in fields], -1)
 
 
 def unpack_fp8(tokens: NDArray) -> NDArray:
@@ -45,9 +46,9 @@ def unpack_fp8(tokens: NDArray) -> NDArray:
 def list_lengths(
     batch: int, topk: int, topk_length: NDArray | None, lengths: NDArray | None, capacity: int
 ) -> NDArray:
-    """The entries that each sequence's lists have. A `topk` of 0 takes every token."""
-    given, most = (topk_length, topk) if topk else (lengths, capacity)
-    return np.full(batch, most) if given is None else np.clip(given, 0, most)
+    """How many keys each sequence attends to. `topk == 0` means dense attention."""
+    given, limit = (topk_length, topk) if topk else (lengths, capacity)
+    return np.full(batch, limit) if given is None else np.clip(given, 0, limit)
 
 
 @np.errstate(all="ignore")
@@ -73,7 +74,7 @@ def attention(
     topk = 0 if indices is None else indices.shape[2]
     counts = list_lengths(batch, topk, topk_length, lengths, capacity)
     out = np.zeros((batch, sq, heads, V_DIM), q.dtype)
-    lse, top = (np.full((batch, heads, sq), x, np.float32) for x in (np.inf, -np.inf))
+    lse, max_logits = (np.full((batch, heads, sq), x, np.float32) for x in (np.inf, -np.inf))
     for b, query in np.ndindex(batch, sq):
         entries = np.arange(counts[b]) if indices is None else indices[b, query, : counts[b]]
         if block_table is None or lengths is None:
@@ -88,31 +89,31 @@ def attention(
         keys = cache[page[found], token[found]]
         keys = (unpack_fp8(keys) if width == FP8_TOKEN_BYTES else keys).astype(np.float32)
         logits = q[b, query].astype(np.float32) @ keys.T * np.float32(scale)
-        top[b, :, query] = logits.max(1)
-        mean, total = weigh(logits, entries, keys[:, :V_DIM], rounds_weights=False)
-        out[b, query] = mean if sinks is None else mean / (1 + np.exp(sinks - total))[:, None]
-        lse[b, :, query] = total
-    return out, lse, top
+        max_logits[b, :, query] = logits.max(1)
+        o, row_lse = softmax_v(logits, entries, keys[:, :V_DIM], quantizes_p=False)
+        out[b, query] = o if sinks is None else o / (1 + np.exp(sinks - row_lse))[:, None]
+        lse[b, :, query] = row_lse
+    return out, lse, max_logits
 
 
 def schedule(counts: Sequence[int], partitions: int) -> tuple[NDArray, NDArray]:
-    """Cuts lists of these lengths, one after another, into partitions of equal cost.
+    """Divides the sequences, with `counts` keys each, into partitions of equal cost.
 
-    Returns the rows of `Partition`, and for each sequence the pieces of those before it.
+    Returns the rows of `Partition`, and `num_splits`, the running sum of the sequences' splits.
     """
     costs = [OPENING_COST + max(count_blocks(int(count), TILE_KEYS), 1) for count in counts]
-    share = max(count_blocks(sum(costs), partitions), OPENING_COST + 1)
+    quota = max(count_blocks(sum(costs), partitions), OPENING_COST + 1)
     rows = np.zeros((partitions + 1, SCHEDULE_FIELDS), np.int32)
     rows[:, 0] = len(costs)
-    pieces, slots, splits = [0], 0, 0
+    num_splits, slots, split_sequences = [0], 0, 0
     for sequence, (cost, end) in enumerate(zip(costs, accumulate(costs), strict=True)):
         start, cuts = end - cost, 0
-        for partition in range(count_blocks(start, share), count_blocks(end, share)):
-            tile = max(partition * share - start - OPENING_COST, 0)
+        for partition in range(count_blocks(start, quota), count_blocks(end, quota)):
+            tile = max(partition * quota - start - OPENING_COST, 0)
             cuts += tile > 0
             rows[partition, :3] = sequence, tile, slots + cuts if tile else 0
         if cuts:
-            rows[splits, 3:] = sequence, slots, cuts + 1
-            slots, splits = slots + cuts + 1, splits + 1
-        pieces.append(pieces[-1] + cuts + 1)
-    return rows, np.array(pieces, np.int32)
+            rows[split_sequences, 3:] = sequence, slots, cuts + 1
+            slots, split_sequences = slots + cuts + 1, split_sequences + 1
+        num_splits.append(num_splits[-1] + cuts + 1)
+    return rows, np.array(num_splits, np.int32)

@@ -56,21 +56,21 @@ def _sum_in_order(x: NDArray, axis: int) -> NDArray:
 
 def _sum_rows(x: NDArray) -> NDArray:
     """Sum `[..., rows, dim]` over its rows: row `r` goes to partial sum `r % PARTIAL_SUMS`."""
-    dealt = x.reshape(*x.shape[:-2], -1, PARTIAL_SUMS, x.shape[-1])
-    return _sum_in_order(_sum_in_order(dealt, axis=-3), axis=-2)
+    interleaved = x.reshape(*x.shape[:-2], -1, PARTIAL_SUMS, x.shape[-1])
+    return _sum_in_order(_sum_in_order(interleaved, axis=-3), axis=-2)
 
 
 def _squared_norm(x: NDArray) -> NDArray:
-    """Each lane sums the squares of its chunks; neighbouring lanes then add in pairs."""
-    chunks = (x * x).reshape(*x.shape[:-1], -1, ROW_LANES, VEC_ELEMENTS)
-    lanes = _sum_in_order(_sum_in_order(chunks, axis=-3), axis=-1)
+    """Each lane sums the squares of its Vec128s; neighbouring lanes then add in pairs."""
+    squares = (x * x).reshape(*x.shape[:-1], -1, ROW_LANES, VEC_ELEMENTS)
+    lanes = _sum_in_order(_sum_in_order(squares, axis=-3), axis=-1)
     while lanes.shape[-1] > 1:
         lanes = lanes[..., 0::2] + lanes[..., 1::2]
     return lanes[..., 0]
 
 
 def _unit_rows(x: NDArray) -> NDArray:
-    """Each row over its norm. A zero row stays zero."""
+    """`x / |x|` for each row. A zero row stays zero."""
     squared = _squared_norm(x)
     # A power of two brings rows whose squares would underflow or overflow back into range.
     boost = np.select([squared < 2.0**-60, squared > 2.0**100], [2.0**90, 2.0**-80], 1)

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-INT8_MOST, E4M3_MOST = np.float32(127), np.float32(448)
-KEY_RUN, KEY_STEP = 32, 8  # In a run of keys, those this far apart share a scale.
+INT8_MAX, E4M3_MOST = np.float32(127), np.float32(448)
+KEY_GROUP, KEY_STEP = 32, 8  # In each group of 32 keys, keys i, i + 8, ... share a scale.
 
 
 def round_e4m3(x: NDArray) -> NDArray:
@@ -18,13 +18,13 @@ def round_queries(q: NDArray) -> NDArray:
 
 
 def round_keys(k: NDArray) -> NDArray:
-    """For a whole number of runs."""
-    runs = k.reshape(-1, KEY_RUN // KEY_STEP, KEY_STEP, k.shape[1])
-    return _round_int8(runs, axes=(1, 3)).reshape(k.shape)
+    """`len(k)` must be a multiple of `KEY_GROUP`."""
+    groups = k.reshape(-1, KEY_GROUP // KEY_STEP, KEY_STEP, k.shape[1])
+    return _round_int8(groups, axes=(1, 3)).reshape(k.shape)
 
 
 def round_values(v: NDArray, absmax: NDArray) -> NDArray:
-    """`absmax` is that of each column."""
+    """To e4m3, with one scale for each column, from that column's `absmax`."""
     scale = _scale(absmax, E4M3_MOST)
     return round_e4m3(v / scale) * scale
 
@@ -32,21 +32,21 @@ def round_values(v: NDArray, absmax: NDArray) -> NDArray:
 def head_scales(
     scale: float, scale_q: ArrayLike, scale_k: ArrayLike, q_heads: int, kv_heads: int
 ) -> NDArray:
-    """For each query head, what turns a dot product of stored values into a logit."""
+    """`scale * scale_q * scale_k` for each query head."""
     of_keys = np.broadcast_to(np.asarray(scale_k, np.float32), kv_heads).repeat(q_heads // kv_heads)
     return np.float32(scale) * np.asarray(scale_q, np.float32) * of_keys
 
 
 @np.errstate(all="ignore")
 def widen(x: NDArray, scale: ArrayLike, dtype: np.dtype) -> NDArray:
-    """The real values of fp8 `[batch, heads, tokens, dim]`, with one scale or one for each head."""
+    """Dequantizes fp8 `[batch, heads, tokens, dim]`, with one scale or one for each head."""
     return (x.astype(np.float32) * np.asarray(scale, np.float32).reshape(-1, 1, 1)).astype(dtype)
 
 
 def _round_int8(x: NDArray, axes: tuple[int, ...]) -> NDArray:
-    scale = _scale(np.abs(x).max(axes, keepdims=True), INT8_MOST)
+    scale = _scale(np.abs(x).max(axes, keepdims=True), INT8_MAX)
     return np.rint(x / scale) * scale
 
 
-def _scale(absmax: NDArray, most: np.float32) -> NDArray:
-    return np.maximum(absmax / most, np.finfo(np.float32).tiny)
+def _scale(absmax: NDArray, limit: np.float32) -> NDArray:
+    return np.maximum(absmax / limit, np.finfo(np.float32).tiny)

@@ -1,4 +1,4 @@
-"""Scores, masses and the choice among K blocks: steps 4 and 5 of the block-map rule.
+"""Block scores, their softmax and the choice of K blocks: steps 4 and 5 of the block-map rule.
 
 The arithmetic is that of `hip_kernels/select/meansim/score.h` and `select.h`.
 """
@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from host_ref.softmax import LOG2_E
 
 LARGEST = np.finfo(np.float32).max
-TANH_LIMIT = np.float32(4.9)  # A little further on, the fraction would pass 1.
-MASS_BITS = 31  # The best block of a row has mass 2**31.
+TANH_LIMIT = np.float32(4.9)  # A little beyond it, the continued fraction exceeds 1.
+EXP_BITS = 31  # In fixed point, exp(0) is 2**31.
 # 2**f on [0, 1], highest power first. No coefficient is negative and their sum is at most 2, so
-# a higher score never gets a lower mass, whatever the rounding.
+# a higher score never gets a lower exp, whatever the rounding.
 EXP2_POLYNOMIAL = np.array(
     [0.0018671183, 0.009017055, 0.055799894, 0.24016446, 0.6931513, 1.0], np.float32
 )
@@ -20,10 +20,10 @@ EXP2_POLYNOMIAL = np.array(
 
 def scores(pooled_q: NDArray, pooled_k: NDArray, scale: float, softcap: float) -> NDArray:
     """`scale * pooled_q @ pooled_k.T`, summed left to right, capped and made finite."""
-    dots = np.zeros((len(pooled_q), len(pooled_k)), np.float32)
+    s = np.zeros((len(pooled_q), len(pooled_k)), np.float32)
     for q_column, k_column in zip(pooled_q.T, np.ascontiguousarray(pooled_k.T), strict=True):
-        dots += q_column[:, None] * k_column
-    score = dots * np.float32(scale)
+        s += q_column[:, None] * k_column
+    score = s * np.float32(scale)
     return np.nan_to_num(capped(score, softcap) if softcap else score, nan=-float(LARGEST))
 
 
@@ -35,15 +35,15 @@ def capped(score: NDArray, softcap: float) -> NDArray:
     return np.float32(softcap) * (x * (((y + a) * y + b) * y + c) / (((d * y + e) * y + f) * y + c))
 
 
-def masses(score: NDArray, best: NDArray) -> NDArray:
-    """`exp(score - best)` in fixed point, so that a sum of masses has no order."""
-    exponent = np.maximum((score - best) * LOG2_E, np.float32(-MASS_BITS - 1))
+def fixed_point_exp(score: NDArray, row_max: NDArray) -> NDArray:
+    """`exp(score - row_max)` in fixed point, so that sums do not depend on their order."""
+    exponent = np.maximum((score - row_max) * LOG2_E, np.float32(-EXP_BITS - 1))
     whole = np.floor(exponent)
     fraction = exponent - whole
     power = np.zeros_like(fraction)
     for coefficient in EXP2_POLYNOMIAL:
         power = power * fraction + coefficient
-    return np.ldexp(power, whole.astype(np.int32) + MASS_BITS).astype(np.int64)
+    return np.ldexp(power, whole.astype(np.int32) + EXP_BITS).astype(np.int64)
 
 
 def choose(
@@ -54,16 +54,17 @@ def choose(
     topk: float,
     stops_short: bool = False,
 ) -> NDArray:
-    """In each row, the best candidates whose weights reach the row's target.
+    """In each row, the highest-scoring candidates, by top-k or by the CDF of their softmax.
 
-    `topk` is a share of `ranked`. With `stops_short`, the block that passes a CDF is left out.
+    Top-k keeps `floor(topk * ranked)` blocks. With `stops_short`, the block at which the CDF
+    passes `cdfthreshd` is left out.
     """
     score = np.where(candidate, score, np.float32(-np.inf))
     if topk > 0:
         weight = candidate.astype(np.int64)
         target = np.floor(np.float32(topk) * ranked.astype(np.float32)).astype(np.float64)
     elif cdfthreshd < 1:
-        weight = masses(score, score.max(axis=1, keepdims=True, initial=-LARGEST))
+        weight = fixed_point_exp(score, score.max(axis=1, keepdims=True, initial=-LARGEST))
         total = weight.sum(axis=1).astype(np.float64)
         passed = np.minimum(np.floor(cdfthreshd * total) + 1, total)
         target = passed if stops_short else np.ceil(cdfthreshd * total)

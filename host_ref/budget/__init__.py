@@ -1,4 +1,4 @@
-"""`Budget` and `Within`, as `docs/budget.md` states them. Mirrors `hip_kernels/common/budget/`."""
+"""`Budget` and `Within`, as in `docs/dev/budget.md`. Mirrors `hip_kernels/select/budget/`."""
 
 from host_ref.budget.method import attention
 from host_ref.budget.order import order_tokens

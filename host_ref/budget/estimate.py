@@ -1,4 +1,4 @@
-"""`Within`: the error of a sample of queries on a ladder of densities, and the rung to stand on."""
+"""`Within`: measures the error of sampled queries on a grid of densities, and picks a density."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,10 +11,10 @@ from host_ref.budget.blocks import (
     BLKK,
     BLKQ,
     block_means,
+    block_softmax,
     in_blocks,
-    log_total,
-    spread_sample,
-    weigh_blocks,
+    row_lse,
+    stratified_sample,
 )
 from host_ref.budget.rank import HIDDEN, Ranking
 from host_ref.mask import Mask
@@ -22,58 +22,62 @@ from host_ref.mask import Mask
 # Each group of sampled queries is measured in its own few columns of V.
 GROUPS, GROUP_QUERIES, COLUMNS = 16, 32, 8
 SAMPLES = GROUPS * GROUP_QUERIES
-DENSITY_LEVELS, OCTAVES = 32, 7  # The densities rise evenly in the logarithm, up to 1.
-HEAD_LIMIT = 1.35  # The most for one head, as a multiple of the error that the user names
-DENSE_FROM = 0.92  # Above this density, stand-ins cost about what skipping saves.
-MOST_LOG_WEIGHT, LEAST_MASS = 20, 2.0**-16  # Of a query's whole mass; they keep errors finite.
+DENSITY_LEVELS, OCTAVES = 32, 7  # The grid is geometric, from 2**-OCTAVES to 1.
+HEAD_LIMIT = 1.35  # No head's relative error may exceed HEAD_LIMIT * rel_l1.
+DENSE_FROM = 0.92  # Above this density, block means cost about what skipping saves.
+# Clamps that keep errors finite, both relative to a query's exact row sum.
+MAX_LOG_P, MIN_ROW_SUM = 20, 2.0**-16
 
 
 class Curve(NamedTuple):
-    kept: NDArray  # [DENSITY_LEVELS] blocks
-    error: NDArray  # [DENSITY_LEVELS]: the sum of |out - exact| over the sample, plus its standard error
+    """One head's error at each density level."""
+
+    kept: NDArray  # The number of kept blocks
+    error: NDArray  # The sum of |out - exact| over the sample, plus its standard error
     size: float  # The sum of |exact|
 
 
 def measure(qkv: Sequence[NDArray], head: Head, mask: Mask, ranking: Ranking, salt: int) -> Curve:
-    """For one head's ordered tokens."""
+    """The error curve of one head, whose tokens are already reordered."""
     q, k, v = qkv
-    falling = -np.sort(-ranking.levels[ranking.levels != HIDDEN])
-    if not len(falling):
+    descending = -np.sort(-ranking.priorities[ranking.priorities != HIDDEN])
+    if not len(descending):
         return Curve(np.zeros(DENSITY_LEVELS), np.zeros(DENSITY_LEVELS), 0.0)
     densities = np.exp2((np.arange(DENSITY_LEVELS) / (DENSITY_LEVELS - 1) - 1) * OCTAVES)
-    thresholds = falling[np.maximum((densities * len(falling)).astype(int), 1) - 1]
-    kept = np.searchsorted(-falling, -thresholds, "right")
+    thresholds = descending[np.maximum((densities * len(descending)).astype(int), 1) - 1]
+    kept = np.searchsorted(-descending, -thresholds, "right")
 
     values, mean_values = in_blocks(v, BLKK), block_means(v, BLKK, mask.kept)
     errors, size = np.empty((GROUPS, GROUP_QUERIES, DENSITY_LEVELS)), 0.0
-    for group, queries in enumerate(spread_sample(SAMPLES, len(q), salt).reshape(-1, GROUPS).T):
+    for group, queries in enumerate(stratified_sample(SAMPLES, len(q), salt).reshape(-1, GROUPS).T):
         first = group * (v.shape[1] // COLUMNS) // GROUPS * COLUMNS
         columns = slice(first, first + COLUMNS)
         seen = mask.sees(queries)
-        shares, log_mass, mean_logit = weigh_blocks(q[queries], k, head, mask.kept, seen)
-        levels = ranking.levels[queries // BLKQ]
-        visible = (levels != HIDDEN) & seen.any(1, keepdims=True)
-        total = log_total(log_mass, visible)
+        p, block_lse, mean_logit = block_softmax(q[queries], k, head, mask.kept, seen)
+        priorities = ranking.priorities[queries // BLKQ]
+        visible = (priorities != HIDDEN) & seen.any(1, keepdims=True)
+        lse = row_lse(block_lse, visible)
 
-        mass = np.where(visible, np.exp2(log_mass - total), 0)
-        parts = mass[..., None] * (shares.swapaxes(0, 1) @ values[..., columns]).swapaxes(0, 1)
-        exact = parts.sum(1, keepdims=True)
-        log_weight = mean_logit + ranking.log_weight[queries // BLKQ] - total
-        weight = np.where(visible, np.exp2(np.fmin(log_weight, MOST_LOG_WEIGHT)), 0)
-        skipped = (levels[:, None] < thresholds[:, None]).astype(np.float32)
-        gained_mass = skipped @ (weight - mass)[..., None]
-        gained = skipped @ (weight[..., None] * mean_values[:, columns] - parts)
-        wrong = (gained - exact * gained_mass) / np.maximum(1 + gained_mass, LEAST_MASS)
-        errors[group] = np.abs(wrong).sum(2)
+        # P of each block, and its term of the output: exact, then with the block's means instead.
+        block_p = np.where(visible, np.exp2(block_lse - lse), 0)
+        terms = block_p[..., None] * (p.swapaxes(0, 1) @ values[..., columns]).swapaxes(0, 1)
+        exact = terms.sum(1, keepdims=True)
+        log_mean_p = mean_logit + ranking.log_weight[queries // BLKQ] - lse
+        mean_p = np.where(visible, np.exp2(np.fmin(log_mean_p, MAX_LOG_P)), 0)
+        skipped = (priorities[:, None] < thresholds[:, None]).astype(np.float32)
+        delta_sum = skipped @ (mean_p - block_p)[..., None]
+        delta_out = skipped @ (mean_p[..., None] * mean_values[:, columns] - terms)
+        error = (delta_out - exact * delta_sum) / np.maximum(1 + delta_sum, MIN_ROW_SUM)
+        errors[group] = np.abs(error).sum(2)
         size += float(np.abs(exact).sum())
     return Curve(kept, errors.sum((0, 1)) + errors.std((0, 1)) * SAMPLES**0.5, size)
 
 
 def blocks_to_keep(curves: Sequence[Curve], rel_l1: float) -> list[int]:
-    """For each head of a sequence.
+    """The number of blocks to keep in each head of a sequence.
 
-    All stand on the lowest rung at which their errors together are allowed, save that a head
-    climbs on until its own error is within the limit.
+    All heads take the lowest density level at which their joint error is at most `rel_l1`. A head
+    whose own error there exceeds `HEAD_LIMIT * rel_l1` takes a higher level.
     """
     limit = HEAD_LIMIT * rel_l1
     finite = [curve for curve in curves if np.isfinite(curve.size)]
@@ -83,24 +87,22 @@ def blocks_to_keep(curves: Sequence[Curve], rel_l1: float) -> list[int]:
     common = _crossing(error, rel_l1 * sum(curve.size for curve in finite))
     counts = []
     for curve in curves:
-        rung = max(common, _crossing(curve.error, limit * curve.size))
-        count, visible = (
-            np.ceil(np.interp(rung, np.arange(DENSITY_LEVELS), curve.kept)),
-            curve.kept[-1],
-        )
+        level = max(common, _crossing(curve.error, limit * curve.size))
+        count = np.ceil(np.interp(level, np.arange(DENSITY_LEVELS), curve.kept))
+        visible = curve.kept[-1]
         counts.append(int(visible if count > DENSE_FROM * visible else count))
     return counts
 
 
 def _crossing(error: NDArray, allowed: float) -> float:
-    """The place on the ladder from which on the error is allowed.
+    """The fractional density level above which `error <= allowed` holds throughout.
 
-    Between rungs the square of the error is taken to be linear. That is right for unrelated
-    errors, and cautious where some blocks matter more than others.
+    `error**2` is interpolated linearly between levels. That is exact for independent errors, and
+    cautious where some blocks matter more than others.
     """
     failing = np.flatnonzero(~(error[:-1] <= allowed))
     if not len(failing):
         return 0.0
-    rung = failing[-1]
-    part = (1 - (allowed / error[rung]) ** 2) / (1 - (error[rung + 1] / error[rung]) ** 2)
-    return float(rung + np.fmax(np.fmin(part, 1), 0))
+    level = failing[-1]
+    fraction = (1 - (allowed / error[level]) ** 2) / (1 - (error[level + 1] / error[level]) ** 2)
+    return float(level + np.fmax(np.fmin(fraction, 1), 0))

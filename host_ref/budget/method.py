@@ -1,4 +1,4 @@
-"""The steps in turn: arrange the tokens, rank the blocks, choose, and attend with stand-ins."""
+"""The whole method: reorder tokens, rank and choose blocks, and attend with block means."""
 
 from collections.abc import Sequence
 
@@ -38,15 +38,15 @@ def attention(
     kv_heads, sk = k.shape[1:3]
     group = q_heads // kv_heads
     scale = dim**-0.5 if scale is None else scale
-    rounds = precision is not None
-    heads = [Head(scale, softcap, x, rounds) for x in np.broadcast_to(pvthreshd, q_heads)]
+    quantizes_p = precision is not None
+    heads = [Head(scale, softcap, x, quantizes_p) for x in np.broadcast_to(pvthreshd, q_heads)]
     q_order, k_order = order or [np.broadcast_to(range(x.shape[2]), x.shape[:3]) for x in (q, k)]
     dense_q, dense_k = dense_tokens(dense_ranges, sq), dense_tokens(dense_ranges, sk)
     out = np.empty((batch, q_heads, sq, v.shape[3]), q.dtype)
     lse = np.empty(out.shape[:3], np.float32)
     kept = np.empty((batch, q_heads, count_blocks(sq, BLKQ), count_blocks(sk, BLKK)), np.uint8)
 
-    def arranged(b: int, h: int, mask: Mask) -> tuple[list[NDArray], Head, Mask]:
+    def reordered(b: int, h: int, mask: Mask) -> tuple[list[NDArray], Head, Mask]:
         keys = k_order[b, h // group]
         flags = mask.kept[keys]
         kv = [only_kept(x[b, h // group, keys], flags) for x in (k, v)]
@@ -56,29 +56,30 @@ def attention(
         rankings = []
         for h in range(q_heads):
             dense = dense_q[q_order[b, h]], dense_k[k_order[b, h // group]]
-            rankings.append(rank_blocks(*arranged(b, h, mask), *dense))
+            rankings.append(rank_blocks(*reordered(b, h, mask), *dense))
 
         if block_map is not None:
             chosen = list(block_map[b] != 0)
         elif rel_l1 is None:
-            chosen = [_choose(x, int(density * np.count_nonzero(x.levels))) for x in rankings]
-        elif sq <= SAMPLES:  # Measuring the error would cost as much as having none.
-            chosen = [x.levels != HIDDEN for x in rankings]
+            chosen = [_choose(x, int(density * np.count_nonzero(x.priorities))) for x in rankings]
+        elif sq <= SAMPLES:  # The estimate would cost as much as dense attention.
+            chosen = [x.priorities != HIDDEN for x in rankings]
         else:
-            curves = [measure(*arranged(b, h, mask), x, h) for h, x in enumerate(rankings)]
+            curves = [measure(*reordered(b, h, mask), x, h) for h, x in enumerate(rankings)]
             chosen = list(map(_choose, rankings, blocks_to_keep(curves, rel_l1)))
 
         for h, ranking in enumerate(rankings):
-            visible = ranking.levels != HIDDEN
-            kept[b, h] = visible & chosen[h] | ranking.cut
+            visible = ranking.priorities != HIDDEN
+            kept[b, h] = visible & chosen[h] | ranking.partial
             log_weights = np.where(visible & (kept[b, h] == 0), ranking.log_weight, -np.inf)
-            for rows, results in _attend(*arranged(b, h, mask), kept[b, h], log_weights, precision):
+            attended = _attend(*reordered(b, h, mask), kept[b, h], log_weights, precision)
+            for rows, results in attended:
                 out[b, h, q_order[b, h, rows]], lse[b, h, q_order[b, h, rows]] = results
     return out, lse, kept
 
 
 def _choose(ranking: Ranking, count: int) -> NDArray:
-    return choose_highest(ranking.levels, max(count, int((ranking.levels == FORCED).sum())))
+    return choose_highest(ranking.priorities, max(count, int((ranking.priorities == FORCED).sum())))
 
 
 def _attend(

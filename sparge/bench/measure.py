@@ -9,7 +9,6 @@ import numpy as np
 
 import sparge
 from host_ref.budget.blocks import BLKK, BLKQ
-from host_ref.geometry import visible_blocks
 from sparge._attention.problem import Problem, describe
 from sparge._core.arrays import Array, from_numpy, is_gpu, to_numpy
 from sparge._core.shapes import as_bhsd
@@ -200,5 +199,6 @@ def _try_peer(
 
 def dense_flops(problem: Problem) -> float:
     """Of the two matrix products, over the pairs of a query and a key that it sees."""
-    pairs = visible_blocks(problem.sq, problem.sk, 1, 1, 0 if problem.is_causal else None).sum()
+    sq, sk = problem.sq, problem.sk
+    pairs = np.minimum(np.arange(1, sq + 1), sk).sum() if problem.is_causal else sq * sk
     return 2.0 * problem.batch * problem.q_heads * float(pairs) * (problem.dim + problem.v_dim)

@@ -10,20 +10,20 @@ import numpy as np
 import host_ref
 from host_ref.pooling import mean_key, pool
 from host_ref.quantize import round_e4m3, round_keys
-from host_ref.selection import MASS_BITS, capped, masses
+from host_ref.selection import EXP_BITS, capped, fixed_point_exp
 
 
-def test_masses_follow_exp_and_never_fall_as_the_score_rises():
+def test_fixed_point_exp_is_accurate_and_monotonic():
     rng = np.random.default_rng(0)
     # Runs of neighbouring floats around each point where the power of two changes.
     edges = (-np.log(2) * np.arange(1, 33)).astype(np.float32).view(np.int32)
     runs = (edges[:, None] + np.arange(-50, 50, dtype=np.int32)).view(np.float32)
     spread = -np.exp(rng.uniform(-25, 4, 500_000))
     score = np.sort(np.r_[runs.ravel(), spread, 0].astype(np.float32))
-    mass = masses(score, np.float32(0))
-    assert (np.diff(mass) >= 0).all()
-    assert (mass[0], mass[-1]) == (0, 2**MASS_BITS)
-    np.testing.assert_allclose(mass, np.exp(score.astype(float)) * 2**MASS_BITS, rtol=2e-6, atol=1)
+    exp = fixed_point_exp(score, np.float32(0))
+    assert (np.diff(exp) >= 0).all()
+    assert (exp[0], exp[-1]) == (0, 2**EXP_BITS)
+    np.testing.assert_allclose(exp, np.exp(score.astype(float)) * 2**EXP_BITS, rtol=2e-6, atol=1)
 
 
 def test_pooling_is_the_mean_and_the_mean_cosine():
@@ -45,7 +45,7 @@ def test_the_cap_of_a_score_follows_tanh_and_never_passes_the_cap():
     assert np.abs(capped(score, 50)).max() <= 50
 
 
-def test_rounding_to_e4m3_is_that_of_the_format():
+def test_rounding_to_e4m3_matches_ml_dtypes():
     """Every value, every tie between two, and the neighbours of both."""
     values = np.arange(127, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
     x = np.r_[values, (values[1:] + values[:-1]) / 2]
