@@ -18,7 +18,10 @@ from tests.inputs import make_qkv
 from tests.sparge.bench.test_cli import bench
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text()
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+}
 EXAMPLES = {
     name: code
     for name, text in PAGES.items()
@@ -27,6 +30,19 @@ EXAMPLES = {
 BENCH_COMMAND = re.compile(r"(?m)^(?:sparge-bench|scripts/bench) (.*?)(?: +#.*)?$")
 BENCH_ARGUMENTS = sorted({x for text in PAGES.values() for x in BENCH_COMMAND.findall(text)})
 SMALL_SIZES = {"--seqlen": "2k", "--batch": "2", "--d-in": "64", "--d-out": "48"}
+FOLDERS = ".ci|.github|benchmarks|docs|hip_kernels|host_ref|scripts|sparge|tests"
+REPOSITORY_PATH = re.compile(rf"({FOLDERS})/[\w./*-]*|\w[\w./*-]*(/|\.(py|h|hip|sh|md|toml))")
+USERS_FILES = {"custom_nodes/sparge_node.py"}
+
+
+def prose(text):
+    return re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+
+
+def anchors(text):
+    """As GitHub derives them from the headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose(text))
+    return {re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings}
 
 
 def test_the_wheel_holds_the_kernels_and_runs_outside_the_checkout(tmp_path):
@@ -36,6 +52,8 @@ def test_the_wheel_holds_the_kernels_and_runs_outside_the_checkout(tmp_path):
     subprocess.run(build, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {f"hip_kernels/{name}" for name in kernel_files()} <= set(wheel.namelist())
+        packages = {name.split("/")[0] for name in wheel.namelist() if ".dist-info" not in name}
+        assert packages == {"hip_kernels", "host_ref", "sparge"}  # Not benchmarks or tests
         wheel.extractall(tmp_path / "site")
     code = f"""
 import hip_kernels, host_ref, sparge
@@ -47,12 +65,39 @@ import sparge.bench.__main__
     subprocess.run(command, cwd=tmp_path, env=environment, check=True)
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_relative_links_and_anchors_exist(page):
+    def exists(link):
+        file, _, anchor = link.partition("#")
+        target = (ROOT / page).parent / file if file else ROOT / page
+        return target.exists() and (not anchor or anchor in anchors(target.read_text()))
+
+    links = re.findall(r"\]\((?!\w+:)([^)]+)\)", prose(PAGES[page]))
+    assert [link for link in links if not exists(link)] == []
+
+
+def test_backticked_paths_exist():
+    """A page may give only the end of a path, such as `attention/lut.h`."""
+    nested = [path for folder in FOLDERS.split("|") for path in (ROOT / folder).rglob("*")]
+    paths = [path.relative_to(ROOT) for path in (*ROOT.iterdir(), *nested)]
+    missing = [
+        (page, word)
+        for page, text in PAGES.items()
+        for word in " ".join(re.findall(r"`([^`]+)`", prose(text))).split()
+        if REPOSITORY_PATH.fullmatch(word) and word not in USERS_FILES
+        if not any(path.match(word) for path in paths)
+    ]
+    assert missing == []
+
+
 @pytest.mark.parametrize("page", EXAMPLES)
-def test_the_examples_run(page):
+def test_the_examples_run(page, tmp_path):
     """Each page has a process of its own, since some examples register or install names."""
     strict = "import sparge, warnings; warnings.simplefilter('error', sparge.SlowPathWarning)"
     code = "\n".join([strict, *EXAMPLES[page]])
-    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    environment = os.environ | {"PYTHONPATH": path}
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, check=True)
 
 
 @pytest.mark.parametrize("arguments", BENCH_ARGUMENTS)
