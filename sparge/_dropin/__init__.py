@@ -1,1 +1,1 @@
-"""What the integrations share: taking over a model's attention calls. All of it needs torch."""
+"""What the integrations share: routing a model's SDPA calls to sparge."""

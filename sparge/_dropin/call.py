@@ -1,4 +1,4 @@
-"""A call to torch's attention: whether sparge can serve it, and serving it."""
+"""One call to torch's SDPA: whether sparge supports it, and running it in sparge or in torch."""
 
 import warnings
 from functools import cache
@@ -14,12 +14,13 @@ from sparge._core.dtypes import GPU_DTYPES, HOST_DTYPES
 from sparge._core.errors import SlowPathWarning
 from sparge._core.shapes import MAX_DIM
 from sparge._core.torch_modes import autocast
+from sparge._masks.dense import ParsedMask, parse_dense_mask
 from sparge._runtime.device import open_device
 from sparge._runtime.jit import triton
 from sparge._runtime.operands import asks_for_triton
 
 
-class Call(NamedTuple):
+class SdpaCall(NamedTuple):
     """The arguments of `scaled_dot_product_attention`, under torch's names."""
 
     query: Tensor
@@ -31,29 +32,34 @@ class Call(NamedTuple):
     scale: float | None = None
     enable_gqa: bool = False
 
-    def in_torch(self) -> Tensor:
+    def run_torch(self) -> Tensor:
         return torch.nn.functional.scaled_dot_product_attention(
             *self[:6], scale=self.scale, enable_gqa=self.enable_gqa
         )
 
-    def after_autocast(self) -> "Call":
+    def after_autocast(self) -> "SdpaCall":
         q, k, v = autocast(self[:3])
-        return Call(q, k, v, *self[3:])
+        return SdpaCall(q, k, v, *self[3:])
+
+    def fallback_reason(self) -> str | None:
+        """Why the call must fall back, whatever its mask holds. This reads no tensor's values."""
+        return op_fallback_reason(self) or _kernel_reason(self)
+
+    def parse_mask(self) -> ParsedMask | str:
+        if self.attn_mask is None:
+            return ParsedMask({"is_causal": self.is_causal})
+        q = self.query
+        return parse_dense_mask(self.attn_mask, q, self.key.shape[-2], is_in_graph(q))
 
 
-class Served(NamedTuple):
-    out: Tensor  # Of the shape that torch gives
+class SdpaResult(NamedTuple):
+    out: Tensor  # In the shape that torch's SDPA returns
     lse: Tensor | None
     stats: Any
 
 
-def obstacle(call: Call) -> str | None:
-    """Why sparge cannot serve this call, whatever its mask holds. It reads no tensor."""
-    return form_obstacle(call) or _value_obstacle(call)
-
-
-def form_obstacle(call: Call) -> str | None:
-    """What would keep even an op of ours that calls torch from taking this call's place."""
+def op_fallback_reason(call: SdpaCall) -> str | None:
+    """The reasons that rule out even our custom op, which could otherwise fall back by itself."""
     q, k, v, mask = call[:4]
     tensors = (q, k, v) if mask is None else (q, k, v, mask)
     if any([type(x) not in (Tensor, torch.nn.Parameter) or x.is_nested for x in tensors]):
@@ -62,10 +68,10 @@ def form_obstacle(call: Call) -> str | None:
         return "it needs a gradient. For inference, run it under torch.no_grad()"
     if call.dropout_p:
         return "it has dropout. For inference, call model.eval()"
-    return _shape_obstacle(call)
+    return _shape_reason(call)
 
 
-def _shape_obstacle(call: Call) -> str | None:
+def _shape_reason(call: SdpaCall) -> str | None:
     q, k, v = tuple(call.query.shape), tuple(call.key.shape), tuple(call.value.shape)
     mask = () if call.attn_mask is None else tuple(call.attn_mask.shape)
     if not 2 <= len(q) == len(k) == len(v) <= 4 or any([n == 0 for n in q + k + v + mask]):
@@ -77,12 +83,12 @@ def _shape_obstacle(call: Call) -> str | None:
     return None
 
 
-def _value_obstacle(call: Call) -> str | None:
+def _kernel_reason(call: SdpaCall) -> str | None:
     q, k, v = call[:3]
     device, dtype = q.device, q.dtype
     if not (device == k.device == v.device and dtype == k.dtype == v.dtype):
         return "q, k and v differ in device or dtype"
-    if reason := _device_obstacle(device):
+    if reason := _device_reason(device):
         return reason
     if dtype_name(dtype) not in (HOST_DTYPES if q.is_cpu else GPU_DTYPES):
         return f"it is in {dtype_name(dtype)}. Run the model in bfloat16 or float16"
@@ -94,8 +100,8 @@ def _value_obstacle(call: Call) -> str | None:
 
 
 @torch.compiler.assume_constant_result
-def _device_obstacle(device: torch.device) -> str | None:
-    return _examine(device)
+def _device_reason(device: torch.device) -> str | None:
+    return _probe_device(device)
 
 
 @torch.compiler.assume_constant_result
@@ -106,7 +112,7 @@ def runs_triton(device: torch.device) -> bool:
 
 
 @cache
-def _examine(device: torch.device) -> str | None:
+def _probe_device(device: torch.device) -> str | None:
     if device.type not in ("cpu", "cuda"):
         return f"sparge cannot compute on {device.type}"
     try:
@@ -123,48 +129,41 @@ def warn_of_fallback(reason: str) -> bool:
     return True
 
 
-def is_recorded(x: Tensor) -> bool:
-    """Whether this code is traced or captured, so that it cannot read a value or keep a result."""
+def is_in_graph(x: Tensor) -> bool:
+    """Under torch.compile or CUDA graph capture, code can neither read values nor keep results."""
     return torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def has_tokens_first(q: Tensor) -> bool:
-    """Whether q is a transposed BSHD tensor. The output then lies likewise, as torch's does."""
+def is_transposed_bshd(q: Tensor) -> bool:
+    """Whether q is a transposed BSHD tensor. If so, the output must be one too, as in torch."""
     return q.ndim == 4 and q.stride(1) < q.stride(2)
 
 
-def serve(
-    call: Call,
-    blocks: Any,
-    options: dict[str, Any],
-    queries: Tensor | None = None,
-    want_lse: bool = False,
-    want_stats: bool = False,
-) -> Served:
-    """`options` are those of `attention`, and take the place of the call's mask.
-
-    `queries`, bool `[B, Sq]`, is false for those that see no key.
-    """
-    axes, swaps = call.query.ndim, has_tokens_first(call.query)
+def run_sparge(
+    call: SdpaCall, blocks: Any, mask: ParsedMask, want_lse: bool = False, want_stats: bool = False
+) -> SdpaResult:
+    """Computes the call with `sparge.attention`. `mask` replaces the call's own mask."""
+    options, queries = mask
+    axes, is_bshd = call.query.ndim, is_transposed_bshd(call.query)
     q, k, v = call[:3]
-    if swaps or axes < 4:  # Even a view that changes nothing costs as much as an allocation.
-        q, k, v = (x.transpose(1, 2) if swaps else x[(None,) * (4 - axes)] for x in (q, k, v))
+    if is_bshd or axes < 4:  # Otherwise skip the views: each costs as much as an allocation.
+        q, k, v = (x.transpose(1, 2) if is_bshd else x[(None,) * (4 - axes)] for x in (q, k, v))
     results: Any = sparge._attention.api.attention(
         q,
         k,
         v,
         blocks,
         scale=call.scale,
-        layout="BSHD" if swaps else "BHSD",
+        layout="BSHD" if is_bshd else "BHSD",
         return_lse=want_lse,
         return_stats=want_stats,
         **options,
     )
     results = results if want_lse or want_stats else [results]
-    out = results[0].transpose(1, 2) if swaps else results[0]
+    out = results[0].transpose(1, 2) if is_bshd else results[0]
     lse = results[1] if want_lse else None
     if queries is not None:
         out.masked_fill_(~queries[:, None, :, None], 0)
         lse = None if lse is None else lse.masked_fill(~queries[:, None], -torch.inf)
     out = out[(0,) * (4 - axes)] if axes < 4 else out
-    return Served(out, lse, results[-1] if want_stats else None)
+    return SdpaResult(out, lse, results[-1] if want_stats else None)

@@ -60,7 +60,7 @@ def capture(
         The list of the files, which grows as they are written.
     """
     with from_extra("torch"):
-        from sparge._dropin.intercept import OnAttention
+        from sparge._dropin.intercept import SdpaMode
 
     try:
         wanted = None if calls is None else {index(number) for number in calls}
@@ -86,9 +86,9 @@ def capture(
                     f"Cannot capture call {number}. {error} Or leave it out with calls=[...]."
                 ) from error
             saved.append(path)
-        return call.in_torch()
+        return call.run_torch()
 
-    with OnAttention(save_and_run):
+    with SdpaMode(save_and_run):
         yield saved
     if not seen:
         raise RuntimeError(
@@ -101,14 +101,12 @@ def capture(
 
 
 def _save_call(path: Path, call: Any) -> None:
-    from sparge._dropin.attn_mask import read_mask
-
     if call.dropout_p:
         raise ValueError("It has dropout, which sparge lacks. Call model.eval() first.")
-    reading = read_mask(call)
-    options = {} if isinstance(reading, str) else reading.options
+    parsed = call.parse_mask()
+    options = {} if isinstance(parsed, str) else parsed.options
     keys = options.get("key_padding_mask")
-    is_plain = not isinstance(reading, str) and reading.queries is None
+    is_plain = not isinstance(parsed, str) and parsed.active_queries is None
     if not is_plain or options.get("q_offset") or not (keys is None or keys.all()):
         raise ValueError(
             "It has a mask or bias other than the causal one, which a capture cannot hold. "

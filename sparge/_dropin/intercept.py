@@ -1,4 +1,4 @@
-"""Seeing the calls that a model makes to torch's `scaled_dot_product_attention`."""
+"""Intercepts the calls that a model makes to torch's `scaled_dot_product_attention`."""
 
 from collections.abc import Callable
 from types import FunctionType
@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparge._dropin.call import Call
+from sparge._dropin.call import SdpaCall
 
 
-class OnAttention(torch.overrides.TorchFunctionMode):
+class SdpaMode(torch.overrides.TorchFunctionMode):
     """Within this context, and in this thread, each such call becomes `handle(call)`."""
 
-    def __init__(self, handle: Callable[[Call], Tensor]) -> None:
+    def __init__(self, handle: Callable[[SdpaCall], Tensor]) -> None:
         super().__init__()
         self._handle = handle
 
@@ -30,9 +30,9 @@ class OnAttention(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def _attend(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self._handle(Call(*args, **kwargs))
+        return self._handle(SdpaCall(*args, **kwargs))
 
     def _with_our_attention(self, function: Any) -> FunctionType:
-        """A mode is off inside the functions that it sees, and this one calls attention itself."""
+        """A copy that calls us in place of SDPA, since a mode is off inside what it intercepts."""
         names = function.__globals__ | {"scaled_dot_product_attention": self._attend}
         return FunctionType(function.__code__, names, argdefs=function.__defaults__)

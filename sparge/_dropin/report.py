@@ -13,7 +13,7 @@ class Report(Stored):
         sparse: The calls that sparge computed with a selector or a map.
         density: Their mean density, or `None` if none was measured.
         dense: For each reason, the calls that sparge computed exactly.
-        passed_on: For each reason, the calls that went to torch, or to what was there before.
+        passed_on: For each reason, the calls that fell back to torch or to the previous function.
     """
 
     sparse: int

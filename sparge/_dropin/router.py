@@ -1,26 +1,26 @@
-"""`Router`: the part of an `Arbiter` that users see. It needs no torch."""
+"""`Router`: the public face of a `RouterImpl`. Unlike that class, it does not import torch."""
 
 from typing import TYPE_CHECKING
 
 from sparge._dropin.report import Report
 
 if TYPE_CHECKING:
-    from sparge._dropin.arbiter import Arbiter
+    from sparge._dropin.router_impl import RouterImpl
 
-MIN_TOKENS = 8192  # On Hopper, `Budget(0.25)` loses to dense attention not far below this.
+MIN_TOKENS = 8192  # On Hopper, `Budget(0.25)` is slower than dense attention a little below this.
 TOO_SHORT = "it is too short to gain. See min_tokens"
 
 
 class Router:
-    """What `patch` and each integration return. It follows one generation at a time."""
+    """What `patch` and each integration return. It tracks one generation at a time."""
 
-    def __init__(self, _arbiter: "Arbiter") -> None:
-        self._arbiter = _arbiter
+    def __init__(self, _impl: "RouterImpl") -> None:
+        self._impl = _impl
 
     def report(self) -> Report:
-        """All calls so far. It waits for the device."""
-        return self._arbiter.tally.report()
+        """Counts all calls so far. This synchronizes with the device."""
+        return self._impl.stats.report()
 
     def reset(self) -> None:
         """Begins a new generation: steps count from 0, and nothing is reused."""
-        self._arbiter.reset()
+        self._impl.reset()

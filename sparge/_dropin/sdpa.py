@@ -22,27 +22,26 @@ def scaled_dot_product_attention(
     *,
     blocks: Any = None,
 ) -> Array:
-    """torch's function, over the `blocks` that `attention` takes, at any length.
+    """torch's function, with `blocks` as for `attention`. It has no minimum length.
 
-    `attn_mask` may hold padding and a causal mask. A call that sparge cannot serve goes to torch,
+    `attn_mask` may hold padding and a causal mask. An unsupported call falls back to torch,
     with a `SlowPathWarning` that says why. With a given map it raises `ValueError` instead.
     """
     if not all([is_tensor(x) for x in (query, key, value)]):
         raise TypeError("query, key and value must be torch tensors. For NumPy, call attention.")
-    from sparge._dropin.arbiter import check_blocks
-    from sparge._dropin.attn_mask import read_mask
-    from sparge._dropin.call import Call, obstacle, serve, warn_of_fallback
+    from sparge._dropin.call import SdpaCall, run_sparge, warn_of_fallback
+    from sparge._dropin.router_impl import check_blocks
 
     check_blocks(blocks, "blocks is")
-    call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    call = SdpaCall(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     call = call.after_autocast()
-    reading = obstacle(call) or read_mask(call)
-    if not isinstance(reading, str):
-        return serve(call, blocks, *reading).out
+    parsed = call.fallback_reason() or call.parse_mask()
+    if not isinstance(parsed, str):
+        return run_sparge(call, blocks, parsed).out
     if isinstance(blocks, (BlockMap, Selection)):
-        raise ValueError(f"sparge cannot serve this call, and torch takes no map: {reading}.")
-    warn_of_fallback(reading)
-    return call.in_torch()
+        raise ValueError(f"sparge cannot compute this call, and torch takes no map: {parsed}.")
+    warn_of_fallback(parsed)
+    return call.run_torch()
 
 
 @contextmanager
@@ -54,35 +53,35 @@ def patch(
     reuse_steps: int = 1,
     precision: str | None = None,
 ) -> Iterator[Router]:
-    """Within this block, sparge computes this thread's calls to torch's SDPA, where that gains.
+    """Within this block, sparge computes this thread's long calls to torch's SDPA.
 
     Args:
-        blocks: As for `attention`, or a function of the layer and the step that returns such.
+        blocks: As for `attention`, or a function `f(layer, step)` that returns such a value.
             Layers are the calls of one step that are not too short. Both count from 0.
         model: The module that is called for each step. Calls of it with one timestep are the
             guidance branches of one step. Without it, each outermost module's call is a step.
         min_tokens: A call with fewer keys, or under a quarter as many queries, is too short.
         reuse_steps: For how many steps `Budget` and `Within` keep a token order that they found.
-        precision: As for `attention`. Calls that are short, or kept dense by a function, lack it.
+        precision: As for `attention`. Short calls, and those that `f` keeps dense, do not use it.
 
     Yields:
         The `Router`, whose `report()` says where the calls went.
     """
     with from_extra("torch"):
-        from sparge._dropin.arbiter import Arbiter
-        from sparge._dropin.intercept import OnAttention
-        from sparge._dropin.site import Site
-        from sparge._dropin.steps import check_model, following
+        from sparge._dropin.intercept import SdpaMode
+        from sparge._dropin.router_impl import RouterImpl
+        from sparge._dropin.steps import check_model, track_steps
+        from sparge._dropin.torch_ops import RoutedAttention
 
-    arbiter = Arbiter(blocks, min_tokens=min_tokens, reuse_steps=reuse_steps, precision=precision)
+    router = RouterImpl(blocks, min_tokens=min_tokens, reuse_steps=reuse_steps, precision=precision)
     check_model(model)
-    if arbiter.reuses and model is None:
+    if router.reuses_orders and model is None:
         raise ValueError("reuse_steps must tell guidance branches apart. Pass the model too.")
     try:
         with (
-            following(arbiter.clock, model) if arbiter.needs_clock else nullcontext(),
-            OnAttention(Site(arbiter).attend),
+            track_steps(router.steps, model) if router.needs_steps else nullcontext(),
+            SdpaMode(RoutedAttention(router).attend),
         ):
-            yield Router(arbiter)
+            yield Router(router)
     finally:
-        arbiter.reset()
+        router.reset()

@@ -1,4 +1,4 @@
-"""Where a generation is: its step, its guidance branch and its layer."""
+"""Tracks the current denoising step, guidance branch and layer of a generation."""
 
 import inspect
 import threading
@@ -15,7 +15,7 @@ TIME_NAMES = ("timestep", "timesteps", "t", "sigma")
 
 
 class StepTracker:
-    """A pass is one call of the model. The passes of one step are its branches."""
+    """The forward passes of one step are its guidance branches."""
 
     def __init__(self) -> None:
         self.generation = -1
@@ -34,16 +34,17 @@ class StepTracker:
         return self._layers - 1
 
     def begin(self, step: int, name: Hashable = None) -> None:
-        """Begins a pass. Passes with one name are told apart by their order within the step."""
+        """Begins a forward pass. Its branch is `(name, this step's earlier passes so named)`."""
         if step != self.step:
             self._passes.clear()
         self.step, self._layers, self.branch = step, 0, (name, self._passes[name])
         self._passes[name] += 1
 
     def begin_at(self, time: float | None, name: Hashable = None) -> None:
-        """A new time is a new step, and one that turns back is a new generation.
+        """Begins a forward pass at this timestep.
 
-        Without a time, each pass that reached a layer was a step.
+        A new timestep begins a step, and a change of direction begins a generation. With no
+        timestep, each forward pass that reached a layer counts as one step.
         """
         if time is None:
             return self.begin(self.step + (self._layers > 0), name)
@@ -56,7 +57,7 @@ class StepTracker:
         return self.begin(self.step + moves, name)
 
 
-class Argument:
+class ForwardArgument:
     """Finds one argument of a module's `forward`, under any of its names."""
 
     def __init__(self, module: Module, names: Sequence[str]) -> None:
@@ -65,39 +66,39 @@ class Argument:
         self._name = next((name for name in names if name in parameters), names[0])
         self._position = parameters.index(self._name) if self._name in parameters else None
 
-    def among(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._position is not None and self._position < len(args):
             return args[self._position]
         return kwargs.get(self._name)
 
 
-def pass_watcher(clock: StepTracker, model: Module, name: Hashable = None) -> Callable[..., None]:
-    """A forward pre-hook, with keywords, that begins a pass. It waits for the timestep."""
-    argument = Argument(model, TIME_NAMES)
+def step_hook(steps: StepTracker, model: Module, name: Hashable = None) -> Callable[..., None]:
+    """A forward pre-hook (`with_kwargs`) for `begin_at`. Reading the timestep synchronizes."""
+    argument = ForwardArgument(model, TIME_NAMES)
 
     @torch.compiler.disable
-    def watch(_: Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        time = argument.among(args, kwargs)
+    def hook(_: Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        time = argument.find(args, kwargs)
         if isinstance(time, torch.Tensor):
-            time = time.max().item()  # Tokens that are given, such as a first frame, have time 0.
-        clock.begin_at(time if isinstance(time, (int, float)) else None, name)
+            time = time.max().item()  # Conditioning tokens, such as a first frame, have time 0.
+        steps.begin_at(time if isinstance(time, (int, float)) else None, name)
 
-    return watch
+    return hook
 
 
 def check_model(model: Any) -> None:
     if model is not None and not isinstance(model, Module):
         raise TypeError(
-            f"model must be a torch.nn.Module or None, not {type(model).__name__}. Of a pipeline, "
+            f"model must be a torch.nn.Module or None, not {type(model).__name__}. For a pipeline, "
             "pass the transformer or the UNet."
         )
 
 
 @contextmanager
-def following(clock: StepTracker, model: Module | None) -> Iterator[None]:
-    """Begins a pass at each call of `model`, or else at each outermost module of this thread."""
+def track_steps(steps: StepTracker, model: Module | None) -> Iterator[None]:
+    """Tracks the forward passes of `model`, or else those of this thread's outermost modules."""
     if model is not None:
-        with model.register_forward_pre_hook(pass_watcher(clock, model), with_kwargs=True):
+        with model.register_forward_pre_hook(step_hook(steps, model), with_kwargs=True):
             yield
         return
     thread, depth = threading.get_ident(), 0
@@ -106,7 +107,7 @@ def following(clock: StepTracker, model: Module | None) -> Iterator[None]:
         nonlocal depth
         if not torch.compiler.is_compiling() and threading.get_ident() == thread:
             if depth == 0 and by > 0:
-                clock.begin_at(None)
+                steps.begin_at(None)
             depth = max(depth + by, 0)
 
     with (

@@ -7,55 +7,53 @@ import torch
 from torch import Tensor
 
 SIMILARITIES = (-1.0, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875)
-MOST_PV = 50.0
-HALVINGS = 10
-# From simthreshd1, cdfthreshd and pvthreshd: the output, and each head's share of skipped blocks
+MAX_PVTHRESHD = 50.0
+BISECTIONS = 10
+# From simthreshd1, cdfthreshd and pvthreshd: the output, and each head's sparsity
 Trial = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
-Judge = Callable[[Tensor], Tensor]  # From an output: which heads are good enough
+Check = Callable[[Tensor], Tensor]  # From an output: whether each head is accurate enough
 
 
-class Findings(NamedTuple):
+class SearchResult(NamedTuple):
     """Each is `[similarities, heads]`."""
 
     cdfthreshd: Tensor
     pvthreshd: Tensor
     sparsity: Tensor
 
-    def joined(self, other: "Findings") -> "Findings":
-        """What serves the inputs of both."""
-        return Findings(
+    def merged(self, other: "SearchResult") -> "SearchResult":
+        """Thresholds that are accurate enough for the inputs of both."""
+        return SearchResult(
             self.cdfthreshd.maximum(other.cdfthreshd),
             self.pvthreshd.maximum(other.pvthreshd),
             self.sparsity.minimum(other.sparsity),
         )
 
     def best(self) -> list[Tensor]:
-        """For each head, the similarity that skips most, and then its three findings."""
+        """For each head, the simthreshd1 with the highest sparsity, then the three fields at it."""
         rows = self.sparsity.argmax(0, keepdim=True)
-        return [
-            self.sparsity.new_tensor(SIMILARITIES)[rows[0]],
-            *(x.gather(0, rows)[0] for x in self),
-        ]
+        similarity = self.sparsity.new_tensor(SIMILARITIES)[rows[0]]
+        return [similarity, *(x.gather(0, rows)[0] for x in self)]
 
 
-def search(trial: Trial, judge: Judge, pv_judge: Judge | None, ones: Tensor) -> Findings:
-    """`ones` has a 1 for each head. Without `pv_judge`, nothing is left to pvthreshd."""
+def search(trial: Trial, check: Check, pv_check: Check | None, ones: Tensor) -> SearchResult:
+    """`ones` has a 1 for each head. Without `pv_check`, pvthreshd stays at `MAX_PVTHRESHD`."""
 
     def with_similarity(similarity: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        pv = MOST_PV * ones
-        cdf = _least(lambda x: judge(trial(similarity, x, pv)[0]), ones)
-        if pv_judge is not None:
-            pv = _least(lambda x: pv_judge(trial(similarity, cdf, x)[0]), pv)
+        pv = MAX_PVTHRESHD * ones
+        cdf = _bisect(lambda x: check(trial(similarity, x, pv)[0]), ones)
+        if pv_check is not None:
+            pv = _bisect(lambda x: pv_check(trial(similarity, cdf, x)[0]), pv)
         return cdf, pv, trial(similarity, cdf, pv)[1]
 
     rows = [with_similarity(similarity * ones) for similarity in SIMILARITIES]
-    return Findings(*map(torch.stack, zip(*rows, strict=True)))
+    return SearchResult(*map(torch.stack, zip(*rows, strict=True)))
 
 
-def _least(suffices: Callable[[Tensor], Tensor], most: Tensor) -> Tensor:
-    """Each result was seen to suffice, or is `most`."""
-    low, high = torch.zeros_like(most), most
-    for _ in range(HALVINGS):
+def _bisect(suffices: Callable[[Tensor], Tensor], limit: Tensor) -> Tensor:
+    """The smallest value up to `limit` that suffices. Each result was tested, or is `limit`."""
+    low, high = torch.zeros_like(limit), limit
+    for _ in range(BISECTIONS):
         good = suffices(middle := (low + high) / 2)
         low, high = torch.where(good, low, middle), torch.where(good, middle, high)
     return high

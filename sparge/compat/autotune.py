@@ -24,7 +24,7 @@ __all__ = [
 
 _NEEDED = ("simthreshd1", "cdfthreshd", "pvthreshd")
 _STORED = ("is_sparse", "simthreshd2", *_NEEDED)  # The first two have no effect on a call.
-_LEAST_SPARSITY = 0.1  # A head that skips less is made dense.
+_MIN_SPARSITY = 0.1  # A head that skips less is made dense.
 
 
 class SparseAttentionMeansim(Module):
@@ -33,7 +33,7 @@ class SparseAttentionMeansim(Module):
     Args:
         sim_rule: Which of `l1`, `cos_sim` ("cosine") and `rmse` limits the choice of blocks.
         pv_l1: The relative L1 error up to which `pvthreshd` may then go, with `tune_pv`.
-        rearrange_kwargs: Has no effect, here as there.
+        rearrange_kwargs: Has no effect, as in SpargeAttn.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class SparseAttentionMeansim(Module):
         self.head_num: int | None = None
         self.tuning_sparsity: Tensor | None = None
         self.num_data_passed = 0
-        self._findings: tuple[Tensor, ...] = ()  # Not as `Findings`, which a pickle would name
+        self._findings: tuple[Tensor, ...] = ()  # A plain tuple, so pickles name no private class
         for name in _STORED:
             self.register_parameter(name, None)
 
@@ -78,7 +78,7 @@ class SparseAttentionMeansim(Module):
         options = mask, 0.0, is_causal, scale
         if tune_mode or os.environ.get("TUNE_MODE"):
             call = as_call(q, k, v, tensor_layout, *options)
-            exact = attend(call, None, False, tuning.MOST_PV, "HND", torch.float32, False)
+            exact = attend(call, None, False, tuning.MAX_PVTHRESHD, "HND", torch.float32, False)
             self._tune(partial(attend_to_tune, call, smooth_k), exact)
             exact = (exact.transpose(1, 2) if tensor_layout == "NHD" else exact).to(q.dtype)
             return (exact, 0.0) if return_sparsity else exact
@@ -114,13 +114,13 @@ class SparseAttentionMeansim(Module):
                 return torch.cosine_similarity(ours, truth) > self.cos_sim
             return (ours - truth).square().mean(1).sqrt() < self.rmse
 
-        pv_judge = (lambda out: l1(out) < self.pv_l1) if self.tune_pv else None
-        found = tuning.search(trial, is_close, pv_judge, exact.new_ones(exact.shape[1]))
+        pv_check = (lambda out: l1(out) < self.pv_l1) if self.tune_pv else None
+        found = tuning.search(trial, is_close, pv_check, exact.new_ones(exact.shape[1]))
         if self._findings:
-            found = found.joined(tuning.Findings(*self._findings))
+            found = found.merged(tuning.SearchResult(*self._findings))
         self._findings = tuple(found)
         similarity, cdf, pv, self.tuning_sparsity = found.best()
-        is_sparse = self.tuning_sparsity > _LEAST_SPARSITY
+        is_sparse = self.tuning_sparsity > _MIN_SPARSITY
         self._store(
             {
                 "is_sparse": is_sparse,
@@ -201,7 +201,7 @@ def _checked(state: Any, what: str) -> dict[str, Tensor]:
 
 
 def _tunable(model: Module) -> dict[str, SparseAttentionMeansim]:
-    """By the prefix of their entries in a state dict."""
+    """The tunable modules, by their prefix in a state dict."""
     return {
         f"{name}." if name else "": module
         for name, module in model.named_modules()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparge.compat._translate import USUAL_BLOCKS, as_call, as_map, as_rule, attend, sage2_blocks
+from sparge.compat._translate import DEFAULT_BLOCKS, as_call, as_map, as_rule, attend, sage2_blocks
 
 __all__ = [
     "block_sparse_sage2_attn_cuda",
@@ -18,8 +18,8 @@ __all__ = [
 
 
 def _meansim_functions(name: str, is_sage2: bool) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Those of SageAttention2 may round to 8 bits, and take blocks of 64 x 128 on Hopper."""
-    sizes = sage2_blocks if is_sage2 else lambda q: USUAL_BLOCKS
+    """The SageAttention2 functions may quantize to 8 bits, and use blocks of 64 x 128 on Hopper."""
+    sizes = sage2_blocks if is_sage2 else lambda q: DEFAULT_BLOCKS
 
     def by_cdf(
         q: Tensor,
@@ -38,7 +38,7 @@ def _meansim_functions(name: str, is_sage2: bool) -> tuple[Callable[..., Any], C
         output_dtype: torch.dtype = torch.float16,
         return_sparsity: bool = False,
     ) -> Any:
-        """The output, and with `return_sparsity` the share of the blocks that was skipped."""
+        """The output, and with `return_sparsity` the fraction of blocks that was skipped."""
         rule = as_rule(q, sizes(q), simthreshd1, cdfthreshd, None, attention_sink, smooth_k)
         call = as_call(q, k, v, tensor_layout, attn_mask, dropout_p, is_causal, scale)
         return attend(call, rule, is_sage2, pvthreshd, tensor_layout, output_dtype, return_sparsity)
@@ -61,7 +61,7 @@ def _meansim_functions(name: str, is_sage2: bool) -> tuple[Callable[..., Any], C
         output_dtype: torch.dtype = torch.float16,
         return_sparsity: bool = False,
     ) -> Any:
-        """As the function without `topk` in its name, for a share of the blocks."""
+        """Like the function without `topk` in its name, but keeps a fixed fraction of blocks."""
         rule = as_rule(q, sizes(q), simthreshd1, cdfthreshd, topk, attention_sink, smooth_k)
         call = as_call(q, k, v, tensor_layout, attn_mask, dropout_p, is_causal, scale)
         return attend(call, rule, is_sage2, pvthreshd, tensor_layout, output_dtype, return_sparsity)
@@ -93,7 +93,7 @@ def block_sparse_sage2_attn_cuda(
     output_dtype: torch.dtype = torch.float16,
     return_sparsity: bool = False,
 ) -> Any:
-    """Over the blocks where `mask_id` is not zero. Its shape says if they are 128 x 64 or 64 x 128.
+    """Attends where `mask_id` is not zero. Its shape tells blocks of 128 x 64 from 64 x 128.
 
     `smooth_k` has no effect: with a given map it changes only the rounding, which sparge does in
     its own way.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparge._core.arrays import is_gpu
 from sparge._select.results import BlockMap
-from sparge.compat._translate import as_rule, in_16_bits, map_of
+from sparge.compat._translate import as_rule, map_of, to_16_bits
 
 __all__ = [
     "block_map_lut",
@@ -63,9 +63,9 @@ def get_block_map_meansim(
 ) -> Any:
     """The bool `[B, H, nq, nk]` map, or with `return_lut` the LUT and the counts.
 
-    `is_sparse` has no effect, here as there.
+    `is_sparse` has no effect, as in SpargeAttn.
     """
-    q, k = in_16_bits(q, k) if is_gpu(q.device) else (q, k)
+    q, k = to_16_bits(q, k) if is_gpu(q.device) else (q, k)
     rule = as_rule(q, (BLKQ, BLKK), simthreshd1, cdfthreshd, topk, attention_sink, False)
     blocks = map_of(q, k, rule, is_causal=is_causal)
     return (blocks.lut, blocks.valid_block_num) if return_lut else blocks.block_map.bool()
@@ -81,5 +81,5 @@ block_map_lut_triton = block_map_lut
 
 
 def block_map_to_mask(block_map: Tensor, BLKQ: int = 128, BLKK: int = 64) -> Tensor:
-    """A flag for each query and key."""
+    """The block map expanded to a bool mask of tokens."""
     return block_map.bool().repeat_interleave(BLKQ, -2).repeat_interleave(BLKK, -1)

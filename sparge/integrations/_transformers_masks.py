@@ -1,4 +1,4 @@
-"""Stands in for the masks of transformers, so that none of queries by keys is built."""
+"""Replaces the masks of transformers with descriptions, so that no `[Sq, Sk]` mask is built."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
 
 from host_ref.geometry import NO_WINDOW, Window
-from sparge._dropin.call import is_recorded
+from sparge._dropin.call import is_in_graph
 
 NOT_A_TENSOR = (
     "This model works on its mask itself, or has attention code of its own, but sparge builds no "
@@ -19,28 +19,28 @@ NOT_A_TENSOR = (
 
 
 @dataclass(frozen=True)
-class MaskRecipe:
-    """What a mask would be built from. To transformers it is a finished one, with four axes."""
+class LazyMask:
+    """The parameters of a mask. transformers takes it for a finished 4D mask."""
 
     shape: tuple[int, int, int, int]
     is_causal: bool
     used: int  # The keys beyond these are a static cache's empty slots.
     keys: Tensor | None = None  # bool [B, used]
-    q_offset: int | Tensor = 0  # The first query's own key
+    q_offset: int | Tensor = 0  # The key on the first query's diagonal
     window: Window = NO_WINDOW
-    cached: int | Tensor = 0  # The tokens before the first query, also those that left the window
+    cached: int | Tensor = 0  # The tokens before the first query, even if evicted from the window
     ndim = 4
 
     @classmethod
-    def unmasked(cls, query: Tensor, key: Tensor, is_causal: bool) -> "MaskRecipe":
-        """What SDPA makes of no mask: one query sees every key, and more start at the first."""
+    def unmasked(cls, query: Tensor, key: Tensor, is_causal: bool) -> "LazyMask":
+        """The meaning of `mask=None`: a single query sees all keys, else causal is top-left."""
         sq, sk = query.shape[2], key.shape[2]
         cached = sk - 1 if is_causal and sq == 1 else 0
         used = min(cached + sq, sk) if is_causal else sk
         return cls((1, 1, sq, sk), is_causal, used, q_offset=cached, cached=cached)
 
     def options(self) -> dict[str, Any]:
-        """Those of `attention`. For one query, `keys` says all."""
+        """Keyword arguments of `attention`. For a single query, `keys` is the whole mask."""
         options: dict[str, Any] = {"key_padding_mask": self.keys}
         if self.shape[2] != 1 and (self.is_causal or self.window != NO_WINDOW):
             options["is_causal"], options["window_size"] = self.is_causal, self.window
@@ -48,19 +48,19 @@ class MaskRecipe:
         return options
 
     def build(self, device: torch.device) -> Tensor:
-        """For SDPA, where a call is passed on."""
+        """The dense mask, for a fallback to SDPA."""
         _, _, sq, sk = self.shape
         keys = torch.arange(sk, device=device)[None, None, None]
         mask = keys < self.used
         if self.keys is not None:
             mask = torch.nn.functional.pad(self.keys, (0, sk - self.used))[:, None, None]
-        own_keys = torch.arange(sq, device=device)[:, None] + self.q_offset
+        diagonal = torch.arange(sq, device=device)[:, None] + self.q_offset
         left, right = self.window[0], 0 if self.is_causal else self.window[1]
         if sq != 1 and left is not None:
-            mask = mask & (keys >= own_keys - left)
-        return mask if sq == 1 or right is None else mask & (keys <= own_keys + right)
+            mask = mask & (keys >= diagonal - left)
+        return mask if sq == 1 or right is None else mask & (keys <= diagonal + right)
 
-    def to(self, device: Any, non_blocking: bool = False) -> "MaskRecipe":
+    def to(self, device: Any, non_blocking: bool = False) -> "LazyMask":
         """For a model that is spread over several devices."""
         if isinstance(device, torch.dtype):
             return self
@@ -85,16 +85,9 @@ class MaskRecipe:
         raise ValueError(NOT_A_TENSOR)  # An operator would swallow a TypeError.
 
 
-def follows_sdpa(config: Any) -> bool:
-    """Whether a model says which of its layers are causal, so that it can do without that mask.
-
-    To any other, no mask means that all see all.
-    """
-    return _follows_sdpa(type(config))
-
-
 @torch.compiler.assume_constant_result
-def _follows_sdpa(config_class: type) -> bool:
+def follows_sdpa(config_class: type) -> bool:
+    """Whether layers use `is_causal` when they get no mask. Otherwise no mask means non-causal."""
     return _all_models_follow_sdpa(config_class)
 
 
@@ -116,11 +109,11 @@ def describe_mask(
     mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
     attention_mask: Any = None,
     **others: Any,
-) -> MaskRecipe | Tensor | None:
-    """Takes the place of `sdpa_mask`, to which it leaves any pattern that sparge lacks."""
-    if isinstance(attention_mask, MaskRecipe):  # `generate` makes a static cache's mask ahead.
+) -> LazyMask | Tensor | None:
+    """Replaces `sdpa_mask`, and falls back to it for any pattern that sparge does not support."""
+    if isinstance(attention_mask, LazyMask):  # `generate` builds a static cache's mask early.
         return attention_mask
-    is_like_sdpa = follows_sdpa(others.get("config"))
+    is_like_sdpa = follows_sdpa(type(others.get("config")))
     if not is_like_sdpa:
         others["allow_is_causal_skip"] = False
     shape, pattern = (batch_size, 1, q_length, kv_length), _pattern(mask_function, others)
@@ -132,53 +125,50 @@ def describe_mask(
         mask = build(**sizes, **given, attention_mask=attention_mask, **others)
         if mask is None or q_length != 1:
             return mask
-        # A static cache counts in place, so its offset is copied.
-        is_causal, own_key = pattern is not None and pattern[0], q_offset - kv_offset
-        return MaskRecipe(shape, is_causal, kv_length, mask[:, 0, 0], own_key, cached=q_offset + 0)
+        # A static cache updates its length in place, so its offset is copied.
+        is_causal, diagonal = pattern is not None and pattern[0], q_offset - kv_offset
+        return LazyMask(shape, is_causal, kv_length, mask[:, 0, 0], diagonal, cached=q_offset + 0)
 
     is_causal, window = pattern
     if isinstance(q_offset, Tensor):
-        q_offset = q_offset.clone() if is_recorded(q_offset) else int(q_offset)
-    own_key, used = q_offset - kv_offset, kv_length
-    if is_causal and not isinstance(own_key, Tensor):
-        used = min(own_key + q_length, kv_length)
+        q_offset = q_offset.clone() if is_in_graph(q_offset) else int(q_offset)
+    diagonal, used = q_offset - kv_offset, kv_length
+    if is_causal and not isinstance(diagonal, Tensor):
+        used = min(diagonal + q_length, kv_length)
     keys = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if keys is not None:
         keys = keys[:, kv_offset : kv_offset + used].bool()
-        keys = keys if is_recorded(keys) or not keys.all() else None
-    if keys is None and window == NO_WINDOW:  # Some models work on their mask, unless it is None.
-        may_skip = others.get(
-            "allow_is_causal_skip" if is_causal else "allow_is_bidirectional_skip"
-        )
-        if may_skip and (not is_causal or (isinstance(own_key, int) and own_key == 0)):
+        keys = keys if is_in_graph(keys) or not keys.all() else None
+    if keys is None and window == NO_WINDOW:  # Some models modify any mask that is not None.
+        may_skip = others.get(f"allow_is_{'causal' if is_causal else 'bidirectional'}_skip")
+        if may_skip and (not is_causal or (isinstance(diagonal, int) and diagonal == 0)):
             return None
-    return MaskRecipe(shape, is_causal, used, keys, own_key, window, q_offset)
+    return LazyMask(shape, is_causal, used, keys, diagonal, window, q_offset)
 
 
 def _pattern(function: Callable[..., Any], others: dict[str, Any]) -> tuple[bool, Window] | None:
-    """Whether a mask function is causal, and its window. `None` if it is anything more."""
+    """Whether a mask function is causal, and its window. `None` for any other pattern."""
     if function is masking_utils.causal_mask_function:
         return True, NO_WINDOW
     if function is masking_utils.bidirectional_mask_function:
         return False, NO_WINDOW
     if (size := others.get("local_size")) is None:
         return None
-    if _is_built_like(function, masking_utils.sliding_window_causal_mask_function(size)):
+    if _same_closure(function, masking_utils.sliding_window_causal_mask_function(size)):
         return True, (size - 1, None)
-    if _is_built_like(function, masking_utils.sliding_window_bidirectional_mask_function(size)):
+    if _same_closure(function, masking_utils.sliding_window_bidirectional_mask_function(size)):
         return False, (size, size)
     return None
 
 
-def _is_built_like(x: Any, model: Any) -> bool:
-    """Mask functions are closures. Two are the same if their code is, and what they close over."""
+def _same_closure(x: Any, model: Any) -> bool:
+    """Mask functions are closures. Two are equal if their code and their captured values are."""
     if isinstance(model, tuple):
         is_alike = isinstance(x, tuple) and len(x) == len(model)
-        return is_alike and all([_is_built_like(*pair) for pair in zip(x, model, strict=True)])
+        return is_alike and all([_same_closure(*pair) for pair in zip(x, model, strict=True)])
     if not callable(model):
         return isinstance(x, int) and x == model
     if not callable(x) or getattr(x, "__code__", None) is not model.__code__:
         return False
-    return _is_built_like(
-        *[tuple([c.cell_contents for c in f.__closure__ or ()]) for f in (x, model)]
-    )
+    captured = [tuple([cell.cell_contents for cell in f.__closure__ or ()]) for f in (x, model)]
+    return _same_closure(*captured)

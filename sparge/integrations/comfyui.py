@@ -14,9 +14,9 @@ with from_extra("torch"):
     from torch import Tensor
 
 from sparge._core.checks import check_choice
-from sparge._dropin.arbiter import NO_PROMPT, Arbiter
-from sparge._dropin.call import Call
+from sparge._dropin.call import SdpaCall
 from sparge._dropin.router import MIN_TOKENS, Router
+from sparge._dropin.router_impl import NO_PROMPT, RouterImpl
 from sparge._select.selectors import Budget, MeanSim, Within
 
 __all__ = [
@@ -28,19 +28,18 @@ __all__ = [
 ]
 
 _OVERRIDE, _PROMPT, _KEY = "optimized_attention_override", "sparge_prompt", "sparge"
-# By the package of a model: whether its attention has the prompt at the start and at the end.
+# For each model package: whether the prompt's tokens are at (the start, the end) of the sequence.
 # Other models get both.
 _PROMPT_ENDS = {
-    **dict.fromkeys(
-        ["cosmos", "lightricks", "modules.diffusionmodules.openaimodel", "wan"], (0, 0)
-    ),
+    **dict.fromkeys(["cosmos", "lightricks", "wan"], (0, 0)),
+    "modules.diffusionmodules.openaimodel": (0, 0),
     **dict.fromkeys(["chroma", "flux", "modules.diffusionmodules.mmdit", "qwen_image"], (1, 0)),
     "hunyuan_video": (0, 1),
 }
 _METHODS: dict[str, Callable[[float], Any]] = {
     "Budget": Budget,
     "Within": Within,
-    "MeanSim top-k": lambda share: MeanSim(topk=share),
+    "MeanSim top-k": lambda topk: MeanSim(topk=topk),
     "dense": lambda _: None,
 }
 
@@ -51,25 +50,25 @@ def enable(model: Any, blocks: Any, **settings: Any) -> tuple[Any, Router]:
     A second call replaces the first.
 
     Args:
-        blocks: As for `attention`, or a function of the layer and the step that returns such.
+        blocks: As for `attention`, or a function `f(layer, step)` that returns such a value.
         settings: `min_tokens`, `reuse_steps` and `precision`, as for `sparge.patch`.
     """
-    arbiter, model = Arbiter(blocks, **settings), model.clone()
+    router, model = RouterImpl(blocks, **settings), model.clone()
     options = model.model_options.setdefault("transformer_options", {})
-    options[_KEY] = id(arbiter)  # So that an earlier call's override steps aside
-    options[_OVERRIDE] = _override(arbiter, options.get(_OVERRIDE), id(arbiter))
+    options[_KEY] = id(router)  # Disables the override of any earlier `enable`
+    options[_OVERRIDE] = _override(router, options.get(_OVERRIDE), id(router))
 
     def generate(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
             return run(*args, **kwargs)
         finally:
-            arbiter.reset()
-            logging.info("%s", arbiter.tally.report())
+            router.reset()
+            logging.info("%s", router.stats.report())
 
     def apply_model(run: Any, *args: Any, **kwargs: Any) -> Any:
         x, sigma, concat, prompt, control, options = args
-        if arbiter.needs_clock:
-            arbiter.clock.begin(_step(sigma, options), tuple(options.get("cond_or_uncond", ())))
+        if router.needs_steps:
+            router.steps.begin(_step(sigma, options), tuple(options.get("cond_or_uncond", ())))
         length = sum(y.shape[1] for y in (prompt, kwargs.get("txt_byt5")) if y is not None)
         first, last = _prompt_ends(run.class_obj.diffusion_model)
         options = {**options, _PROMPT: (first * length, last * length)}
@@ -78,28 +77,28 @@ def enable(model: Any, blocks: Any, **settings: Any) -> tuple[Any, Router]:
     for kind, wrapper in (("outer_sample", generate), ("apply_model", apply_model)):
         model.remove_wrappers_with_key(kind, _KEY)
         model.add_wrapper_with_key(kind, _KEY, wrapper)
-    return model, Router(arbiter)
+    return model, Router(router)
 
 
 def attention_override(
     blocks: Any, previous: Callable[..., Tensor] | None = None, **settings: Any
 ) -> tuple[Callable[..., Tensor], Router]:
     """Only the override, for nodes of your own. It knows neither the step nor the prompt."""
-    arbiter = Arbiter(blocks, **settings)
-    if arbiter.needs_clock:
+    router = RouterImpl(blocks, **settings)
+    if router.needs_steps:
         raise ValueError("A function for blocks, and reuse_steps, need the steps. Call enable.")
-    return _override(arbiter, previous), Router(arbiter)
+    return _override(router, previous), Router(router)
 
 
 def _override(
-    arbiter: Arbiter, previous: Callable[..., Tensor] | None, key: int | None = None
+    router: RouterImpl, previous: Callable[..., Tensor] | None, key: int | None = None
 ) -> Callable[..., Tensor]:
     """A plain function, since ComfyUI makes a deep copy of anything else with each clone."""
 
     @torch.compiler.disable
     def override(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         is_on = key is None or (kwargs.get("transformer_options") or {}).get(_KEY, key) == key
-        if is_on and (out := _attend(arbiter, *args, **kwargs)) is not None:
+        if is_on and (out := _attend(router, *args, **kwargs)) is not None:
             return out
         return previous(original, *args, **kwargs) if previous else original(*args, **kwargs)
 
@@ -107,7 +106,7 @@ def _override(
 
 
 def _attend(
-    arbiter: Arbiter,
+    router: RouterImpl,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -128,24 +127,23 @@ def _attend(
         mask = mask[None, None] if mask.ndim == 2 else mask[:, None]
     is_causal, is_joint = others.get("is_causal", False), q.shape[-2] == k.shape[-2]
     prompt = (transformer_options or {}).get(_PROMPT, NO_PROMPT) if is_joint else NO_PROMPT
-    served = arbiter.attend(Call(q, k, v, mask, 0.0, is_causal, scale, True), prompt=prompt)
-    if served is None:
+    result = router.attend(SdpaCall(q, k, v, mask, 0.0, is_causal, scale, True), prompt=prompt)
+    if result is None:
         return None
-    return served.out if skip_output_reshape else served.out.transpose(1, 2).flatten(2)
+    return result.out if skip_output_reshape else result.out.transpose(1, 2).flatten(2)
 
 
 def _step(sigma: Tensor, options: dict[str, Any]) -> int:
-    """The last of the schedule's sigmas that is not below this one. Samplers go between them."""
-    schedule = options.get("sample_sigmas")
-    return (
-        0 if schedule is None else max(int((schedule >= 0.9999 * sigma.max().item()).sum()) - 1, 0)
-    )
+    """The index of the last scheduled sigma that is >= `sigma`, which may lie between two."""
+    if (schedule := options.get("sample_sigmas")) is None:
+        return 0
+    return max(int((schedule >= 0.9999 * sigma.max().item()).sum()) - 1, 0)
 
 
 def _prompt_ends(network: Any) -> tuple[int, int]:
-    homes = [f"{kind.__module__}." for kind in type(getattr(network, "_orig_mod", network)).__mro__]
+    classes = type(getattr(network, "_orig_mod", network)).__mro__
     for package, ends in _PROMPT_ENDS.items():
-        if any(home.startswith(f"comfy.ldm.{package}.") for home in homes):
+        if any(f"{x.__module__}.".startswith(f"comfy.ldm.{package}.") for x in classes):
             return ends
     return 1, 1
 
@@ -171,9 +169,9 @@ class SpargeAttention:
                 "model": ("MODEL",),
                 "method": (list(_METHODS),),
                 "amount": ("FLOAT", {**amount, "tooltip": tip}),
-                "dense_steps": _count(1, 0, "So many first steps are exact."),
-                "dense_layers": _count(1, 0, "So many first layers are exact."),
-                "reuse_steps": _count(1, 1, "For so many steps a token order is kept."),
+                "dense_steps": _count(1, 0, "This many first steps stay dense."),
+                "dense_layers": _count(1, 0, "This many first layers stay dense."),
+                "reuse_steps": _count(1, 1, "A token order is reused for this many steps."),
                 "min_tokens": _count(MIN_TOKENS, 0, "Shorter attention is left as it was."),
                 "eight_bit": ("BOOLEAN", {"default": False, "tooltip": "Round to int8 and fp8."}),
             }

@@ -1,7 +1,7 @@
 """Switches a diffusers transformer or pipeline to sparge, and back.
 
 The model keeps its own attention processors, and with them its LoRAs and adapters. A hook on each
-block sees the calls that they make to torch's SDPA.
+block intercepts the calls that they make to torch's SDPA.
 """
 
 import warnings
@@ -16,12 +16,12 @@ with from_extra("diffusers"):
     from torch.nn import Module, ModuleList
 
 from sparge._core.errors import SlowPathWarning
-from sparge._dropin.arbiter import NO_PROMPT, Arbiter
-from sparge._dropin.call import Call
-from sparge._dropin.intercept import OnAttention
+from sparge._dropin.call import SdpaCall
+from sparge._dropin.intercept import SdpaMode
 from sparge._dropin.router import Router
-from sparge._dropin.site import Site
-from sparge._dropin.steps import Argument, pass_watcher
+from sparge._dropin.router_impl import NO_PROMPT, RouterImpl
+from sparge._dropin.steps import ForwardArgument, step_hook
+from sparge._dropin.torch_ops import RoutedAttention
 
 __all__ = ["disable", "enable"]
 
@@ -33,23 +33,22 @@ _PROMPT_ENDS = {"CogVideoX": (1, 0), "Flux": (1, 0), "HunyuanVideo": (0, 1)}
 def enable(model: Any, blocks: Any, **settings: Any) -> Router:
     """Routes the attention of a transformer, or of a pipeline's transformers, through sparge.
 
-    Prompt tokens that share the attention with the picture's stay dense. A second call replaces
-    the first.
+    In joint attention, the prompt's tokens stay dense. A second call replaces the first.
 
     Args:
-        blocks: As for `attention`, or a function of the layer and the step that returns such.
+        blocks: As for `attention`, or a function `f(layer, step)` that returns such a value.
             A layer is the number of a transformer block.
         settings: `min_tokens`, `reuse_steps` and `precision`, as for `sparge.patch`.
     """
-    arbiter, transformers = Arbiter(blocks, **settings), _transformers(model)
+    router, transformers = RouterImpl(blocks, **settings), _transformers(model)
     disable(model)
     for name, transformer in transformers.items():
-        hook = _TransformerHook(arbiter, transformer, name)
+        hook = _TransformerHook(router, transformer, name)
         HookRegistry.check_if_exists_or_initialize(transformer).register_hook(hook, _HOOK)
         for layer, block in enumerate(_blocks(transformer)):
-            block_hook = _BlockHook(hook, Site(arbiter, layer), block)
+            block_hook = _BlockHook(hook, RoutedAttention(router, layer), block)
             HookRegistry.check_if_exists_or_initialize(block).register_hook(block_hook, _HOOK)
-    return Router(arbiter)
+    return Router(router)
 
 
 def disable(model: Any) -> None:
@@ -59,11 +58,11 @@ def disable(model: Any) -> None:
 
 
 def _transformers(model: Any) -> dict[str, Module]:
-    parts = {"": model} if isinstance(model, Module) else getattr(model, "components", {})
+    components = {"": model} if isinstance(model, Module) else getattr(model, "components", {})
     found = {
-        name: getattr(part, "_orig_mod", part)  # Inside torch.compile's wrapper
-        for name, part in parts.items()
-        if isinstance(part, Module) and (part is model or "transformer" in name)
+        name: getattr(component, "_orig_mod", component)  # Inside torch.compile's wrapper
+        for name, component in components.items()
+        if isinstance(component, Module) and (component is model or "transformer" in name)
     }
     if not found or not all(map(_blocks, found.values())):
         raise TypeError(
@@ -90,14 +89,14 @@ def _length(tokens: Any) -> int:
 class _TransformerHook(ModelHook):
     _is_stateful = True  # So a pipeline calls `reset_state` at the end of a generation.
 
-    def __init__(self, arbiter: Arbiter, transformer: Module, name: str) -> None:
+    def __init__(self, router: RouterImpl, transformer: Module, name: str) -> None:
         super().__init__()
         names = [kind.__name__ for kind in type(transformer).__mro__]
         known = (ends for x, ends in _PROMPT_ENDS.items() if any(y.startswith(x) for y in names))
         self.ends, self.prompt_length, self.is_on = next(known, (1, 1)), 0, True
-        self._arbiter, clock = arbiter, arbiter.clock
-        self._prompt = Argument(transformer, ["encoder_hidden_states"])
-        self._watch = pass_watcher(clock, transformer, name) if arbiter.needs_clock else None
+        self._router, steps = router, router.steps
+        self._prompt = ForwardArgument(transformer, ["encoder_hidden_states"])
+        self._step_hook = step_hook(steps, transformer, name) if router.needs_steps else None
 
     def pre_forward(self, module: Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         if self.is_on and getattr(module, "_parallel_config", None) is not None:
@@ -105,13 +104,13 @@ class _TransformerHook(ModelHook):
                 "This model has diffusers' own parallelism on, under which sparge cannot find the "
                 "prompt. Use sparge.integrations.xdit, or call disable."
             )
-        if self.is_on and self._watch is not None:
-            self._watch(module, args, kwargs)
-        self.prompt_length = _length(self._prompt.among(args, kwargs))
+        if self.is_on and self._step_hook is not None:
+            self._step_hook(module, args, kwargs)
+        self.prompt_length = _length(self._prompt.find(args, kwargs))
         return args, kwargs
 
     def post_forward(self, module: Module, output: Any) -> Any:
-        if not torch.compiler.is_compiling() and self.is_on and self._arbiter.tally.is_empty:
+        if not torch.compiler.is_compiling() and self.is_on and self._router.stats.is_empty:
             warnings.warn(
                 f"sparge saw no attention call in {type(module).__name__}, which must use torch's "
                 'SDPA. Call its set_attention_backend("native").',
@@ -121,7 +120,7 @@ class _TransformerHook(ModelHook):
         return output
 
     def reset_state(self, module: Module) -> Module:
-        self._arbiter.reset()
+        self._router.reset()
         return module
 
     def deinitalize_hook(self, module: Module) -> Module:  # diffusers spells it so.
@@ -130,25 +129,25 @@ class _TransformerHook(ModelHook):
 
 
 class _BlockHook(ModelHook):
-    def __init__(self, owner: _TransformerHook, site: Site, block: Module) -> None:
+    def __init__(self, owner: _TransformerHook, attention: RoutedAttention, block: Module) -> None:
         super().__init__()
-        self._owner, self._site = owner, site
-        self._tokens = Argument(block, ["hidden_states"])
-        self._prompt = Argument(block, ["encoder_hidden_states"])
+        self._owner, self._attention = owner, attention
+        self._tokens = ForwardArgument(block, ["hidden_states"])
+        self._prompt = ForwardArgument(block, ["encoder_hidden_states"])
 
     def new_forward(self, module: Module, *args: Any, **kwargs: Any) -> Any:
         owner = self._owner
         if not owner.is_on:
             return self.fn_ref.original_forward(*args, **kwargs)
-        # A block that gets no prompt of its own has it among its tokens.
-        given = _length(self._prompt.among(args, kwargs))
-        without_prompt = _length(self._tokens.among(args, kwargs)) if given else 0
+        # A block with no `encoder_hidden_states` has the prompt inside `hidden_states`.
+        given = _length(self._prompt.find(args, kwargs))
+        without_prompt = _length(self._tokens.find(args, kwargs)) if given else 0
         length = given or owner.prompt_length
 
-        def attend(call: Call) -> Tensor:
+        def attend(call: SdpaCall) -> Tensor:
             is_joint = without_prompt < call.query.shape[-2] == call.key.shape[-2]
             prompt = length * owner.ends[0], length * owner.ends[1]
-            return self._site.attend(call, prompt if is_joint else NO_PROMPT)
+            return self._attention.attend(call, prompt if is_joint else NO_PROMPT)
 
-        with OnAttention(attend):
+        with SdpaMode(attend):
             return self.fn_ref.original_forward(*args, **kwargs)

@@ -1,7 +1,7 @@
 """Ulysses sequence parallelism on `torch.distributed`.
 
-Each rank holds a run of the tokens with all heads. One exchange gives it all tokens of some heads,
-so that it chooses their blocks from the whole sequence, and a second brings the output back.
+Each rank holds a slice of the tokens, with all heads. One all-to-all gives it all tokens of some
+heads, so that it selects their blocks over the whole sequence. A second one returns the output.
 """
 
 import math
@@ -32,7 +32,7 @@ from sparge._select.selectors import THRESHOLDS, MeanSim
 
 __all__ = ["ulysses_attention"]
 
-# The other options of `attention` name heads by number, or have no whole sequence to share out.
+# The other options of `attention` index heads, or are for varlen input, which is not sharded.
 _OPTIONS = (
     *("is_causal", "q_offset", "scale", "kv_lens", "key_padding_mask", "window_size"),
     *("softcap", "precision", "pvthreshd", "backend"),
@@ -53,15 +53,15 @@ def ulysses_attention(
     return_stats: bool = False,
     **options: Any,
 ) -> Any:
-    """`attention` of a sequence whose tokens lie on the ranks of `group`, in their order.
+    """`attention` of a sequence whose tokens are sharded over the ranks of `group`, in rank order.
 
     Every rank calls it with its own tokens, and gets their output and LSE. Masks, maps, ranges and
-    thresholds are those of the whole call. The stats, and any order or `Selection` that is passed
-    back, are of this rank's heads.
+    thresholds refer to the whole sequence. The stats, and any order or `Selection` that is passed
+    back in, cover only this rank's heads.
 
     Args:
-        q_lengths, k_lengths: The tokens on each rank. If both are left out, the ranks tell each
-            other, which waits for the device. `k_lengths` defaults to `q_lengths`.
+        q_lengths, k_lengths: The tokens on each rank. If both are left out, they are
+            all-gathered, which synchronizes. `k_lengths` defaults to `q_lengths`.
     """
     if unknown := sorted(set(options) - set(_OPTIONS)):
         raise TypeError(f"ulysses_attention takes no {unknown[0]}, only {', '.join(_OPTIONS)}.")
@@ -74,27 +74,27 @@ def ulysses_attention(
     check_shapes_agree(shapes, layout)
     q, k, v = (as_bhsd(x, layout) for x in autocast((q, k, v)))
     ranks, rank, heads = dist.get_world_size(group), dist.get_rank(group), q.shape[1]
-    q_heads, kv_heads, copies = _share_heads(heads, k.shape[1], ranks)
+    q_heads, kv_heads, copies = _shard_heads(heads, k.shape[1], ranks)
     q_lengths, k_lengths = _lengths(q, k, q_lengths, k_lengths, group)
 
     own = slice(sum(q_heads[:rank]), sum(q_heads[: rank + 1]))
-    blocks = _blocks_of(blocks, own, q)
-    options["pvthreshd"] = _series_of("pvthreshd", options.get("pvthreshd"), own, q)
+    blocks = _own_blocks(blocks, own, q)
+    options["pvthreshd"] = _own_values("pvthreshd", options.get("pvthreshd"), own, q)
     if copies > 1:
         k, v = (x.repeat_interleave(copies, 1) for x in (k, v))
-    q = _exchange(q, 1, q_heads, 2, q_lengths, group)
-    k, v = (_exchange(x, 1, kv_heads, 2, k_lengths, group) for x in (k, v))
+    q = _all_to_all(q, 1, q_heads, 2, q_lengths, group)
+    k, v = (_all_to_all(x, 1, kv_heads, 2, k_lengths, group) for x in (k, v))
     out, lse, *stats = attention(
         q, k, v, blocks, return_lse=True, return_stats=return_stats, **options
     )
-    results = [as_bhsd(_exchange(out, 2, q_lengths, 1, q_heads, group), layout).contiguous()]
+    results = [as_bhsd(_all_to_all(out, 2, q_lengths, 1, q_heads, group), layout).contiguous()]
     if return_lse:
-        results.append(_exchange(lse[..., None], 2, q_lengths, 1, q_heads, group)[..., 0])
+        results.append(_all_to_all(lse[..., None], 2, q_lengths, 1, q_heads, group)[..., 0])
     return (*results, *stats) if return_lse or return_stats else results[0]
 
 
-def _share_heads(q_heads: int, kv_heads: int, ranks: int) -> tuple[list[int], list[int], int]:
-    """Each rank's query heads and KV heads, once each KV head has been copied so many times."""
+def _shard_heads(q_heads: int, kv_heads: int, ranks: int) -> tuple[list[int], list[int], int]:
+    """Returns each rank's number of query heads and of KV heads, and the copies of each KV head."""
     if q_heads < ranks:
         raise ValueError(
             f"q has {q_heads} heads, but each of {ranks} ranks needs one. Use a smaller group."
@@ -103,8 +103,8 @@ def _share_heads(q_heads: int, kv_heads: int, ranks: int) -> tuple[list[int], li
     even = (n for n in range(1, group) if group % n == 0 and kv_heads * n % ranks == 0)
     copies = next(even, group)
     bounds = [kv_heads * copies * rank // ranks for rank in range(ranks + 1)]
-    shares = [stop - start for start, stop in pairwise(bounds)]
-    return [share * group // copies for share in shares], shares, copies
+    counts = [stop - start for start, stop in pairwise(bounds)]
+    return [count * group // copies for count in counts], counts, copies
 
 
 def _lengths(
@@ -112,9 +112,9 @@ def _lengths(
 ) -> tuple[list[int], list[int]]:
     ranks, rank = dist.get_world_size(group), dist.get_rank(group)
     if q_lengths is None and k_lengths is None:
-        told = torch.empty(2 * ranks, dtype=torch.int64, device=q.device)
-        dist.all_gather(list(told.split(2)), told.new_tensor([q.shape[2], k.shape[2]]), group)
-        q_lengths, k_lengths = told.view(ranks, 2).T.tolist()
+        sizes = torch.empty(2 * ranks, dtype=torch.int64, device=q.device)
+        dist.all_gather(list(sizes.split(2)), sizes.new_tensor([q.shape[2], k.shape[2]]), group)
+        q_lengths, k_lengths = sizes.view(ranks, 2).T.tolist()
     k_lengths = q_lengths if k_lengths is None else k_lengths
     for name, lengths, x in (("q", q_lengths, q), ("k", k_lengths, k)):
         if lengths is None or len(lengths) != ranks or lengths[rank] != x.shape[2]:
@@ -125,36 +125,36 @@ def _lengths(
     return list(q_lengths), list(k_lengths)
 
 
-def _exchange(
-    x: Tensor, cut: int, parts: list[int], join: int, pieces: list[int], group: Any
+def _all_to_all(
+    x: Tensor, scatter: int, out_sizes: list[int], gather: int, in_sizes: list[int], group: Any
 ) -> Tensor:
-    """Sends each rank its part of one axis, and joins what arrives along another."""
-    if len(parts) == 1:
+    """Scatters one axis by `out_sizes`, and gathers another, whose shards have `in_sizes`."""
+    if len(out_sizes) == 1:
         return x
     own = list(x.shape)
-    own[cut] = parts[dist.get_rank(group)]
-    shapes = [[*own[:join], piece, *own[join + 1 :]] for piece in pieces]
-    outgoing = x.split(parts, cut)
-    sent, got = [part.numel() for part in outgoing], [math.prod(shape) for shape in shapes]
-    source, target = x.new_empty(sum(sent)), x.new_empty(sum(got))
-    for part, (start, stop) in zip(outgoing, pairwise([0, *accumulate(sent)]), strict=True):
-        source[start:stop].view(part.shape).copy_(part)
-    dist.all_to_all_single(target, source, got, sent, group)
-    return torch.cat(
-        [y.view(shape) for y, shape in zip(target.split(got), shapes, strict=True)], join
-    )
+    own[scatter] = out_sizes[dist.get_rank(group)]
+    shapes = [[*own[:gather], size, *own[gather + 1 :]] for size in in_sizes]
+    shards = x.split(out_sizes, scatter)
+    sent, received = [shard.numel() for shard in shards], [math.prod(shape) for shape in shapes]
+    source, target = x.new_empty(sum(sent)), x.new_empty(sum(received))
+    for shard, (start, stop) in zip(shards, pairwise([0, *accumulate(sent)]), strict=True):
+        source[start:stop].view(shard.shape).copy_(shard)
+    dist.all_to_all_single(target, source, received, sent, group)
+    return torch.cat([*map(Tensor.view, target.split(received), shapes)], gather)
 
 
-def _blocks_of(blocks: Any, own: slice, q: Tensor) -> Any:
+def _own_blocks(blocks: Any, own: slice, q: Tensor) -> Any:
     if isinstance(blocks, MeanSim):
-        return replace(blocks, **{x: _series_of(x, getattr(blocks, x), own, q) for x in THRESHOLDS})
+        return replace(
+            blocks, **{x: _own_values(x, getattr(blocks, x), own, q) for x in THRESHOLDS}
+        )
     if not isinstance(blocks, BlockMap) or blocks.lut.shape[1] != q.shape[1]:
         return blocks  # It broadcasts over the heads, or is from this rank's stats.
     names = "block_map", "lut", "valid_block_num"
     return replace(blocks, **{name: getattr(blocks, name)[:, own] for name in names})
 
 
-def _series_of(name: str, value: Any, own: slice, q: Tensor) -> ScalarOrArray:
-    series = as_scalar_or_array(name, value, lambda item: item)
-    check_count(name, series, q.shape[1], "query heads", q.device)
-    return series[own] if count_values(series) > 1 else series
+def _own_values(name: str, value: Any, own: slice, q: Tensor) -> ScalarOrArray:
+    values = as_scalar_or_array(name, value, lambda item: item)
+    check_count(name, values, q.shape[1], "query heads", q.device)
+    return values[own] if count_values(values) > 1 else values

@@ -1,4 +1,4 @@
-"""Global functions for TVM-FFI. torch carries their tensors and allocates their results."""
+"""Global functions for TVM-FFI. They wrap their inputs as torch tensors, and torch allocates."""
 
 import ctypes
 import math
@@ -49,7 +49,7 @@ def _sparse_attn_fwd(
     A threshold is `None` for its default, a number, or an array or tensor with one for each head.
     """
     given = {"simthreshd1": simthreshd1, "cdfthreshd": cdfthreshd, "topk": topk}
-    rule = MeanSim(**{name: _as_series(name, x) for name, x in given.items() if x is not None})
+    rule = MeanSim(**{name: _as_threshold(name, x) for name, x in given.items() if x is not None})
     return _forward((q, k, v), rule, causal, sm_scale)
 
 
@@ -68,7 +68,7 @@ def _as_tensor(name: str, x: Any) -> Tensor:
 
 
 def _borrow(name: str, x: Any) -> Tensor:
-    """Compiled callers pass a bare `DLTensor*`. Asking that for its DLPack form would crash."""
+    """Compiled callers pass a bare `DLTensor*`. Its `__dlpack__` would crash."""
     dtype, kind = getattr(torch, str(x.dtype), None), x.device.type
     if dtype is None or kind not in ("cpu", "cuda", "rocm") or 0 in x.shape or min(x.strides) < 0:
         raise ValueError(
@@ -86,7 +86,7 @@ def _borrow(name: str, x: Any) -> Tensor:
     return memory.as_strided(x.shape, x.strides)
 
 
-def _as_series(name: str, x: Any) -> Any:
+def _as_threshold(name: str, x: Any) -> Any:
     if isinstance(x, tvm_ffi.Array):
         return list(x)
     return x if isinstance(x, (int, float)) else _as_tensor(name, x)

@@ -9,10 +9,10 @@ with from_extra("xdit"):
     import torch
     from torch import Tensor
 
-from sparge._dropin.arbiter import Arbiter
-from sparge._dropin.call import Call
+from sparge._dropin.call import SdpaCall
 from sparge._dropin.router import Router
-from sparge._dropin.steps import check_model, pass_watcher
+from sparge._dropin.router_impl import RouterImpl
+from sparge._dropin.steps import check_model, step_hook
 
 __all__ = ["AttentionFunction", "register"]
 
@@ -22,9 +22,9 @@ _Function = Callable[..., tuple[Tensor, Tensor | None]]
 def register(
     blocks: Any, model: Any = None, *, backend: str = "SDPA_FLASH", **settings: Any
 ) -> Router:
-    """Takes the place of one of xDiT's back ends, whose list is closed. Then choose that one.
+    """Replaces one of xDiT's back ends, since none can be added. Select that back end in xDiT.
 
-    What sparge does not serve goes to the function that was there.
+    Short and unsupported calls fall back to the replaced function.
 
     Args:
         blocks, model, settings: As for `sparge.patch`. A function for `blocks` needs the model.
@@ -48,25 +48,25 @@ def register(
 class AttentionFunction:
     """What xDiT's `register_attention_function` takes: BHSD tensors in, the output and LSE out.
 
-    Calls that are not served go to `previous`, or else to torch's SDPA, which has no LSE.
+    Short and unsupported calls fall back to `previous`, or else to torch's SDPA, which has no LSE.
     """
 
     def __init__(
         self, blocks: Any, model: Any = None, previous: _Function | None = None, **settings: Any
     ) -> None:
-        self._arbiter, self._previous, self._program = Arbiter(blocks, **settings), previous, None
-        self.router = Router(self._arbiter)
+        self._router, self._previous, self._hook = RouterImpl(blocks, **settings), previous, None
+        self.router = Router(self._router)
         check_model(model)
-        if self._arbiter.needs_clock:
+        if self._router.needs_steps:
             if model is None:
                 raise ValueError("A function for blocks, and reuse_steps, need the model. Pass it.")
-            watch = pass_watcher(self._arbiter.clock, model)
-            self._program = model.register_forward_pre_hook(watch, with_kwargs=True)
+            hook = step_hook(self._router.steps, model)
+            self._hook = model.register_forward_pre_hook(hook, with_kwargs=True)
 
     def close(self) -> None:
-        """Takes its hook off the model."""
-        if self._program is not None:
-            self._program.remove()
+        """Removes its forward hook from the model."""
+        if self._hook is not None:
+            self._hook.remove()
 
     @torch.compiler.disable
     def __call__(
@@ -79,11 +79,11 @@ class AttentionFunction:
         attention_kwargs: dict[str, Any] | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         mask = _mask(key, attention_kwargs or {})
-        call = Call(query, key, value, mask, dropout_p or 0.0, bool(is_causal), None, True)
-        if (served := self._arbiter.attend(call, want_lse=True)) is not None:
-            return served.out, served.lse
+        call = SdpaCall(query, key, value, mask, dropout_p or 0.0, bool(is_causal), None, True)
+        if (result := self._router.attend(call, want_lse=True)) is not None:
+            return result.out, result.lse
         if self._previous is None or mask is not None:  # Most of xDiT's functions drop a mask.
-            return call.in_torch(), None
+            return call.run_torch(), None
         return self._previous(query, key, value, dropout_p, is_causal, attention_kwargs)
 
 

@@ -100,7 +100,7 @@ def test_tuning_keeps_each_head_of_each_input_within_its_error(device):
 @pytest.mark.parametrize(
     ("rule", "loose", "tight"), [("cosine", 0.5, 0.99999), ("rmse", 1.0, 1e-4)]
 )
-def test_the_other_rules_and_the_variable(rule, loose, tight, monkeypatch):
+def test_cosine_and_rmse_rules_with_the_tune_mode_variable(rule, loose, tight, monkeypatch):
     monkeypatch.setenv("TUNE_MODE", "1")
     qkv, found = [x.transpose(1, 2) for x in make_qkv("cpu", 256, heads=1)], []
     for limit in (loose, tight):

@@ -100,13 +100,13 @@ def test_a_given_mask_of_either_block_size(device, sizes):
     assert torch.equal(with_sink, compat.block_sparse_sage2_attn_cuda(*qkv, mask))
 
 
-def test_sage2_rounds_long_calls_on_a_gpu(gpu):
-    qkv = make_qkv(gpu, translate.FEWEST_8_BIT_TOKENS)
+def test_sage2_quantizes_long_calls_on_a_gpu(gpu):
+    qkv = make_qkv(gpu, translate.MIN_8_BIT_TOKENS)
     out = compat.block_sparse_sage2_attn_cuda(*qkv)
     assert torch.equal(out, sparge.attention(*qkv, precision="int8_fp8"))
 
 
-def test_a_mask_is_served_or_refused_but_never_ignored():
+def test_a_mask_is_applied_or_refused_but_never_ignored():
     qkv, keys = make_qkv("cpu", 200), torch.arange(200)[None] < 90
     attend = compat.spas_sage_attn_meansim_cuda
     out = attend(*qkv, keys, is_causal=True, cdfthreshd=1)
@@ -152,7 +152,7 @@ def test_the_utilities(device, capsys):
     assert capsys.readouterr().out.startswith("Cossim: 0.600000, L1: 0.571400")
 
 
-def test_install_answers_to_the_name():
+def test_install_redirects_imports_of_spas_sage_attn():
     code = """
 import importlib.util, sys, types
 import sparge

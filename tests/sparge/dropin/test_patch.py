@@ -13,7 +13,7 @@ from sparge._dropin.density import density_of
 from sparge._dropin.router import TOO_SHORT
 from tests.inputs import make_qkv, random_map
 
-RULE = sparge.MeanSim(topk=0.25)
+SELECTOR = sparge.MeanSim(topk=0.25)
 on_host_and_gpu = pytest.mark.parametrize("device", ["cpu", "gpu"], indirect=True)
 
 
@@ -32,18 +32,18 @@ class Denoiser(torch.nn.Module):
         return self.layers(x)
 
 
-def logged(log, blocks=RULE):
+def logged(log, blocks=SELECTOR):
     return lambda layer, step: log.append((layer, step)) or blocks
 
 
-def test_each_call_goes_its_way_and_the_report_says_so(device):
+def test_calls_are_routed_and_reported(device):
     qkv, short = make_qkv(device, 256), make_qkv(device, 100)
-    with sparge.patch(RULE, min_tokens=256) as router:
+    with sparge.patch(SELECTOR, min_tokens=256) as router:
         out, left = sdpa(*qkv), sdpa(*short)
         sdpa(qkv[0][:, :, :63], *qkv[1:])
         with pytest.warns(sparge.SlowPathWarning, match="dropout"):
             sdpa(query=qkv[0], key=qkv[1], value=qkv[2], dropout_p=0.1)
-    assert torch.equal(out, sparge.attention(*qkv, RULE))
+    assert torch.equal(out, sparge.attention(*qkv, SELECTOR))
     assert torch.equal(left, sdpa(*short))
     assert not torch.equal(out, sdpa(*qkv))
     dropout = "it has dropout. For inference, call model.eval()"
@@ -54,7 +54,7 @@ def test_each_call_goes_its_way_and_the_report_says_so(device):
     ]
 
 
-def test_a_map_serves_the_calls_that_it_fits():
+def test_a_map_is_used_only_for_calls_of_its_lengths():
     qkv = make_qkv("cpu", 300)
     blocks = random_map(*qkv[:2])
     with sparge.patch(blocks, min_tokens=0):
@@ -64,12 +64,12 @@ def test_a_map_serves_the_calls_that_it_fits():
     assert torch.equal(out, sparge.attention(*qkv, blocks))
 
 
-def test_precision_spares_the_calls_that_a_function_keeps_dense():
+def test_precision_skips_the_calls_that_a_schedule_keeps_dense():
     qkv = make_qkv("cpu", 256)
-    with sparge.patch(lambda layer, _: [None, RULE][layer], min_tokens=0, precision="int8_fp8"):
+    with sparge.patch(lambda layer, _: [None, SELECTOR][layer], min_tokens=0, precision="int8_fp8"):
         first, second = sdpa(*qkv), sdpa(*qkv)
     assert torch.equal(first, sparge.attention(*qkv))
-    assert torch.equal(second, sparge.attention(*qkv, RULE, precision="int8_fp8"))
+    assert torch.equal(second, sparge.attention(*qkv, SELECTOR, precision="int8_fp8"))
 
 
 @on_host_and_gpu
@@ -84,7 +84,7 @@ def test_the_density_is_that_of_the_stats(device, seed):
     if rng.random() < 0.6:
         options |= rng.choice([{"is_causal": True}, {"window_size": (150, rng.choice([None, 70]))}])
         options["q_offset"] = rng.choice([0, sk - sq, torch.tensor([90], device=device)])
-    blocks = rng.choice([RULE, sparge.Budget(0.4), random_map(*qkv[:2], 64, 128)])
+    blocks = rng.choice([SELECTOR, sparge.Budget(0.4), random_map(*qkv[:2], 64, 128)])
     _, stats = sparge.attention(*qkv, blocks, return_stats=True, **options)
     kept, whole = density_of(stats.blocks, not isinstance(blocks, sparge.BlockMap))
     assert kept.sum().item() / whole == pytest.approx(stats.density)
@@ -172,7 +172,7 @@ def test_an_order_is_not_taken_from_an_earlier_generation(sparse_calls):
 
 
 @on_host_and_gpu
-def test_it_sees_inside_the_modules_of_torch(device):
+def test_it_intercepts_calls_inside_torch_modules(device):
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(128, 2, 64, batch_first=True, device=device)
     layer, x = layer.half().eval(), torch.randn(2, 200, 128, device=device).half()
@@ -185,9 +185,9 @@ def test_it_sees_inside_the_modules_of_torch(device):
     torch.testing.assert_close(out[~padding], expected[~padding], atol=0.01, rtol=0.01)
 
 
-def test_it_holds_for_one_thread_and_ends_with_an_error():
+def test_patch_is_thread_local_and_ends_on_an_exception():
     qkv = make_qkv("cpu", 256)
-    with pytest.raises(KeyError), sparge.patch(RULE, min_tokens=0) as router:
+    with pytest.raises(KeyError), sparge.patch(SELECTOR, min_tokens=0) as router:
         with ThreadPoolExecutor() as pool:
             pool.submit(sdpa, *qkv).result()
         raise KeyError
@@ -197,7 +197,7 @@ def test_it_holds_for_one_thread_and_ends_with_an_error():
 
 @on_host_and_gpu
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_one_compiled_graph_serves_all_steps_lengths_and_routers(device, backend):
+def test_all_steps_lengths_and_routers_share_one_graph(device, backend):
     def blocks(layer, step):
         return sparge.Budget(0.5) if layer + step > 0 else None
 
@@ -216,10 +216,10 @@ def test_one_compiled_graph_serves_all_steps_lengths_and_routers(device, backend
         assert (report, report.sparse) == (expected_report, 5)
 
 
-def test_a_patched_model_does_not_wait_and_can_be_captured(gpu):
+def test_a_patched_model_does_not_synchronize_and_can_be_captured(gpu):
     model, x = Denoiser(), make_qkv(gpu, 512)[0]
     graph = torch.cuda.CUDAGraph()
-    with sparge.patch(RULE, min_tokens=128) as router:
+    with sparge.patch(SELECTOR, min_tokens=128) as router:
         model(x)
         torch.cuda._sleep(2**30)
         model(x)

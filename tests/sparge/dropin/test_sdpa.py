@@ -9,7 +9,8 @@ from torch.nn.functional import scaled_dot_product_attention as theirs
 
 import sparge
 from sparge import scaled_dot_product_attention as ours
-from sparge._dropin import attn_mask, call
+from sparge._dropin import call
+from sparge._masks import dense
 from sparge._runtime.arch import arch_of
 from tests.inputs import make_qkv, random_map
 
@@ -39,7 +40,7 @@ def test_it_has_the_arguments_of_torch(device):
     assert torch.equal(by_name, ours(q, k, v, None, 0.0, False, None, True))
 
 
-def test_blocks_reach_the_kernel_and_the_output_lies_as_q_does(device):
+def test_blocks_reach_the_kernel_and_the_output_has_the_strides_of_q(device):
     qkv = make_qkv(device, 300)
     transposed = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in qkv]
     for blocks in (sparge.MeanSim(topk=0.25), random_map(*qkv[:2])):
@@ -52,9 +53,9 @@ def test_blocks_reach_the_kernel_and_the_output_lies_as_q_does(device):
 
 @on_host_and_gpu
 @pytest.mark.parametrize("seed", range(60))
-def test_masks_of_padding_and_a_diagonal(device, seed, monkeypatch):
+def test_padding_and_causal_masks(device, seed, monkeypatch):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
-    monkeypatch.setattr(attn_mask, "ELEMENTS_AT_ONCE", 5000)
+    monkeypatch.setattr(dense, "ELEMENTS_AT_ONCE", 5000)
     batch, sq, sk = rng.choice([1, 3]), rng.choice([1, 70, 130]), rng.choice([1, 70, 200])
     mask = torch.ones(1, 1, 1, 1, dtype=torch.bool)
     if rng.random() < 0.7:
@@ -73,9 +74,9 @@ def test_masks_of_padding_and_a_diagonal(device, seed, monkeypatch):
 
 @pytest.mark.parametrize("is_additive", [False, True])
 @pytest.mark.parametrize("seed", range(30))
-def test_one_odd_element_is_never_ignored(seed, is_additive, monkeypatch):
+def test_one_changed_mask_element_causes_a_fallback(seed, is_additive, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(attn_mask, "ELEMENTS_AT_ONCE", 1000)
+    monkeypatch.setattr(dense, "ELEMENTS_AT_ONCE", 1000)
     mask = torch.ones(2, 2, 40, 50, dtype=torch.bool).tril(rng.choice([0, 10, 99]))
     place = tuple(map(rng.randrange, mask.shape))
     if is_additive:
@@ -86,7 +87,7 @@ def test_one_odd_element_is_never_ignored(seed, is_additive, monkeypatch):
         assert torch.equal(ours(*qkv, mask), theirs(*qkv, mask))
 
 
-def unservable(device):
+def unsupported(device):
     q, k, v = make_qkv(device, 64, batch=2)
     return {
         "gradient": ((q.clone().requires_grad_(), k, v), {}),
@@ -101,9 +102,9 @@ def unservable(device):
 
 
 @on_host_and_gpu
-@pytest.mark.parametrize("reason", unservable("cpu"))
-def test_what_cannot_be_served_goes_to_torch_with_a_warning(device, reason):
-    args, kwargs = unservable(device)[reason]
+@pytest.mark.parametrize("reason", unsupported("cpu"))
+def test_an_unsupported_call_falls_back_with_a_warning(device, reason):
+    args, kwargs = unsupported(device)[reason]
     torch.manual_seed(0)
     expected = theirs(*args, **kwargs)
     torch.manual_seed(0)
@@ -121,7 +122,7 @@ def test_float32_on_a_gpu_goes_to_torch(gpu):
 
 def test_a_gpu_without_a_kernel_goes_to_torch(gpu, monkeypatch):
     monkeypatch.setattr(call, "open_device", lambda *_: arch_of("sm_75"))
-    monkeypatch.setattr(call, "_examine", call._examine.__wrapped__)
+    monkeypatch.setattr(call, "_probe_device", call._probe_device.__wrapped__)
     qkv = make_qkv(gpu, 64)
     with pytest.warns(sparge.SlowPathWarning, match="no kernels.*sm_75.*sparge-doctor"):
         assert torch.equal(ours(*qkv), theirs(*qkv))

@@ -13,7 +13,7 @@ from sparge.integrations import comfyui
 from tests.inputs import make_qkv
 from tests.truth import assert_attention
 
-RULE = sparge.MeanSim(topk=0.5)
+SELECTOR = sparge.MeanSim(topk=0.5)
 
 
 def flat(x):
@@ -33,14 +33,14 @@ def test_each_layout(device, skip_reshape, skip_output_reshape):
     assert_attention(out, *qkv, key_padding_mask=mask, scale=0.2)
 
 
-def test_what_is_not_served_goes_to_the_one_before_unchanged():
+def test_a_fallback_reaches_the_previous_override_unchanged():
     qkv, bias = [*map(flat, make_qkv("cpu", 64))], torch.rand(64, 64)
-    override, router = comfyui.attention_override(RULE, lambda *x, **y: (x, y), min_tokens=64)
+    override, router = comfyui.attention_override(SELECTOR, lambda *x, **y: (x, y), min_tokens=64)
     with pytest.warns(sparge.SlowPathWarning, match="more than padding"):
         args, kwargs = override(print, *qkv, heads=2, mask=bias, novel=1)
     assert [*map(id, args)] == [*map(id, (print, *qkv))]
     assert kwargs == {"heads": 2, "mask": bias, "novel": 1}
-    alone, _ = comfyui.attention_override(RULE)
+    alone, _ = comfyui.attention_override(SELECTOR)
     assert alone(lambda *_: "original", *qkv, 2) == "original"
     assert sum(router.report().passed_on.values()) == 1
 
@@ -103,7 +103,7 @@ def sample(comfy, model, name, sampler="euler", lengths=(20, 20)):
     for prompt in prompts if name == "HunyuanVideo" else ():
         prompt[0][1]["attention_mask"] = (torch.arange(20) < 12)[None].long()
     with torch.inference_mode():
-        guidance = 1.0 if name == "HunyuanVideo" else 2.0  # Its mask serves no batch of two.
+        guidance = 1.0 if name == "HunyuanVideo" else 2.0  # Its mask fails at batch 2.
         settings = 3, guidance, sampler, "simple", *prompts, torch.zeros_like(noise)
         return comfy.sample.sample(model, noise, *settings, disable_pbar=True, seed=0)
 
@@ -168,10 +168,10 @@ def test_the_node_loads_and_runs_after_another_override(comfy, tmp_path, caplog)
 
 
 def test_a_second_call_replaces_the_first_also_behind_another_override(comfy):
-    model, first = comfyui.enable(load(comfy, "WAN21_T2V"), RULE, min_tokens=0)
+    model, first = comfyui.enable(load(comfy, "WAN21_T2V"), SELECTOR, min_tokens=0)
     options, seen = model.model_options["transformer_options"], []
     ours = options[comfyui._OVERRIDE]
     options[comfyui._OVERRIDE] = lambda *x, **y: seen.append(1) or ours(*x, **y)
-    model, second = comfyui.enable(model, RULE, min_tokens=256)
+    model, second = comfyui.enable(model, SELECTOR, min_tokens=256)
     sample(comfy, model, "WAN21_T2V")
     assert (first.report().sparse, second.report().sparse, len(seen)) == (0, 6, 6)

@@ -51,7 +51,7 @@ def test_the_prompt_stays_dense(device, make, sparse_calls):
 
 @pytest.mark.parametrize("make", [models.cogvideox, models.hunyuan, models.flux, models.sd3])
 def test_the_ranges_lie_where_the_model_puts_its_prompt(make, monkeypatch):
-    """The first layer's keys change only there when the prompt does."""
+    """When the prompt changes, the first layer's keys change only within those ranges."""
     model, inputs = build(make)
     keys, attention = [], sparge._attention.api.attention
     monkeypatch.setattr(
@@ -106,7 +106,7 @@ def test_orders_belong_to_one_transformer_layer_branch_and_generation(sparse_cal
     found = [call.stats.order for call in sparse_calls]
     expected = [None] * 4 + found[:4] + [None] * 4 + found[8:12]
     assert [call.blocks.order for call in sparse_calls] == expected
-    assert not router._arbiter._orders
+    assert not router._impl._orders
     with pytest.raises(KeyboardInterrupt):
         generate(pipeline, guidance_scale=2, callback_on_step_end=interrupt)
     assert torch.equal(generate(pipeline), first)

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import sparge
-from sparge.integrations.distributed import _share_heads, ulysses_attention
+from sparge.integrations.distributed import _shard_heads, ulysses_attention
 from tests.inputs import make_qkv, random_map
 from tests.sparge.integrations.ranks import on_ranks
 
@@ -18,7 +18,7 @@ def assert_as_one_process(qkv, blocks, group=None, **options):
     expected = sparge.attention(*qkv, blocks, return_lse=True, **options)
     shards = [own(x, group) for x in qkv]
     results = ulysses_attention(*shards, blocks, group=group, return_lse=True, **options)
-    # On a GPU the number of heads decides how rows are split, and so the last bit.
+    # On a GPU the number of heads decides the KV splits, and so the last bit.
     slack = 0.02 if qkv[0].is_cuda else 0
     torch.testing.assert_close(results, [own(x, group) for x in expected], atol=slack, rtol=0)
 
@@ -37,9 +37,9 @@ def check_all(device):
 
     assert_as_one_process(make_qkv(device, 403, heads=5), sparge.Budget(0.5))
     qkv = make_qkv(device, 256, heads=4)
-    shards, told = [own(x).transpose(1, 2) for x in qkv], {"q_lengths": [256 // ranks] * ranks}
+    shards, lengths = [own(x).transpose(1, 2) for x in qkv], {"q_lengths": [256 // ranks] * ranks}
     out, stats = ulysses_attention(
-        *shards, sparge.Budget(), layout="BSHD", return_stats=True, **told
+        *shards, sparge.Budget(), layout="BSHD", return_stats=True, **lengths
     )
     assert stats.order.q.shape == (1, 4 // ranks, 256)
     assert torch.equal(out.transpose(1, 2), own(sparge.attention(*qkv, sparge.Budget())))
@@ -65,10 +65,10 @@ def test_two_processes_share_a_gpu(gpu, tmp_path):
     on_ranks(2, check_all, tmp_path, gpu)
 
 
-def test_heads_are_shared_evenly_with_the_fewest_copies():
-    assert _share_heads(32, 8, 4) == ([8] * 4, [2] * 4, 1)
-    assert _share_heads(32, 2, 8) == ([4] * 8, [1] * 8, 4)
-    assert _share_heads(12, 12, 8) == ([1, 2] * 4, [1, 2] * 4, 1)
+def test_heads_are_sharded_evenly_with_the_fewest_copies():
+    assert _shard_heads(32, 8, 4) == ([8] * 4, [2] * 4, 1)
+    assert _shard_heads(32, 2, 8) == ([4] * 8, [1] * 8, 4)
+    assert _shard_heads(12, 12, 8) == ([1, 2] * 4, [1, 2] * 4, 1)
 
 
 def test_without_a_group():

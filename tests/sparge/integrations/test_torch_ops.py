@@ -4,8 +4,8 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparge
-from sparge._dropin.arbiter import Arbiter
-from sparge._dropin.site import Site
+from sparge._dropin.router_impl import RouterImpl
+from sparge._dropin.torch_ops import RoutedAttention
 from tests.inputs import make_qkv, random_map
 
 BACKEND = "aot_eager"  # Traces as the default does, with no need for a C++ compiler.
@@ -103,18 +103,29 @@ class Recorder(TorchDispatchMode):
 def test_every_op_passes_opcheck(device):
     """With the arguments that the public functions give it."""
     q, k, v = make_qkv(device, 200, 300, batch=2, heads=4, kv_heads=2, v_dim=32)
-    lengths, site = (
-        torch.tensor([300, 99], device=device),
-        Site(Arbiter(sparge.Budget(), min_tokens=0)),
-    )
+    lengths = torch.tensor([300, 99], device=device)
+    routed = RoutedAttention(RouterImpl(sparge.Budget(), min_tokens=0))
     with Recorder() as recorder:
         sparge.attention(q.requires_grad_(), k, v, is_causal=True, q_offset=100, softcap=20)
         sparge.attention(q, k, v, sparge.MeanSim(topk=0.5, as_spargeattn=True), kv_lens=lengths)
         _, stats = sparge.attention(q, k, v, sparge.Budget(), return_stats=True)
         sparge.attention(q, k, v, stats.blocks)
         torch.ops.sparge.encode_lut(stats.blocks.block_map)
-        for swaps in (False, True):
-            arguments = q.detach(), k, v, None, 0.0, False, None, True, site._number, 9, 0, swaps
+        for is_bshd in (False, True):
+            arguments = (
+                q.detach(),
+                k,
+                v,
+                None,
+                0.0,
+                False,
+                None,
+                True,
+                routed._handle,
+                9,
+                0,
+                is_bshd,
+            )
             torch.ops.sparge.routed_attention(*arguments)
     names = {"attention", "blockmap", "budget_attention", "encode_lut", "routed_attention"}
     assert {op.overloadpacket.__name__ for op, _ in recorder.calls} == names

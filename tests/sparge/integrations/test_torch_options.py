@@ -1,4 +1,4 @@
-"""Masks and variants reach the back end through the custom ops."""
+"""Masks and variants left the back end through the custom ops."""
 
 import pytest
 import torch
@@ -30,8 +30,8 @@ every_mode = pytest.mark.parametrize("mode", ["static", "dynamic", "grad"])
 
 @every_mode
 def test_masks(device, mode):
-    def model(q, k, v, lengths, padding, reach):
-        window = {"window_size": (reach, 7), "q_offset": k.shape[2] - q.shape[2]}
+    def model(q, k, v, lengths, padding, left):
+        window = {"window_size": (left, 7), "q_offset": k.shape[2] - q.shape[2]}
         out, stats = sparge.attention(q, k, v, sparge.Budget(), kv_lens=lengths, return_stats=True)
         return (
             out,
@@ -51,10 +51,10 @@ def test_masks(device, mode):
 
 
 @every_mode
-def test_packed_sequences(device, mode):
-    def model(q, k, v, bounds, listed, most):
+def test_varlen(device, mode):
+    def model(q, k, v, bounds, listed, max_seqlen):
         unbounded = {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds}
-        given = {**unbounded, "max_seqlen_q": most, "max_seqlen_k": most + 64}
+        given = {**unbounded, "max_seqlen_q": max_seqlen, "max_seqlen_k": max_seqlen + 64}
         out, stats = sparge.attention(q, k, v, sparge.Budget(), return_stats=True, **given)
         own = sparge.blockmap(q, k, topk=0.5, cu_seqlens_q=listed, cu_seqlens_k=listed)
         return (
@@ -77,12 +77,12 @@ def test_packed_sequences(device, mode):
 @every_mode
 def test_variants(device, mode):
     slopes, bias = torch.tensor([0.1, 0.02], device=device), torch.zeros(9, device=device)
-    hook = sparge.ScoreMod(lambda x, b, h, i, j: x - slopes[h] * abs(i - j) + bias[j % 9])
+    score_mod = sparge.ScoreMod(lambda x, b, h, i, j: x - slopes[h] * abs(i - j) + bias[j % 9])
 
     def model(q, k, v, cap, threshold):
         return (
             sparge.attention(q, k, v, sparge.MeanSim(topk=0.5), softcap=cap),
-            sparge.attention(q, k, v, score_mod=hook),
+            sparge.attention(q, k, v, score_mod=score_mod),
             sparge.attention(q, k, v, sparge.Within(0.1), precision="int8_fp8"),
             sparge.attention(q, k, v, pvthreshd=[None, 0.5]),
             sparge.attention(q, k, v, pvthreshd=threshold, out_dtype=q.dtype),
@@ -122,7 +122,7 @@ def test_a_density_outlives_the_compiled_call_and_its_lengths(device):
     assert blocks.density == 0.5
 
 
-def test_a_bare_hook_breaks_the_graph_and_names_the_cure(device):
+def test_an_untraced_score_mod_breaks_the_graph_and_the_error_names_the_fix(device):
     def model(*qkv):
         return sparge.attention(*qkv, score_mod=lambda x, b, h, i, j: x - 0.1 * abs(i - j))
 
@@ -135,10 +135,10 @@ def test_a_bare_hook_breaks_the_graph_and_names_the_cure(device):
 @pytest.mark.parametrize("compiles", [False, True])
 def test_differentiating_by_a_table_raises(device, compiles):
     bias = torch.zeros(100, device=device, requires_grad=True)
-    hook = sparge.ScoreMod(lambda x, b, h, i, j: x + bias[j])
+    score_mod = sparge.ScoreMod(lambda x, b, h, i, j: x + bias[j])
 
     def model(*qkv):
-        return sparge.attention(*qkv, score_mod=hook)
+        return sparge.attention(*qkv, score_mod=score_mod)
 
     out = (compiled(model) if compiles else model)(*make_qkv(device, 100))
     with pytest.raises(RuntimeError, match="no backward pass"):

@@ -14,7 +14,7 @@ from sparge.integrations.transformers import register
 from tests.compilers import require
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RULE = sparge.MeanSim(topk=0.25, attention_sink=True)
+SELECTOR = sparge.MeanSim(topk=0.25, attention_sink=True)
 SMALL = {
     "vocab_size": 97,
     "hidden_size": 128,
@@ -28,8 +28,8 @@ SMALL = {
     "eos_token_id": None,
     "initializer_range": 0.1,
 }
-# What each adds, and the implementation that has all of it
-ARCHS = {
+# Each family's extra config, and the implementation to compare with, which supports all of it
+FAMILIES = {
     "llama": ({}, "sdpa"),
     "mistral": ({"sliding_window": 70}, "sdpa"),
     "gemma2": ({"sliding_window": 70, "attn_logit_softcapping": 0.5}, "eager"),
@@ -99,8 +99,8 @@ def assert_near(ours, theirs):
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
 
 
-class MaskWatch(TorchDispatchMode):
-    """Notes each tensor that could be a mask of several queries by these keys."""
+class MaskDetector(TorchDispatchMode):
+    """Records each op whose result could be an `[Sq, Sk]` mask, with Sq > 1 and Sk in `keys`."""
 
     def __init__(self, keys):
         super().__init__()
@@ -146,22 +146,22 @@ def test_smol_keeps_its_loss_with_half_of_the_blocks(smol):
 @on_host_and_gpu
 @pytest.mark.parametrize("lengths", [(203,), (203, 120)], ids=["one", "padded"])
 @pytest.mark.parametrize("cache", CACHES)
-@pytest.mark.parametrize("family", ARCHS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_generate_matches_and_builds_no_mask(device, family, cache, lengths):
-    config, peer = ARCHS[family]
+    config, peer = FAMILIES[family]
     model, inputs = small(family, device, **config), padded(device, lengths)
     for layer in model.model.layers:
         getattr(layer.self_attn, "sinks", torch.zeros(4)).normal_(2, 1)
     router, keys = register(None, min_tokens=0), {*range(133, 210)}
-    with MaskWatch(keys) as watch:
+    with MaskDetector(keys) as detector:
         tokens, logits = generate(with_attention(model, "sparge"), inputs, **CACHES[cache])
-    with MaskWatch(keys) as peer_watch:
+    with MaskDetector(keys) as peer_detector:
         expected, expected_logits = generate(with_attention(model, peer), inputs, **CACHES[cache])
     assert torch.equal(tokens, expected) or device != "cpu"
     alike = (tokens == expected)[:, -5:-1].cummin(1).values.T  # A near-tie may go either way.
     assert_near(logits[alike], expected_logits[alike])
-    assert (watch.seen, router.report().passed_on) == ([], {})
-    assert peer_watch.seen or len(lengths) == 1
+    assert (detector.seen, router.report().passed_on) == ([], {})
+    assert peer_detector.seen or len(lengths) == 1
 
 
 @on_host_and_gpu
@@ -195,7 +195,7 @@ def test_blocks_by_layer_and_step_and_dense_decoding(device, cache, sparse_calls
 
     def blocks(layer, step):
         log.append((layer, step))
-        return RULE if layer else None
+        return SELECTOR if layer else None
 
     router = register(blocks, min_tokens=128)
     generate(
@@ -216,7 +216,7 @@ def test_blocks_by_layer_and_step_and_dense_decoding(device, cache, sparse_calls
 @pytest.mark.parametrize("lengths", [(600,), (600, 400)], ids=["one", "padded"])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_sparse_decoding_keeps_the_newest_keys(device, cache, lengths, sparse_calls):
-    register(lambda _, step: RULE if step else None, min_tokens=512, sparse_decoding=True)
+    register(lambda _, step: SELECTOR if step else None, min_tokens=512, sparse_decoding=True)
     model = with_attention(small("llama", device), "sparge")
     generate(model, padded(device, lengths), 3, **CACHES[cache])
     assert len(sparse_calls) == 4
@@ -228,7 +228,7 @@ def test_sparse_decoding_keeps_the_newest_keys(device, cache, lengths, sparse_ca
 @on_host_and_gpu
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_a_compiled_model_with_a_static_cache(device, family):
-    model, inputs = small(family, device, **ARCHS[family][0]), padded(device)
+    model, inputs = small(family, device, **FAMILIES[family][0]), padded(device)
     register(sparge.Budget(0.75), min_tokens=0)
     expected = generate(with_attention(model, "sparge"), inputs, **CACHES["static-chunked"])
     torch.compiler.reset()
@@ -247,7 +247,7 @@ def test_generate_compiles_its_decoding(gpu):
     assert_near(ours[1], expected[1])
 
 
-def test_a_finished_mask_is_read():
+def test_a_dense_4d_mask_is_parsed():
     model, ids = small("llama"), padded("cpu", [100])["input_ids"]
     mask, router = torch.ones(1, 1, 100, 100).tril().bool(), register()
     assert_near(*(with_attention(model, x)(ids, mask).logits for x in ("sparge", "sdpa")))
@@ -265,7 +265,7 @@ def test_what_sparge_lacks_goes_to_sdpa_with_its_mask(reason):
         inputs["decoder_input_ids"] = inputs["input_ids"][:, -9:]
     elif reason == "float64":
         model = model.double()
-    router = register(RULE, min_tokens=0)
+    router = register(SELECTOR, min_tokens=0)
     with torch.set_grad_enabled(reason == "gradient"):
         expected = with_attention(model, "sdpa")(**inputs)[0]
         with pytest.warns(sparge.SlowPathWarning, match=reason):
@@ -276,7 +276,7 @@ def test_what_sparge_lacks_goes_to_sdpa_with_its_mask(reason):
 def test_refusals():
     register()
     ids = padded("cpu", [50])["input_ids"]
-    model = with_attention(small("gpt_oss", **ARCHS["gpt_oss"][0]), "sparge")
+    model = with_attention(small("gpt_oss", **FAMILIES["gpt_oss"][0]), "sparge")
     with torch.enable_grad(), pytest.raises(ValueError, match=r"gradient.*sinks.*eager"):
         model(ids)
     with pytest.raises(ValueError, match=r"attention weights.*eager"):
@@ -288,12 +288,12 @@ def test_refusals():
 
 
 def test_two_names_have_their_own_blocks():
-    first, second = register(RULE, min_tokens=0), register(name="sparge-2")
+    first, second = register(SELECTOR, min_tokens=0), register(name="sparge-2")
     with_attention(small("llama"), "sparge-2")(**padded("cpu"))
     assert (first.report().sparse, second.report().dense) == (0, {TOO_SHORT: 2})
 
 
-def test_patch_serves_a_model_that_was_loaded_for_sdpa():
+def test_patch_routes_a_model_that_was_loaded_for_sdpa():
     model, inputs = with_attention(small("llama"), "sdpa"), padded("cpu")
     with sparge.patch(None, min_tokens=0) as router:
         tokens, logits = generate(model, inputs, **CACHES["static-chunked"])

@@ -55,7 +55,7 @@ def test_numpy_arrays():
 
 
 @on_host_and_gpu
-def test_the_sparse_twin(device):
+def test_sparse_attn_fwd(device):
     qkv, each = make_qkv(device, 500), torch.tensor([0.25, 0.5], device=device)
     for given, rule in (
         ((0.1, 0.7), {"simthreshd1": 0.1, "cdfthreshd": 0.7}),
@@ -81,8 +81,8 @@ def test_a_caller_in_cpp(device, tmp_path):
     assert_attention(out, *qkv, lse=lse, is_causal=True, scale=0.25)
 
 
-@pytest.mark.parametrize("told_by", ["torch", "the environment"])
-def test_it_runs_on_the_callers_stream(gpu, told_by):
+@pytest.mark.parametrize("set_by", ["torch", "the environment"])
+def test_it_runs_on_the_callers_stream(gpu, set_by):
     qkv, attn_fwd, side = make_qkv(gpu, 1000), function("attn_fwd"), torch.cuda.Stream()
     late, expected = [torch.zeros_like(x) for x in qkv], sparge.attention(*qkv)
     wrapped = [tvm_ffi.from_dlpack(x) for x in late]
@@ -92,7 +92,7 @@ def test_it_runs_on_the_callers_stream(gpu, told_by):
         torch.cuda._sleep(2**30)
         for to, x in zip(late, qkv, strict=True):
             to.copy_(x)
-    if told_by == "torch":
+    if set_by == "torch":
         with torch.cuda.stream(side):
             results = attn_fwd(*late, False, 0.125)
     else:

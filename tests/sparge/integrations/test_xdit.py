@@ -16,7 +16,7 @@ from tests.inputs import make_qkv
 from tests.sparge.integrations.ranks import on_ranks
 from tests.truth import assert_attention
 
-RULE = sparge.MeanSim(topk=0.5)
+SELECTOR = sparge.MeanSim(topk=0.5)
 
 
 def check_in_xdit():
@@ -49,9 +49,9 @@ def check_in_xdit():
     pipeline.transformer.register_to_config(num_attention_heads=4)  # As in the calls below
     initialize_runtime_state(pipeline, config)
     first = register(None, backend="SDPA")
-    router = register(RULE, backend="SDPA", min_tokens=256)
+    router = register(SELECTOR, backend="SDPA", min_tokens=256)
     get_runtime_state().set_attention_backend("SDPA")
-    for tokens, blocks in ((512, RULE), (128, None)):
+    for tokens, blocks in ((512, SELECTOR), (128, None)):
         qkv = make_qkv("cpu", tokens, heads=4, dtype=torch.float32)
         out = usp.USP(*(x.chunk(ranks, 2)[rank] for x in qkv))
         torch.testing.assert_close(out, sparge.attention(*qkv, blocks).chunk(ranks, 2)[rank])
@@ -82,9 +82,9 @@ def test_the_lse_and_the_keys_that_xdit_lists(device):
         assert_attention(out, *qkv, lse=lse, key_padding_mask=kept)
 
 
-def test_a_short_call_is_passed_on_but_never_loses_its_mask():
+def test_a_short_call_falls_back_with_its_mask():
     qkv, mask = make_qkv("cpu", 64), torch.arange(64)[None] < 9
-    function = AttentionFunction(RULE, previous=lambda *_: ("theirs", None))
+    function = AttentionFunction(SELECTOR, previous=lambda *_: ("theirs", None))
     assert function(*qkv) == ("theirs", None)
     out, _ = function(*qkv, attention_kwargs={"attn_mask": mask})
     assert_attention(out, *qkv, key_padding_mask=mask)

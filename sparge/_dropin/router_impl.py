@@ -1,0 +1,169 @@
+"""Decides for each of a model's SDPA calls whether sparge computes it, and with which blocks."""
+
+import warnings
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from host_ref.geometry import count_blocks
+from sparge._attention.variants import PRECISIONS
+from sparge._core.checks import as_integer, check_choice
+from sparge._core.errors import SlowPathWarning
+from sparge._dropin.call import SdpaCall, SdpaResult, is_in_graph, run_sparge, warn_of_fallback
+from sparge._dropin.density import density_of
+from sparge._dropin.router import MIN_TOKENS, TOO_SHORT
+from sparge._dropin.stats import Stats
+from sparge._dropin.steps import StepTracker
+from sparge._masks.dense import ParsedMask
+from sparge._select.order import TokenOrder
+from sparge._select.results import BlockMap, Selection
+from sparge._select.selectors import Budget, MeanSim, Within
+
+MAX_BRANCHES = 32  # Bounds the cached token orders when a model is always called at one timestep.
+SELECTORS = MeanSim, Budget, Within
+Prompt = tuple[int, int]  # The tokens to keep dense at the start and at the end
+NO_PROMPT = 0, 0
+
+
+class RouterImpl:
+    """The implementation behind a public `Router`. Its arguments are those of `patch`."""
+
+    def __init__(
+        self,
+        blocks: Any,
+        *,
+        min_tokens: int = MIN_TOKENS,
+        reuse_steps: int = 1,
+        precision: str | None = None,
+    ) -> None:
+        self.is_scheduled = callable(blocks) and not isinstance(blocks, type)  # f(layer, step)
+        self._blocks = blocks if self.is_scheduled else check_blocks(blocks, "blocks is")
+        self.min_tokens = _at_least("min_tokens", min_tokens, 0)
+        self._reuse_steps = _at_least("reuse_steps", reuse_steps, 1)
+        self.reuses_orders = self._reuse_steps > 1
+        self.needs_steps = self.is_scheduled or self.reuses_orders
+        if precision is not None:
+            check_choice("precision", precision, PRECISIONS)
+        self._precision = precision
+        self._orders: dict[Hashable, tuple[int, Hashable, TokenOrder]] = {}
+        self._generation = 0  # The generation that `_orders` belongs to
+        self.steps, self.stats = StepTracker(), Stats()
+
+    def reset(self) -> None:
+        self.steps.reset()
+        self._orders.clear()
+
+    def is_short(self, call: SdpaCall) -> bool:
+        sq, sk = call.query.shape[-2], call.key.shape[-2]
+        return sk < self.min_tokens or 4 * sq < self.min_tokens
+
+    def attend(
+        self,
+        call: SdpaCall,
+        layer: int | None = None,
+        prompt: Prompt = NO_PROMPT,
+        want_lse: bool = False,
+    ) -> SdpaResult | None:
+        """Returns `None` if the caller must fall back.
+
+        Without `layer`, each call that is not short counts as the next layer.
+        """
+        if call.query.ndim >= 2 and not call.query.is_nested and self.is_short(call):
+            self.stats.add("passed_on", TOO_SHORT)
+            return None
+        call = call.after_autocast()
+        layer = self.steps.next_layer() if layer is None else layer
+        parsed = call.fallback_reason() or call.parse_mask()
+        blocks = self.blocks_at(layer, self.steps.step)
+        if isinstance(blocks, (BlockMap, Selection)) and not _has_lengths_of(blocks, call):
+            parsed = "the given map is for other lengths"
+        if isinstance(parsed, str):
+            self.record_fallback(parsed)
+            return None
+        if prompt != NO_PROMPT and isinstance(blocks, SELECTORS):
+            ends = [(0, prompt[0])] * (prompt[0] > 0) + [(-prompt[1], None)] * (prompt[1] > 0)
+            blocks = replace(blocks, dense_ranges=(*blocks.dense_ranges, *ends))
+        return self.compute(call, parsed, blocks, layer, want_lse)
+
+    def record_fallback(self, reason: str) -> None:
+        if not torch.compiler.is_compiling():
+            self.stats.add("passed_on", reason)
+        warn_of_fallback(reason)
+
+    def blocks_at(self, layer: int, step: Any) -> Any:
+        if not self.is_scheduled:
+            return self._blocks
+        return check_blocks(self._blocks(layer, int(step)), "The function for blocks returned")
+
+    def run_dense(
+        self, call: SdpaCall, parsed: ParsedMask, reason: str, want_lse: bool = False
+    ) -> SdpaResult:
+        result = run_sparge(call, None, parsed, want_lse)
+        if not torch.compiler.is_compiling():
+            self.stats.add("dense", reason)
+        return result
+
+    def compute(
+        self, call: SdpaCall, parsed: ParsedMask, blocks: Any, layer: int, want_lse: bool = False
+    ) -> SdpaResult:
+        if blocks is None and self.is_scheduled:
+            return self.run_dense(call, parsed, "blocks is None for its layer and step", want_lse)
+        parsed = ParsedMask({**parsed.options, "precision": self._precision}, parsed.active_queries)
+        if blocks is None:
+            return self.run_dense(call, parsed, "blocks is None", want_lse)
+        if is_in_graph(call.query):
+            if not torch.compiler.is_compiling():
+                self.stats.add_sparse(None)
+            return run_sparge(call, blocks, parsed, want_lse)
+
+        if self.reuses_orders and isinstance(blocks, (Budget, Within)) and blocks.order is None:
+            result = self._run_with_cached_order(call, parsed, blocks, layer, want_lse)
+        else:
+            result = run_sparge(call, blocks, parsed, want_lse, want_stats=True)
+        self.stats.add_sparse(density_of(result.stats.blocks, isinstance(blocks, SELECTORS)))
+        return result
+
+    def _run_with_cached_order(
+        self, call: SdpaCall, parsed: ParsedMask, blocks: Any, layer: int, want_lse: bool
+    ) -> SdpaResult:
+        """For a `Budget` or `Within` with no order of its own."""
+        if self._generation != self.steps.generation:
+            self._generation, self._orders = self.steps.generation, {}
+        q, step, key = call.query, self.steps.step, (layer, self.steps.branch)
+        signature = q.shape, call.key.shape, q.device, blocks.dense_ranges, *parsed.options
+        cached_step, cached_signature, order = self._orders.get(key, (step, None, None))
+        if cached_signature == signature and 0 < step - cached_step < self._reuse_steps:
+            return run_sparge(call, replace(blocks, order=order), parsed, want_lse, want_stats=True)
+        result = run_sparge(call, blocks, parsed, want_lse, want_stats=True)
+        if self.steps.branch[1] >= MAX_BRANCHES:
+            warnings.warn(
+                f"The model is called more than {MAX_BRANCHES} times in one step, and sparge "
+                "keeps no orders for the further calls. Call the router's reset() between "
+                "generations, or leave reuse_steps at 1.",
+                SlowPathWarning,
+                stacklevel=1,
+            )
+        elif result.stats.order is not None:
+            self._orders[key] = step, signature, result.stats.order
+        return result
+
+
+def check_blocks(blocks: Any, what: str) -> Any:
+    if blocks is None or isinstance(blocks, (*SELECTORS, BlockMap, Selection)):
+        return blocks
+    raise TypeError(
+        f"{what} {blocks!r}, but sparge needs None, a selector such as Budget(0.25), or a BlockMap."
+    )
+
+
+def _at_least(name: str, value: Any, least: int) -> int:
+    if (number := as_integer(name, value)) < least:
+        raise ValueError(f"{name} is {number}, but must be {least} or more.")
+    return number
+
+
+def _has_lengths_of(blocks: BlockMap | Selection, call: SdpaCall) -> bool:
+    nq = count_blocks(call.query.shape[-2], blocks.blkq)
+    return tuple(blocks.block_map.shape[2:]) == (nq, count_blocks(call.key.shape[-2], blocks.blkk))

@@ -1,0 +1,60 @@
+"""Hands SDPA calls to a router, from eager and from compiled code.
+
+Compiled code calls one custom op, which runs the router's Python on every call. So steps, order
+reuse and the report work with no graph break, and all layers and routers share one graph.
+"""
+
+import itertools
+import weakref
+
+import torch
+from torch import Tensor
+
+from sparge._core.torch_ops import Flat, define_op, pick
+from sparge._dropin.call import SdpaCall, is_transposed_bshd, op_fallback_reason, warn_of_fallback
+from sparge._dropin.router_impl import NO_PROMPT, Prompt, RouterImpl
+
+_INSTANCES: weakref.WeakValueDictionary[int, "RoutedAttention"] = weakref.WeakValueDictionary()
+_HANDLES = itertools.count()
+# A replayed CUDA graph would repeat the first step's choices. Before torch 2.8 there is no tag.
+_TAGS = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+
+
+class RoutedAttention:
+    """The attention of one layer of a model, or of all layers if `layer` is None."""
+
+    def __init__(self, router: RouterImpl, layer: int | None = None) -> None:
+        self._router, self._layer = router, layer
+        _INSTANCES[handle := next(_HANDLES)] = self
+        with torch.inference_mode(False):
+            self._handle = torch.tensor(handle, device="cpu")  # An int would be compiled in.
+
+    def attend(self, call: SdpaCall, prompt: Prompt = NO_PROMPT) -> Tensor:
+        if not torch.compiler.is_compiling():
+            result = self._router.attend(call, self._layer, prompt)
+            return call.run_torch() if result is None else result.out
+        if reason := op_fallback_reason(call):
+            warn_of_fallback(reason)
+            return call.run_torch()
+        is_bshd = is_transposed_bshd(call.query)
+        out = _routed(*call.after_autocast(), self._handle, *prompt, is_bshd)
+        return out.transpose(1, 2) if is_bshd else out
+
+
+def _run(flat: Flat) -> Tensor:
+    with torch._C.DisableTorchFunction():  # Or a fallback would be intercepted again.
+        prompt = flat["prefix"], flat["suffix"]
+        out = _INSTANCES[int(flat["handle"])].attend(pick(SdpaCall, flat), prompt)
+    return (out.transpose(1, 2) if flat["is_bshd"] else out).contiguous()
+
+
+def _fake(flat: Flat) -> Tensor:
+    query = flat["query"].transpose(1, 2) if flat["is_bshd"] else flat["query"]
+    return query.new_empty((*query.shape[:-1], flat["value"].shape[-1]))
+
+
+_PARAMETERS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p, bool is_causal, "
+    "float? scale, bool enable_gqa, Tensor handle, SymInt prefix, SymInt suffix, bool is_bshd"
+)
+_routed = define_op("routed_attention", _PARAMETERS, 1, _run, _fake, **_TAGS)
