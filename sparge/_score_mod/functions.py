@@ -1,4 +1,4 @@
-"""What a hook may call, under the names that Python, torch and NumPy give it."""
+"""The functions that a score_mod may call, under the names that Python, torch and NumPy give it."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ if TYPE_CHECKING:
     from sparge._score_mod.proxies import Value
     from sparge._score_mod.trace import Trace
 
-ONE_AT_A_TIME = (
+ELEMENTWISE_ONLY = (
     "A score_mod sees one score at a time, so reductions, slices and matrix products have no place "
     "in it. Compute such things beforehand, and look the result up, as in table[head, q_idx]."
 )
-_OF_MANY = {"sum", "mean", "prod", "all", "any", "amax", "amin", "argmax", "argmin", "cumsum"}
-_OF_MANY |= {"std", "var", "norm", "softmax", "log_softmax", "logsumexp", "stack", "cat", "gather"}
-_OF_MANY |= {"matmul", "dot", "mm", "einsum", "linear", "view", "reshape", "unsqueeze", "expand"}
+_ND_OPS = {"sum", "mean", "prod", "all", "any", "amax", "amin", "argmax", "argmin", "cumsum"}
+_ND_OPS |= {"std", "var", "norm", "softmax", "log_softmax", "logsumexp", "stack", "cat", "gather"}
+_ND_OPS |= {"matmul", "dot", "mm", "einsum", "linear", "view", "reshape", "unsqueeze", "expand"}
 
-# Each takes the trace, and then the arguments of its namesake in torch.
+# Each takes the trace, and then the arguments of torch's function of that name.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
 def call(trace: Trace, name: str, *args: Any, **kwargs: Any) -> Any:
     if name not in FUNCTIONS:
-        raise TypeError(refusal(name))
+        raise TypeError(unsupported(name))
     try:
         return FUNCTIONS[name](trace, *args, **kwargs)
     except TypeError:
@@ -43,17 +43,17 @@ def call(trace: Trace, name: str, *args: Any, **kwargs: Any) -> Any:
         raise
 
 
-def refusal(name: str) -> str:
-    if name in _OF_MANY:
-        cure = ONE_AT_A_TIME
+def unsupported(name: str) -> str:
+    if name in _ND_OPS:
+        advice = ELEMENTWISE_ONLY
     elif name.removesuffix("_") in FUNCTIONS:
-        cure = f"Nothing changes in place there: use the result of {name[:-1]}."
+        advice = f"Nothing changes in place there: use the result of {name[:-1]}."
     else:
-        cure = (
+        advice = (
             "Build it from operators, where, clamp, minimum, maximum, abs, sign, floor, ceil, "
             "round, exp, log, sqrt, pow, tanh, sigmoid, sin and cos, or look it up in a tensor."
         )
-    return f"score_mod uses {name}, which sparge cannot trace. {cure}"
+    return f"score_mod uses {name}, which sparge cannot trace. {advice}"
 
 
 def _kind_of(dtype: Any) -> str:
@@ -65,7 +65,7 @@ def _kind_of(dtype: Any) -> str:
 
 
 def _to(t: Trace, x: Any, *targets: Any, dtype: Any = None, **placement: Any) -> Value:
-    """Devices among the targets mean nothing here."""
+    """`Tensor.to`. Devices among the targets are ignored."""
     for target in targets:
         if isinstance(target, type | np.dtype) or type(target).__name__ == "dtype":
             dtype = target
@@ -80,7 +80,7 @@ def _full_like(t: Trace, x: Any, fill_value: Any, dtype: Any = None, device: Any
 
 def _new_full(t: Trace, x: Any, size: Any, fill_value: Any, **options: Any) -> Value:
     if size not in ((), []):
-        raise TypeError(f"score_mod makes a tensor of size {size}. {ONE_AT_A_TIME}")
+        raise TypeError(f"score_mod makes a tensor of size {size}. {ELEMENTWISE_ONLY}")
     return _full_like(t, x, fill_value, **options)
 
 
@@ -95,7 +95,7 @@ def _sign(t: Trace, input: Any) -> Value:
 
 
 def _power(t: Trace, input: Any, exponent: Any) -> Value:
-    """The usual constant exponents are exact, and cheaper, without a logarithm."""
+    """Common constant exponents avoid `exp2(y * log2(x))`, which is slower and less exact."""
     if isinstance(exponent, int | float) and exponent in (1, 2, 3, 4):
         x = result = t.cast(input, "float") if isinstance(exponent, float) else t.value(input) * 1
         for _ in range(int(exponent) - 1):
@@ -129,7 +129,7 @@ def _rounding(name: str) -> Callable:
     return rounded
 
 
-def _extreme(name: str) -> Callable:
+def _min_or_max(name: str) -> Callable:
     def of_two(t: Trace, input: Any, other: Any = 0, **options: Any) -> Value:
         if isinstance(other, int) or options:  # An integer is an axis.
             raise TypeError(
@@ -165,8 +165,8 @@ FUNCTIONS |= {
     "reciprocal": lambda t, input: 1 / t.value(input),
     "rsqrt": lambda t, input: 1 / t.apply("sqrt", input),
     "sign": _sign,
-    "min": _extreme("minimum"),
-    "max": _extreme("maximum"),
+    "min": _min_or_max("minimum"),
+    "max": _min_or_max("maximum"),
     "clamp": _clamp,
     "clip": lambda t, x, a_min=None, a_max=None, min=None, max=None: _clamp(
         t, x, min if a_min is None else a_min, max if a_max is None else a_max

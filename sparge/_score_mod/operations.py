@@ -1,4 +1,4 @@
-"""The operations of a hook's program, each in NumPy and in C++ (see attention/score_mod.h)."""
+"""The operations of a score_mod's program, each in NumPy and in C++ (see attention/score_mod.h)."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -26,8 +26,8 @@ TABLE_TYPES = {
 }
 
 
-class Form(NamedTuple):
-    """An operation on operands of one kind."""
+class Overload(NamedTuple):
+    """An operation for one kind of operand: its signature, NumPy function and C++ template."""
 
     operands: tuple[str, ...]
     result: str
@@ -35,17 +35,17 @@ class Form(NamedTuple):
     code: str
 
 
-OPERATIONS: dict[str, dict[str, Form]] = {}
+OPERATIONS: dict[str, dict[str, Overload]] = {}
 
 
 def _define(name: str, kinds: str, compute: Callable, code: str, result: str = "") -> None:
     for kind in kinds.split():
-        form = Form((kind,) * code.count("{}"), result or kind, compute, code)
-        OPERATIONS.setdefault(name, {})[kind] = form
+        overload = Overload((kind,) * code.count("{}"), result or kind, compute, code)
+        OPERATIONS.setdefault(name, {})[kind] = overload
 
 
-def _rounded_once(function: Callable) -> Callable:
-    """NumPy's float32 functions differ from CPU to CPU, which would move a bucket's edge."""
+def _in_float64(function: Callable) -> Callable:
+    """Computes in float64: NumPy's float32 results vary by CPU, which could change an index."""
     return lambda *xs: function(*(x.astype(np.float64) for x in xs)).astype(np.float32)
 
 
@@ -75,7 +75,7 @@ _define("div", "float", np.divide, "{} / {}")
 _define("floor_divide", _NUMBERS, np.floor_divide, "floor_divide({}, {})")
 _define("remainder", _NUMBERS, np.remainder, "modulo({}, {})")
 _define("pow", "int", _integer_power, "power({}, {})")
-_define("pow", "float", _rounded_once(np.power), "power({}, {})")
+_define("pow", "float", _in_float64(np.power), "power({}, {})")
 _define("neg", "int", np.negative, "int(0u - u32({}))")
 _define("neg", "float", np.negative, "-{}")
 _define("abs", _NUMBERS, np.abs, "absolute({})")
@@ -94,18 +94,18 @@ _define("eq", _NUMBERS, np.equal, "equal({}, {})", "bool")
 _define("ne", _NUMBERS, np.not_equal, "!equal({}, {})", "bool")
 _define("lt", _NUMBERS, np.less, "less({}, {})", "bool")
 _define("le", _NUMBERS, np.less_equal, "at_most({}, {})", "bool")
-OPERATIONS["where"] = {x: Form(("bool", x, x), x, np.where, "{} ? {} : {}") for x in KINDS}
+OPERATIONS["where"] = {x: Overload(("bool", x, x), x, np.where, "{} ? {} : {}") for x in KINDS}
 
 _define("floor", "float", np.floor, "round_down({})")
 _define("ceil", "float", np.ceil, "-round_down(-{})")
 _define("round", "float", np.rint, "round_to_even({})")
 _define("sqrt", "float", np.sqrt, "square_root({})")
-_define("exp", "float", _rounded_once(np.exp), "fast_exp2({} * LOG2_E)")
-_define("exp2", "float", _rounded_once(np.exp2), "fast_exp2({})")
-_define("log", "float", _rounded_once(np.log), "fast_log2({}) * LN_2")
-_define("log2", "float", _rounded_once(np.log2), "fast_log2({})")
-_define("log1p", "float", _rounded_once(np.log1p), "log_one_plus({})")
-_define("tanh", "float", _rounded_once(np.tanh), "fast_tanh({})")
-_define("sigmoid", "float", _rounded_once(lambda x: 1 / (1 + np.exp(-x))), "sigmoid({})")
-_define("sin", "float", _rounded_once(np.sin), "sine({})")
-_define("cos", "float", _rounded_once(np.cos), "cosine({})")
+_define("exp", "float", _in_float64(np.exp), "fast_exp2({} * LOG2_E)")
+_define("exp2", "float", _in_float64(np.exp2), "fast_exp2({})")
+_define("log", "float", _in_float64(np.log), "fast_log2({}) * LN_2")
+_define("log2", "float", _in_float64(np.log2), "fast_log2({})")
+_define("log1p", "float", _in_float64(np.log1p), "log_one_plus({})")
+_define("tanh", "float", _in_float64(np.tanh), "fast_tanh({})")
+_define("sigmoid", "float", _in_float64(lambda x: 1 / (1 + np.exp(-x))), "sigmoid({})")
+_define("sin", "float", _in_float64(np.sin), "sine({})")
+_define("cos", "float", _in_float64(np.cos), "cosine({})")

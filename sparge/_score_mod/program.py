@@ -1,7 +1,7 @@
-"""A hook's program: its text, and the C++ and the NumPy function that are made from it.
+"""A score_mod's program: its text, and the C++ and the NumPy function that are made from it.
 
-The text is a list of steps, such as `load 0 float32 v2;sub v4 v3;float v7;mul v6 v8;add v0 v9`.
-v0 to v5 are the hook's parameters, each step defines the next value, and the last is the result.
+The text lists SSA instructions: `load 0 float32 v2;sub v4 v3;float v7;mul v6 v8;add v0 v9`.
+v0 to v5 are the parameters, each instruction defines the next value, and the last is the result.
 A stored `ScoreMod` holds this text, so an operation's name and meaning never change.
 """
 
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sparge._score_mod.operations import KINDS, OPERATIONS, TABLE_TYPES, Form
+from sparge._score_mod.operations import KINDS, OPERATIONS, TABLE_TYPES, Overload
 
 MAX_TABLES, MAX_AXES = 8, 4
 PARAMETERS = {"score": "float"} | dict.fromkeys(("batch", "head", "query", "key", "kv_head"), "int")
@@ -22,10 +22,10 @@ PARAMETERS = {"score": "float"} | dict.fromkeys(("batch", "head", "query", "key"
 Operand = Any  # The number of a value as an int, or a constant as a NumPy scalar
 
 
-class Step(NamedTuple):
-    form: Form
+class Instruction(NamedTuple):
+    overload: Overload
     operands: tuple[Operand, ...]
-    table: int | None = None  # Comes before the operands
+    table: int | None = None  # For a load: the table's number, which precedes the operands
 
 
 @dataclass(frozen=True)
@@ -33,29 +33,30 @@ class ScoreModProgram:
     """Two are equal if they compute the same from tables of the same dtypes and ranks."""
 
     text: str
-    steps: tuple[Step, ...] = field(init=False, compare=False, repr=False)
+    instructions: tuple[Instruction, ...] = field(init=False, compare=False, repr=False)
     table_types: tuple[tuple[str, int], ...] = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         try:
-            steps, table_types = _parse(self.text)
+            instructions, table_types = _parse(self.text)
         except (LookupError, OverflowError, ValueError):
             raise ValueError(f"This is not the text of a ScoreMod: {self.text!r}") from None
-        object.__setattr__(self, "steps", steps)
+        object.__setattr__(self, "instructions", instructions)
         object.__setattr__(self, "table_types", table_types)
 
     def source(self) -> str:
         names, lines = list(PARAMETERS), []
-        for form, operands, table in self.steps:
-            words = [names[x] if type(x) is int else _literal(x) for x in operands]
-            code = form.code.format(*([] if table is None else [table]), *words)
+        for overload, operands, table in self.instructions:
+            args = [names[x] if type(x) is int else _literal(x) for x in operands]
+            code = overload.code.format(*([] if table is None else [table]), *args)
             names.append(f"v{len(names)}")
-            lines.append(f"    [[maybe_unused]] {form.result} {names[-1]} = {code};\n")
+            lines.append(f"    [[maybe_unused]] {overload.result} {names[-1]} = {code};\n")
         parameters = ", ".join(f"{kind} {name}" for name, kind in PARAMETERS.items())
         return (
             '#include "attention/score_mod.h"\nnamespace sparge {\nstruct ScoreMod {\n'
             f"  DEVICE static float apply(const Table* tables, {parameters}) {{\n"
-            f"    using namespace score_mod;\n{''.join(lines)}    return {names[-1]};\n  }}\n}};\n}}\n"
+            f"    using namespace score_mod;\n{''.join(lines)}    return {names[-1]};\n"
+            "  }\n};\n}\n"
         )
 
     def evaluator(self, tables: Sequence[NDArray]) -> Callable[..., NDArray]:
@@ -66,10 +67,10 @@ class ScoreModProgram:
             values: list[NDArray] = [np.asarray(x, KINDS[kind]) for x, kind in pairs]
             shape = np.broadcast_shapes(*(x.shape for x in values))
             with np.errstate(all="ignore"):
-                for form, operands, table in self.steps:
+                for overload, operands, table in self.instructions:
                     inputs = [values[x] if type(x) is int else x for x in operands]
                     inputs[:0] = [] if table is None else [tables[table]]
-                    values.append(np.asarray(form.compute(*inputs)))
+                    values.append(np.asarray(overload.compute(*inputs)))
             result = values[-1]
             return result if result.shape == shape else np.broadcast_to(result, shape).copy()
 
@@ -77,42 +78,42 @@ class ScoreModProgram:
 
 
 @lru_cache(maxsize=256)
-def _parse(text: str) -> tuple[tuple[Step, ...], tuple[tuple[str, int], ...]]:
-    """Keeps nothing of the text but numbers and entries of our own tables."""
-    kinds, steps = list(PARAMETERS.values()), []
+def _parse(text: str) -> tuple[tuple[Instruction, ...], tuple[tuple[str, int], ...]]:
+    """Only numbers and known operations are kept, so stored text cannot inject C++."""
+    kinds, instructions = list(PARAMETERS.values()), []
     table_types: dict[int, tuple[str, int]] = {}
     for line in text.split(";"):
-        name, *words = line.split(" ")
+        name, *args = line.split(" ")
         table = None
         if name == "load":
-            number, dtype, *words = words
-            table, table_type = int(number), (dtype, len(words))
-            if table_types.setdefault(table, table_type) != table_type or len(words) > MAX_AXES:
+            number, dtype, *args = args
+            table, table_type = int(number), (dtype, len(args))
+            if table_types.setdefault(table, table_type) != table_type or len(args) > MAX_AXES:
                 raise ValueError
         operands, given = [], []
-        for word in words:
-            operand, kind = _operand(word, kinds)
+        for arg in args:
+            operand, kind = _operand(arg, kinds)
             operands.append(operand)
             given.append(kind)
-        form = OPERATIONS[name][given[-1]] if table is None else _load(dtype, len(words))
-        if form.operands != tuple(given):
+        overload = OPERATIONS[name][given[-1]] if table is None else _load(dtype, len(args))
+        if overload.operands != tuple(given):
             raise ValueError
-        steps.append(Step(form, tuple(operands), table))
-        kinds.append(form.result)
+        instructions.append(Instruction(overload, tuple(operands), table))
+        kinds.append(overload.result)
     if kinds[-1] != "float" or len(table_types) > MAX_TABLES:
         raise ValueError
-    return tuple(steps), tuple(table_types[i] for i in range(len(table_types)))
+    return tuple(instructions), tuple(table_types[i] for i in range(len(table_types)))
 
 
-def _operand(word: str, kinds: list[str]) -> tuple[Operand, str]:
-    if re.fullmatch(r"v\d+", word):
-        return int(word[1:]), kinds[int(word[1:])]
-    if word in ("True", "False"):
-        return np.bool_(word == "True"), "bool"
-    if re.fullmatch(r"-?\d+", word):
-        return np.int64(word).astype(np.int32), "int"
+def _operand(arg: str, kinds: list[str]) -> tuple[Operand, str]:
+    if re.fullmatch(r"v\d+", arg):
+        return int(arg[1:]), kinds[int(arg[1:])]
+    if arg in ("True", "False"):
+        return np.bool_(arg == "True"), "bool"
+    if re.fullmatch(r"-?\d+", arg):
+        return np.int64(arg).astype(np.int32), "int"
     with np.errstate(over="ignore"):
-        return np.float32(float(word)), "float"
+        return np.float32(float(arg)), "float"
 
 
 def _literal(x: Operand) -> str:
@@ -121,7 +122,7 @@ def _literal(x: Operand) -> str:
     return f"{'int' if isinstance(x, np.int32) else 'bits_to_float'}({int(x.view(np.uint32)):#x}u)"
 
 
-def _load(dtype: str, rank: int) -> Form:
+def _load(dtype: str, rank: int) -> Overload:
     kind, stored = TABLE_TYPES[dtype]
 
     def compute(table: NDArray, *indices: NDArray) -> NDArray:
@@ -130,4 +131,4 @@ def _load(dtype: str, rank: int) -> Form:
         return np.asarray(table[place]).astype(KINDS[kind])
 
     code = f"{kind}(look_up<{stored}>(tables[{{}}]{', {}' * rank}))"
-    return Form(("int",) * rank, kind, compute, code)
+    return Overload(("int",) * rank, kind, compute, code)

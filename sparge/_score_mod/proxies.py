@@ -1,4 +1,4 @@
-"""What a hook is given in the place of tensors. Whatever it does to them is recorded or refused."""
+"""The proxies that a score_mod gets in place of tensors. Each use is recorded or refused."""
 
 from __future__ import annotations
 
@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from sparge._core.arrays import Array
-from sparge._score_mod.functions import FUNCTIONS, ONE_AT_A_TIME, call, refusal
+from sparge._score_mod.functions import ELEMENTWISE_ONLY, FUNCTIONS, call, unsupported
 from sparge._score_mod.operations import KINDS
 
 if TYPE_CHECKING:
     from sparge._score_mod.trace import Trace
 
 
-class WantedAsArray(TypeError):
+class ArrayConversionError(TypeError):
     """NumPy tried to convert a proxy, as it does with an index."""
 
 
 class Proxy:
     __slots__ = ("trace",)
     trace: Trace
-    device = None  # With which torch leaves a tensor where it is
+    device = None  # So that `x.to(score.device)` and `device=score.device` do nothing
 
     if TYPE_CHECKING:  # They are set below.
         __lt__ = __gt__ = __mul__ = __mod__ = __xor__ = __floordiv__ = __rtruediv__ = call  # type: Any
@@ -37,25 +37,25 @@ class Proxy:
             name = name.strip("_")
         elif name == "where" and "Tensor" in function.__qualname__:
             name = "Tensor.where"
-        trace = trace_among((*args, *kwargs.values()))
+        trace = find_trace((*args, *kwargs.values()))
         if trace is None:
-            raise TypeError(refusal(name))
+            raise TypeError(unsupported(name))
         return call(trace, name, *args, **kwargs)
 
     def __array_ufunc__(self, function: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if method != "__call__":
-            raise TypeError(f"score_mod uses {function.__name__}.{method}. {ONE_AT_A_TIME}")
+            raise TypeError(f"score_mod uses {function.__name__}.{method}. {ELEMENTWISE_ONLY}")
         return call(self.trace, function.__name__, *args, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: tuple, kwargs: Any) -> Any:
         return call(self.trace, function.__name__, *args, **kwargs)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise WantedAsArray
+        raise ArrayConversionError
 
     def __getattr__(self, name: str) -> Callable:
         if name not in FUNCTIONS:
-            raise AttributeError(refusal(name))
+            raise AttributeError(unsupported(name))
         return partial(call, self.trace, "Tensor.where" if name == "where" else name, self)
 
     def __bool__(self) -> NoReturn:
@@ -84,7 +84,7 @@ class Proxy:
     __hash__ = __index__
 
     def __iter__(self) -> NoReturn:
-        raise TypeError(f"score_mod loops over a traced value. {ONE_AT_A_TIME}")
+        raise TypeError(f"score_mod loops over a traced value. {ELEMENTWISE_ONLY}")
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise TypeError("score_mod assigns to an element. Use where(condition, new, old) instead.")
@@ -94,13 +94,13 @@ class Proxy:
 
 
 class Value(Proxy):
-    """One number. `word` stands for it in the program's text."""
+    """One number. `text` is its text in the program: a name such as `v7`, or a literal."""
 
-    __slots__ = ("kind", "word")
+    __slots__ = ("kind", "text")
     shape, ndim = (), 0
 
-    def __init__(self, trace: Trace, kind: str, word: str) -> None:
-        self.trace, self.kind, self.word = trace, kind, word
+    def __init__(self, trace: Trace, kind: str, text: str) -> None:
+        self.trace, self.kind, self.text = trace, kind, text
 
     @property
     def dtype(self) -> Any:
@@ -108,14 +108,14 @@ class Value(Proxy):
         return getattr(sys.modules["torch"], dtype.name) if "torch" in sys.modules else dtype
 
     def __getitem__(self, index: Any) -> NoReturn:
-        raise TypeError(f"score_mod indexes a single number. {ONE_AT_A_TIME}")
+        raise TypeError(f"score_mod indexes a single number. {ELEMENTWISE_ONLY}")
 
     def __repr__(self) -> str:
         return f"<traced {self.kind}>"
 
 
-class Lookup(Proxy):
-    """A table that has yet to get an index for some of its axes."""
+class TableProxy(Proxy):
+    """A table that still lacks an index for some of its axes."""
 
     __slots__ = ("array", "indices")
 
@@ -134,7 +134,7 @@ class Lookup(Proxy):
                 f"{tuple(self.array.shape)}. Give one for each axis."
             )
         if len(indices) < self.array.ndim:
-            return Lookup(self.trace, self.array, indices)
+            return TableProxy(self.trace, self.array, indices)
         return self.trace.load(self.array, indices)
 
     def _index(self, x: Any) -> Value:
@@ -149,13 +149,13 @@ class Lookup(Proxy):
         return value
 
 
-def trace_among(items: Any) -> Trace | None:
+def find_trace(items: Any) -> Trace | None:
     for x in _as_tuple(items):
         if isinstance(x, Proxy):
             return x.trace
         if isinstance(x, slice):
             x = x.start, x.stop, x.step
-        if isinstance(x, tuple | list) and (trace := trace_among(tuple(x))):
+        if isinstance(x, tuple | list) and (trace := find_trace(tuple(x))):
             return trace
     return None
 

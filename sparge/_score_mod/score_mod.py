@@ -7,10 +7,10 @@ from typing import Any
 
 from sparge._core.arrays import Array
 from sparge._core.stored import Stored
+from sparge._score_mod.numpy_tables import with_traced_arrays
 from sparge._score_mod.program import ScoreModProgram
-from sparge._score_mod.proxies import WantedAsArray
+from sparge._score_mod.proxies import ArrayConversionError
 from sparge._score_mod.trace import Trace, check_table, table_dtype
-from sparge._score_mod.watching import watching
 
 _SIGNATURE = "(score, batch, head, q_idx, kv_idx)"
 
@@ -27,7 +27,7 @@ class ScoreMod(Stored):
         count = _count_parameters(function)
         try:
             traced = _trace(function, count)
-        except WantedAsArray:
+        except ArrayConversionError:  # It may have indexed a NumPy array.
             traced = None
         text, self._tables = traced or _trace_with_arrays(function, count)
         self._program = ScoreModProgram(text)
@@ -44,13 +44,13 @@ class ScoreMod(Stored):
             check_table(table)
         if (given := tuple((table_dtype(x), x.ndim) for x in tables)) != self._program.table_types:
             raise ValueError(
-                f"score_mod was traced with tables of the dtypes and ranks {self._program.table_types}"
-                f", but now they are {given}. Make a new ScoreMod."
+                "score_mod was traced with tables of the dtypes and ranks "
+                f"{self._program.table_types}, but now they are {given}. Make a new ScoreMod."
             )
 
 
 def rebuild(text: str, tables: Sequence[Array]) -> ScoreMod:
-    """From its hook's text and its tables."""
+    """A `ScoreMod` from its program's text and its tables."""
     score_mod = ScoreMod.__new__(ScoreMod)
     score_mod._restore(text, tables)
     return score_mod
@@ -72,8 +72,8 @@ def _trace(function: Callable, count: int) -> tuple[str, tuple[Array, ...]]:
 
 def _trace_with_arrays(function: Callable, count: int) -> tuple[str, tuple[Array, ...]]:
     try:
-        return _trace(watching(function, {}), count)
-    except WantedAsArray:
+        return _trace(with_traced_arrays(function, {}), count)
+    except ArrayConversionError:
         raise TypeError(
             "score_mod indexes a NumPy array that sparge cannot reach, such as an attribute, an "
             "item of a container or one that it makes, or it converts a traced value to an array. "

@@ -1,4 +1,4 @@
-"""Hooks that between them use every operation, and the operands that they are tried on."""
+"""score_mods that together use every operation, and the operands to test them on."""
 
 import math
 from functools import partial
@@ -39,8 +39,8 @@ def neighbours(score, b, h, q, k):
     return score.masked_fill(~near, torch.finfo(score.dtype).min)
 
 
-# Each gives the same on single torch numbers, for operands in range.
-IN_USE = {
+# Each also runs on 0-d torch tensors, which gives the expected result for operands in range.
+REALISTIC = {
     "alibi": lambda s, b, h, q, k: s + (k - q) * torch.exp2(-((h + 1) * 8.0 / 8)),
     "alibi_table": lambda s, b, h, q, k: s + SLOPES[h] * (k - q),
     "soft_cap": lambda s, b, h, q, k: 20 * torch.tanh(s / 20),
@@ -100,10 +100,10 @@ APPROXIMATE = {
     "div_trunc": lambda x, y: torch.div(x, y, rounding_mode="trunc"),
 }
 
-TAME_FLOATS = [-7.0, -2.5, -1.0, -0.3, -1e-3, 0.03, 0.1, 0.5, 1.0, 1.5, 2.0, 3.0, 20.25]
-TAME_INTEGERS = [-9, -8, -3, -2, -1, 1, 2, 3, 5, 7, 8]
-WILD_FLOATS = [*TAME_FLOATS, 0.0, -0.0, 1000.0, INF, -INF, math.nan]
-WILD_INTEGERS = [*TAME_INTEGERS, 0, 31, 32, 33, 77777, 2**31 - 1, -(2**31), 1 - 2**31]
+PLAIN_FLOATS = [-7.0, -2.5, -1.0, -0.3, -1e-3, 0.03, 0.1, 0.5, 1.0, 1.5, 2.0, 3.0, 20.25]
+PLAIN_INTEGERS = [-9, -8, -3, -2, -1, 1, 2, 3, 5, 7, 8]
+EDGE_FLOATS = [*PLAIN_FLOATS, 0.0, -0.0, 1000.0, INF, -INF, math.nan]
+EDGE_INTEGERS = [*PLAIN_INTEGERS, 0, 31, 32, 33, 77777, 2**31 - 1, -(2**31), 1 - 2**31]
 
 
 def pairs(values):
@@ -112,7 +112,7 @@ def pairs(values):
 
 
 def of_a_pair(function, x, y):
-    """A hook that computes `function(x, y)`, and its arguments."""
+    """A ScoreMod that computes `function(x, y)`, and its arguments."""
     zeros = np.zeros(len(x), np.int32)
     if x.dtype == np.int32:
         mod = ScoreMod(lambda s, b, h, q, k: function(q, k).float())
@@ -123,7 +123,7 @@ def of_a_pair(function, x, y):
 
 
 def arguments(count=384):
-    """In range for the hooks of IN_USE. The first distances are the edges of buckets."""
+    """In range for the functions of REALISTIC. The first distances are the edges of buckets."""
     rng = np.random.default_rng(0)
     b, h, q, k = (rng.integers(0, n, count, np.int32) for n in (3, 8, 300, 300))
     k[:6], q[:6] = 0, (7, 8, 16, 32, 64, 128)

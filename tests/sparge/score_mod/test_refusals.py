@@ -1,4 +1,4 @@
-"""What cannot be traced gets an error that names the cause and the cure."""
+"""What cannot be traced gets an error that names the cause and the fix."""
 
 import math
 from types import SimpleNamespace
@@ -82,9 +82,9 @@ def test_wrong_parameters(function, message):
 def test_a_value_from_an_earlier_trace():
     kept = {}
 
-    def hook(s, b, h, q, k):
+    def score_mod(s, b, h, q, k):
         return s + kept.setdefault("slope", h * 0.5)
 
-    ScoreMod(hook)
+    ScoreMod(score_mod)
     with pytest.raises(TypeError, match="earlier call"):
-        ScoreMod(hook)
+        ScoreMod(score_mod)

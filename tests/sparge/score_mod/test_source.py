@@ -1,4 +1,4 @@
-"""The C++ of a hook compiles everywhere, and gives the evaluator's values."""
+"""The C++ of a score_mod compiles everywhere, and gives the evaluator's values."""
 
 import re
 import struct
@@ -13,49 +13,51 @@ from sparge._score_mod.operations import OPERATIONS
 from tests.isa.code_object import read_kernels
 from tests.isa.interpreter import launch
 from tests.isa.memory import Memory
-from tests.sparge.score_mod import examples as hooks
+from tests.sparge.score_mod import examples
 
 KERNEL_SOURCE = """
 namespace sparge {
 struct Params@ { Table tables[8]; const int* arguments; float* out; };
-ENTRY(64) hook@(Params@ p) {
+ENTRY(64) score_mod@(Params@ p) {
   const int i = group_index() * 64 + thread_index();
   const int* x = p.arguments + 6 * i;
-  p.out[i] = ScoreModProgram@::apply(p.tables, bits_to_float(x[0]), x[1], x[2], x[3], x[4], x[5]);
+  p.out[i] = ScoreMod@::apply(p.tables, bits_to_float(x[0]), x[1], x[2], x[3], x[4], x[5]);
 }
 }
 """
-# As in a main loop: one head and one query against a run of keys.
+# As in a main loop: one head and one query against consecutive keys.
 RUN_SOURCE = """
 using namespace sparge;
 struct Params { Table tables[8]; float* scores; int head, query; };
 ENTRY(64) run(Params p) {
   float* x = p.scores + thread_index();
   UNROLL for (int i = 0; i < 32; ++i)
-    x[64 * i] = ScoreModProgram::apply(p.tables, x[64 * i], 0, p.head, p.query, thread_index() + i, 0);
+    x[64 * i] = ScoreMod::apply(p.tables, x[64 * i], 0, p.head, p.query, thread_index() + i, 0);
 }
 """
 
 
 def cases():
-    """For each name: a hook, its arguments, and the error that is allowed."""
-    floats, integers = hooks.pairs(hooks.WILD_FLOATS), hooks.pairs(hooks.WILD_INTEGERS)
-    score, b, h, q, k, kv_head = hooks.arguments()
-    astray = score, b - 1, 2 * h - 4, 5 * q - 700, np.resize(integers[0], len(k)), kv_head
-    both = [np.concatenate(x) for x in zip(hooks.arguments(), astray, strict=True)]
-    found = {name: (ScoreMod(function), both, 1e-5) for name, function in hooks.IN_USE.items()}
-    for name, table in hooks.TABLES.items():
+    """For each name: a ScoreMod, its arguments, and the error that is allowed."""
+    floats, integers = examples.pairs(examples.EDGE_FLOATS), examples.pairs(examples.EDGE_INTEGERS)
+    score, b, h, q, k, kv_head = examples.arguments()
+    out_of_range = score, b - 1, 2 * h - 4, 5 * q - 700, np.resize(integers[0], len(k)), kv_head
+    both = [np.concatenate(x) for x in zip(examples.arguments(), out_of_range, strict=True)]
+    found = {
+        name: (ScoreMod(function), both, 1e-5) for name, function in examples.REALISTIC.items()
+    }
+    for name, table in examples.TABLES.items():
         mod = ScoreMod(lambda s, b, h, q, k, table=table: table[b, h - 4] * 1)
         found[f"table of {name}"] = mod, both, 0
     for kind, functions, operands, error in [
-        ("floats", hooks.EXACT, floats, 0),
-        ("floats, roughly", hooks.APPROXIMATE, floats, 1e-5),
-        ("integers", hooks.EXACT | hooks.ON_INTEGERS, integers, 0),
+        ("floats", examples.EXACT, floats, 0),
+        ("floats, roughly", examples.APPROXIMATE, floats, 1e-5),
+        ("integers", examples.EXACT | examples.ON_INTEGERS, integers, 0),
     ]:
         for name, function in functions.items():
-            found[f"{name} of {kind}"] = *hooks.of_a_pair(function, *operands), error
-    huge = hooks.pairs([3e9, -3e9, 2.0**31, -(2.0**31), 1e30])
-    found["huge casts"] = *hooks.of_a_pair(lambda x, y: x.int(), *huge), 0
+            found[f"{name} of {kind}"] = *examples.of_a_pair(function, *operands), error
+    huge = examples.pairs([3e9, -3e9, 2.0**31, -(2.0**31), 1e30])
+    found["huge casts"] = *examples.of_a_pair(lambda x, y: x.int(), *huge), 0
     return found
 
 
@@ -64,8 +66,7 @@ PROGRAM = Program(
     "attention/score_mod.h",
     preamble="".join(
         (
-            mod._program.source().replace("struct ScoreModProgram", "struct ScoreModProgram@")
-            + KERNEL_SOURCE
+            mod._program.source().replace("struct ScoreMod", "struct ScoreMod@") + KERNEL_SOURCE
         ).replace("@", str(i))
         for i, (mod, *_) in enumerate(CASES.values())
     ),
@@ -86,7 +87,11 @@ def run(kernel, mod, arguments):
 
 
 def test_the_cases_use_every_operation():
-    used = {step.form for mod, *_ in CASES.values() for step in mod._program.steps}
+    used = {
+        instruction.overload
+        for mod, *_ in CASES.values()
+        for instruction in mod._program.instructions
+    }
     unused = {(name, kind) for name, x in OPERATIONS.items() for kind in x if x[kind] not in used}
     assert unused <= {("bool", "bool"), ("int", "int")}  # Only for scalars that become constants
 
@@ -94,7 +99,10 @@ def test_the_cases_use_every_operation():
 def test_values(compiler):
     kernels, wrong = read_kernels(compiler(PROGRAM, "gfx942")), {}
     for i, (name, (mod, arguments, error)) in enumerate(CASES.items()):
-        result, expected = run(kernels[f"hook{i}"], mod, arguments), hooks.evaluate(mod, *arguments)
+        result, expected = (
+            run(kernels[f"score_mod{i}"], mod, arguments),
+            examples.evaluate(mod, *arguments),
+        )
         differs = ~np.isclose(result, expected, error, error / 10, equal_nan=True)
         if differs.any():
             wrong[name] = result[differs][:4], expected[differs][:4], np.flatnonzero(differs)[:4]
@@ -110,7 +118,7 @@ def test_nvrtc():
 
 @pytest.mark.parametrize("name", ["alibi", "alibi_table"])
 def test_alibi_takes_three_instructions_a_score(compiler, name):
-    source = ScoreMod(hooks.IN_USE[name])._program.source() + RUN_SOURCE
+    source = ScoreMod(examples.REALISTIC[name])._program.source() + RUN_SOURCE
     kernel = read_kernels(compiler(Program("attention/score_mod.h", preamble=source), "gfx942"))[
         "run"
     ]

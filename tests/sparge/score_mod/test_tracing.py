@@ -1,4 +1,4 @@
-"""A traced hook computes what its function does on tensors."""
+"""A traced score_mod computes what its function does on tensors."""
 
 import inspect
 import pickle
@@ -12,16 +12,16 @@ import pytest
 import torch
 
 from sparge._score_mod import ScoreMod, ScoreModProgram, rebuild
-from tests.sparge.score_mod import examples as hooks
+from tests.sparge.score_mod import examples
 from tests.sparge.score_mod.examples import evaluate
 
-ARGUMENTS = hooks.arguments()
+ARGUMENTS = examples.arguments()
 GLOBAL_SLOPES = np.linspace(1, 2, 8)
 
 
-@pytest.mark.parametrize("name", hooks.IN_USE)
-def test_hooks_in_use(name):
-    function = hooks.IN_USE[name]
+@pytest.mark.parametrize("name", examples.REALISTIC)
+def test_realistic_score_mods(name):
+    function = examples.REALISTIC[name]
     columns = map(torch.from_numpy, ARGUMENTS[: len(inspect.signature(function).parameters)])
     with torch.no_grad():
         expected = [float(function(*row)) for row in zip(*columns, strict=True)]
@@ -33,15 +33,15 @@ def test_hooks_in_use(name):
 @pytest.mark.parametrize(
     ("functions", "values"),
     [
-        (hooks.EXACT | hooks.APPROXIMATE, hooks.TAME_FLOATS),
-        (hooks.EXACT | hooks.APPROXIMATE | hooks.ON_INTEGERS, hooks.TAME_INTEGERS),
+        (examples.EXACT | examples.APPROXIMATE, examples.PLAIN_FLOATS),
+        (examples.EXACT | examples.APPROXIMATE | examples.ON_INTEGERS, examples.PLAIN_INTEGERS),
     ],
     ids=["floats", "integers"],
 )
 def test_operations(functions, values):
-    x, y = hooks.pairs(values)
+    x, y = examples.pairs(values)
     for name, function in functions.items():
-        mod, arguments = hooks.of_a_pair(function, x, y)
+        mod, arguments = examples.of_a_pair(function, x, y)
         expected = function(torch.from_numpy(x), torch.from_numpy(y)).float()
         np.testing.assert_allclose(evaluate(mod, *arguments), expected, 2e-6, err_msg=name)
 
@@ -57,8 +57,8 @@ def test_operations(functions, values):
     ],
 )
 def test_numpy_functions(function):
-    x, y = hooks.pairs(hooks.TAME_FLOATS)
-    mod, arguments = hooks.of_a_pair(function, x, y)
+    x, y = examples.pairs(examples.PLAIN_FLOATS)
+    mod, arguments = examples.of_a_pair(function, x, y)
     np.testing.assert_allclose(evaluate(mod, *arguments), function(x, y), 2e-6)
 
 
@@ -74,16 +74,16 @@ def test_indices_wrap_and_clamp():
     assert evaluate(mod, 0, 0, 0, q, 0, 0).tolist() == [10, 10, 10, 30, 10, 30, 30, 30]
 
 
-@pytest.mark.parametrize("dtype", hooks.TABLES)
+@pytest.mark.parametrize("dtype", examples.TABLES)
 def test_dtypes_of_tables(dtype):
-    table = hooks.TABLES[dtype]
+    table = examples.TABLES[dtype]
     mod = ScoreMod(lambda s, b, h, q, k: s + table[q, k])
     result = evaluate(mod, 0, 0, 0, [[0], [1]], [0, 1, 2], 0)
     np.testing.assert_array_equal(result, table.float())
 
 
 @pytest.mark.parametrize("make", [torch.tensor, np.array])
-def test_tables_are_the_callers_own(make):
+def test_tables_are_not_copied(make):
     slopes, shift = make([1.0, 2.0]), make(5.0)
     mod = ScoreMod(lambda s, b, h, q, k: slopes[h] + shift * slopes[b])
     assert [id(x) for x in mod._tables] == [id(slopes), id(shift)]
@@ -100,23 +100,23 @@ def test_a_trace_does_not_keep_its_tables():
     assert reference() is None
 
 
-def test_a_scalar_that_the_hook_makes_is_a_constant():
-    def hook(s, b, h, q, k):
+def test_a_temporary_scalar_becomes_a_constant():
+    def score_mod(s, b, h, q, k):
         return torch.where(q >= k, s, torch.tensor(-2.5, dtype=s.dtype, device=s.device))
 
-    mod = ScoreMod(hook)
+    mod = ScoreMod(score_mod)
     assert not mod._tables
     assert evaluate(mod, 1, 0, 0, 0, [0, 1], 0).tolist() == [1, -2.5]
 
 
-def hooks_with_arrays():
+def numpy_examples():
     slopes = GLOBAL_SLOPES
 
     def helper(h, depth=2):
         return helper(h, depth - 1) if depth else slopes[h]
 
     class Model:
-        def hook(self, s, b, h, q, k):
+        def score_mod(self, s, b, h, q, k):
             return GLOBAL_SLOPES[h]
 
     return {
@@ -127,20 +127,20 @@ def hooks_with_arrays():
         "partial": partial(lambda table, s, b, h, q, k: table[h], slopes),
         "partial_keyword": partial(lambda s, b, h, q, k, table: table[h], table=slopes),
         "helper": lambda s, b, h, q, k: helper(h),
-        "method": Model().hook,
+        "method": Model().score_mod,
         "derived": lambda s, b, h, q, k: -(-slopes).reshape(2, 4)[h // 4][h % 4],
     }
 
 
-@pytest.mark.parametrize("name", hooks_with_arrays())
+@pytest.mark.parametrize("name", numpy_examples())
 def test_numpy_arrays_are_reached(name):
-    mod = ScoreMod(hooks_with_arrays()[name])
+    mod = ScoreMod(numpy_examples()[name])
     assert [type(x) for x in mod._tables] == [np.ndarray]
     assert (mod._tables[0] is GLOBAL_SLOPES) == (name != "derived")
     np.testing.assert_allclose(evaluate(mod, 0, 0, np.arange(8), 0, 0, 0), GLOBAL_SLOPES, 1e-7)
 
 
-def test_who_gets_the_kv_head():
+def test_a_sixth_required_parameter_gets_the_kv_head():
     class Bias(torch.nn.Module):
         def forward(self, s, b, h, q, k, kv_head):
             return kv_head
@@ -156,16 +156,26 @@ def test_who_gets_the_kv_head():
         assert evaluate(ScoreMod(function), *range(6)) == expected
 
 
-def test_what_makes_hooks_equal():
-    def hook(table, factor=2):
+def test_what_makes_programs_equal():
+    def score_mod(table, factor=2):
         return ScoreMod(lambda s, b, h, q, k: s * factor + table[h])._program
 
-    assert len({hook(torch.ones(3)), hook(torch.zeros(9)), hook(np.ones(2, np.float32))}) == 1
-    assert len({hook(torch.ones(3)), hook(torch.ones(3).half()), hook(torch.ones(3), 3)}) == 3
+    assert (
+        len(
+            {score_mod(torch.ones(3)), score_mod(torch.zeros(9)), score_mod(np.ones(2, np.float32))}
+        )
+        == 1
+    )
+    assert (
+        len(
+            {score_mod(torch.ones(3)), score_mod(torch.ones(3).half()), score_mod(torch.ones(3), 3)}
+        )
+        == 3
+    )
 
 
 def test_rebuilding():
-    mod = ScoreMod(hooks.bucketed_bias)
+    mod = ScoreMod(examples.bucketed_bias)
     for copy in rebuild(mod._program.text, list(mod._tables)), pickle.loads(pickle.dumps(mod)):
         assert copy._program == mod._program
         np.testing.assert_array_equal(evaluate(copy, *ARGUMENTS), evaluate(mod, *ARGUMENTS))
@@ -189,7 +199,7 @@ def test_rebuilding():
         "load 0 float32;load 0 float32 v1",
     ],
 )
-def test_text_that_no_trace_gives(text):
+def test_malformed_text_is_refused(text):
     with pytest.raises(ValueError, match="not the text of a ScoreMod"):
         ScoreModProgram(text)
 
