@@ -1,39 +1,19 @@
 """The command, which runs groups of targets by name."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 import click
 
-from benchmarks.targets.compare import Result
 from benchmarks.targets.long_context import mla, segment_gemm
 from benchmarks.targets.models import patch, wan
 from benchmarks.targets.plain import blockmap, budget, dense, host, python, rates, whole
-from benchmarks.targets.portable import triton
-from benchmarks.targets.variants import decoding, eight_bit, variants
+from benchmarks.targets.variants import decoding, eight_bit, triton, variants
 from sparge._core.arrays import is_gpu
 from sparge.bench.command import plain_errors
-from sparge.bench.machine import Machine, find_machine
+from sparge.bench.machine import find_machine
 
-GROUPS: dict[str, Callable[[Machine], Iterator[Result]]] = {
-    group.__name__: group
-    for group in (
-        python,
-        blockmap,
-        whole,
-        budget,
-        dense,
-        rates,
-        eight_bit,
-        variants,
-        decoding,
-        mla,
-        segment_gemm,
-        triton,
-        patch,
-        wan,
-        host,
-    )
-}
+_ATTENTION = python, blockmap, whole, budget, dense, rates, eight_bit, variants, decoding
+GROUPS = {x.__name__: x for x in (*_ATTENTION, mla, segment_gemm, triton, patch, wan, host)}
 
 
 @click.command()

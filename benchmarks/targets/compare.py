@@ -1,19 +1,22 @@
 """What the groups share: inputs, the dense peer, and a figure beside its target."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
+
+import torch
+from torch.nn.attention import SDPBackend
 
 import sparge
 from sparge._core.arrays import moved
 from sparge.bench.inputs import synthetic
 from sparge.bench.machine import Machine
+from sparge.bench.peers import sdpa
 from sparge.bench.timing import Call
 
 HEADS = 16
 K = 1024
 ROUNDS = 10
-# As long as one dense call at 128K. In a shorter turn, a call's time depends on the call before it.
-RATE_TURN_MS = 220
 
 
 class Result(NamedTuple):
@@ -34,8 +37,6 @@ class Result(NamedTuple):
 
 
 def random_qkv(tokens: int, dim: int = 128) -> tuple[Any, Any, Any]:
-    import torch
-
     torch.manual_seed(0)
     return torch.randn(3, 1, HEADS, tokens, dim, dtype=torch.bfloat16, device="cuda").unbind()
 
@@ -48,19 +49,20 @@ def local_qkv(tokens: int) -> tuple[Any, Any, Any]:
 
 
 def random_map(tokens: int, blkq: int, blkk: int, density: float) -> sparge.BlockMap:
-    import torch
-
     mask = torch.rand(1, HEADS, tokens // blkq, tokens // blkk, device="cuda") < density
     return sparge.BlockMap.from_mask(mask, blkq=blkq, blkk=blkk)
 
 
 def cudnn(qkv: Sequence[Any], is_causal: bool = False) -> Call:
-    from sparge.bench import peers
+    return partial(sdpa, qkv, SDPBackend.CUDNN_ATTENTION, qkv[0].dtype, is_causal, None)
 
-    return peers.dense_peers(qkv, is_causal, None, only=peers.CUDNN)[peers.CUDNN]
+
+def time_ratio(what: str, ours: float, theirs: float, target: float, limit: bool = False) -> Result:
+    """Of two times in ms: our speed-up, or with `limit` our time as a multiple of theirs."""
+    ratio = ours / theirs if limit else theirs / ours
+    return Result(what, ratio, target, f"{ours:.3f} against {theirs:.3f} ms", limit)
 
 
 def speedup(machine: Machine, what: str, ours: Call, theirs: Call, target: float) -> Result:
     ms = machine.time({"ours": ours, "theirs": theirs}, ROUNDS)
-    detail = f"{ms['ours']:.3f} against {ms['theirs']:.3f} ms"
-    return Result(what, ms["theirs"] / ms["ours"], target, detail)
+    return time_ratio(what, ms["ours"], ms["theirs"], target)

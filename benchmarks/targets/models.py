@@ -8,8 +8,11 @@ from importlib.util import find_spec
 from itertools import product
 from typing import Any
 
+import torch
+
 import sparge
 from benchmarks.targets.compare import K, Result, random_qkv, speedup
+from sparge._dropin.router import MIN_TOKENS, TOO_SHORT
 from sparge.bench.machine import Machine
 
 LAYERS = 30
@@ -21,10 +24,8 @@ def wan(machine: Machine) -> Iterator[Result]:
     """Random weights, so it says nothing of quality."""
     if find_spec("diffusers") is None:
         raise RuntimeError('The "wan" group needs diffusers. Install sparge\'s "diffusers" extra.')
-    import torch
     from diffusers import WanTransformer3DModel
 
-    from sparge._dropin.router import TOO_SHORT
     from sparge.integrations.diffusers import enable
 
     torch.manual_seed(0)
@@ -45,17 +46,12 @@ def wan(machine: Machine) -> Iterator[Result]:
     if report.passed_on != {TOO_SHORT: report.sparse}:  # Each layer attends to the prompt too.
         raise RuntimeError(f"Not every layer was sparse. {report}")
     detail = f"{ms['ours']:.0f} against {ms['SDPA']:.0f} ms"
-    yield Result(
-        "Wan 1.3B, one pass, 32K, Budget(0.25) / SDPA", ms["SDPA"] / ms["ours"], 1.6, detail
-    )
+    what = "Wan 1.3B, one pass, 32K, Budget(0.25) / SDPA"
+    yield Result(what, ms["SDPA"] / ms["ours"], 1.6, detail)
 
 
 def patch(machine: Machine) -> Iterator[Result]:
-    """The shortest calls that `patch` takes by default must not lose to SDPA."""
-    import torch
-
-    from sparge._dropin.router import MIN_TOKENS
-
+    """The shortest calls that `patch` takes by default must be no slower than SDPA."""
     qkv = random_qkv(MIN_TOKENS)
 
     def layers(is_causal: bool, blocks: Any = None) -> None:

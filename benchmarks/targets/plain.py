@@ -3,14 +3,15 @@
 import statistics
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
+import torch
 
 import sparge
 from benchmarks.targets.compare import (
     HEADS,
-    RATE_TURN_MS,
     ROUNDS,
     K,
     Result,
@@ -19,10 +20,12 @@ from benchmarks.targets.compare import (
     random_map,
     random_qkv,
     speedup,
+    time_ratio,
 )
 from sparge._core.arrays import numpy_dtype
 from sparge.bench.machine import Machine, find_machine
-from sparge.bench.timing import Call, wall_ms
+from sparge.bench.peers import flex_attention
+from sparge.bench.timing import LONG_BURST_MS, Call, wall_ms
 
 DENSITIES = (0.5, 0.25, 0.125)
 BLOCK_SIZES = ((128, 64), (128, 128), (64, 128), (64, 64))
@@ -30,38 +33,31 @@ BLOCK_SIZES = ((128, 64), (128, 128), (64, 128), (64, 64))
 
 def rates(machine: Machine) -> Iterator[Result]:
     """TFLOP/s on kept blocks. FlexAttention runs the 128 x 128 map, its default size."""
-    from sparge.bench.peers import flex_attention
-
     for dim, tokens in ((128, 32 * K), (128, 128 * K), (64, 32 * K), (64, 128 * K)):
         qkv = random_qkv(tokens, dim)
         sizes = BLOCK_SIZES if dim == 128 else BLOCK_SIZES[:2]
         calls: dict[Any, Call] = {"cuDNN": cudnn(qkv)}
-        share: dict[Any, float] = {"cuDNN": 1}
+        densities: dict[Any, float] = {"cuDNN": 1}
         for density in DENSITIES:
             for size in sizes:
                 blocks = random_map(tokens, *size, density)
                 calls[size, density] = partial(sparge.attention, *qkv, blocks)
-                share[size, density] = share["flex", density, size] = blocks.density
+                densities[size, density] = densities["flex", density, size] = blocks.density
                 if size == (128, 128) and dim == 128:
                     calls["flex", density, size] = flex_attention(qkv, blocks)
         flops = 4 * HEADS * tokens**2 * dim
-        rate = {
-            key: share[key] * flops / ms / 1e9
-            for key, ms in machine.time(calls, 4, RATE_TURN_MS).items()
-        }
-        for size in sizes:
-            for density in DENSITIES:
-                what = f"rate, D{dim} {tokens // K}K, {size[0]}x{size[1]} at {density}"
-                ours, target = (
-                    rate[size, density],
-                    0.7 if size[0] == 64 else 0.9 if dim == 128 else 0.85,
-                )
-                against = {"cuDNN": (rate["cuDNN"], target)}
-                if dim == 128 and size[0] == 128:
-                    against["FlexAttention"] = rate["flex", density, (128, 128)], 1.25
-                for name, (theirs, goal) in against.items():
-                    detail = f"{ours:.0f} / {theirs:.0f} TFLOP/s"
-                    yield Result(f"{what} / {name}", ours / theirs, goal, detail)
+        ms = machine.time(calls, 4, LONG_BURST_MS)
+        rate = {key: densities[key] * flops / ms[key] / 1e9 for key in ms}
+        for size, density in product(sizes, DENSITIES):
+            what = f"rate, D{dim} {tokens // K}K, {size[0]}x{size[1]} at {density}"
+            ours = rate[size, density]
+            target = 0.7 if size[0] == 64 else 0.9 if dim == 128 else 0.85
+            against = {"cuDNN": (rate["cuDNN"], target)}
+            if dim == 128 and size[0] == 128:
+                against["FlexAttention"] = rate["flex", density, (128, 128)], 1.25
+            for name, (theirs, goal) in against.items():
+                detail = f"{ours:.0f} / {theirs:.0f} TFLOP/s"
+                yield Result(f"{what} / {name}", ours / theirs, goal, detail)
 
 
 def dense(machine: Machine) -> Iterator[Result]:
@@ -77,14 +73,13 @@ def whole(machine: Machine) -> Iterator[Result]:
     for tokens, target in ((4608, 1.0), (8 * K, 2.6), (32 * K, 3.4)):
         qkv = random_qkv(tokens)
         ours = partial(sparge.attention, *qkv, sparge.MeanSim(topk=0.25))
-        yield speedup(
-            machine, f"whole call, top-k 0.25, {tokens} / cuDNN", ours, cudnn(qkv), target
-        )
+        what = f"whole call, top-k 0.25, {tokens} / cuDNN"
+        yield speedup(machine, what, ours, cudnn(qkv), target)
 
 
 def budget(machine: Machine) -> Iterator[Result]:
-    """On random input `Within` runs dense, its worst case. What it adds is seen on input with
-    structure, beside a `Budget` of the density that it finds."""
+    """On random input `Within` runs dense, its worst case. Its overhead is measured on local
+    input, against a `Budget` of the density that it finds."""
     for tokens, target in ((16 * K, None), (32 * K, 2.6), (128 * K, 3.0)):
         qkv, local = random_qkv(tokens), local_qkv(tokens)
         _, stats = sparge.attention(*local, sparge.Within(0.05), return_stats=True)
@@ -95,19 +90,17 @@ def budget(machine: Machine) -> Iterator[Result]:
             "local Budget": partial(sparge.attention, *local, sparge.Budget(stats.density)),
             "local Within": partial(sparge.attention, *local, sparge.Within(0.05)),
         }
-        ms = machine.time(calls, 6, RATE_TURN_MS)
+        ms = machine.time(calls, 6, LONG_BURST_MS)
         size, theirs = f"{tokens // K}K", ms["cuDNN"]
         if target:
-            detail = f"{ms['Budget']:.3f} against {theirs:.3f} ms"
             what = f"whole call, Budget(0.25), {size} / cuDNN"
-            yield Result(what, theirs / ms["Budget"], target, detail)
+            yield time_ratio(what, ms["Budget"], theirs, target)
         added = ms["local Within"] - ms["local Budget"]
         detail = f"{ms['local Within']:.3f} against {ms['local Budget']:.3f} ms"
         what = f"Within over Budget({stats.density:.2f}), {size}, % of cuDNN"
         yield Result(what, 100 * added / theirs, 5, detail, is_limit=True)
         what = f"time of Within where it runs dense, {size} / cuDNN"
-        detail = f"{ms['Within']:.3f} against {theirs:.3f} ms"
-        yield Result(what, ms["Within"] / theirs, 1.2, detail, is_limit=True)
+        yield time_ratio(what, ms["Within"], theirs, 1.2, limit=True)
 
 
 def blockmap(machine: Machine) -> Iterator[Result]:
@@ -122,14 +115,11 @@ def blockmap(machine: Machine) -> Iterator[Result]:
         ms = machine.time(calls, ROUNDS)
         for rule in ("top-k", "CDF"):
             what = f"block map time, {rule}, {tokens // K}K / q.sum(), k.sum()"
-            detail = f"{ms[rule]:.3f} against {ms['read']:.3f} ms"
-            yield Result(what, ms[rule] / ms["read"], limit, detail, is_limit=True)
+            yield time_ratio(what, ms[rule], ms["read"], limit, limit=True)
 
 
 def python(machine: Machine) -> Iterator[Result]:
     """Bursts that are short enough never to fill the launch queue."""
-    import torch
-
     q, k, v = random_qkv(2 * K)
     calls: dict[str, Call] = {
         "SDPA": partial(torch.nn.functional.scaled_dot_product_attention, q, k, v),

@@ -1,22 +1,17 @@
-"""The targets of 8-bit attention, of changed logits and of decoding."""
+"""The targets of 8-bit attention, softcap, score_mod, decoding and the Triton back end."""
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
+import torch
+
 import sparge
-from benchmarks.targets.compare import (
-    HEADS,
-    RATE_TURN_MS,
-    ROUNDS,
-    K,
-    Result,
-    cudnn,
-    random_map,
-    random_qkv,
-)
+from benchmarks.targets.compare import HEADS, ROUNDS, K, Result, cudnn, random_map, random_qkv
 from sparge.bench.machine import Machine
-from sparge.bench.timing import Call
+from sparge.bench.peers import flex_attention
+from sparge.bench.timing import LONG_BURST_MS, Call
 
 CAP = 30.0
 
@@ -30,7 +25,7 @@ def eight_bit(machine: Machine) -> Iterator[Result]:
             "8 bits": partial(ours, precision="int8_fp8"),
             "16 bits": ours,
         }
-        ms = machine.time(calls, 4, RATE_TURN_MS)
+        ms = machine.time(calls, 4, LONG_BURST_MS)
         what = f"whole call, int8_fp8, top-k 0.25, {tokens // K}K / cuDNN"
         detail = f"{ms['8 bits']:.3f} against {ms['cuDNN']:.3f} ms; {ms['16 bits']:.3f} in 16 bits"
         yield Result(what, ms["cuDNN"] / ms["8 bits"], target, detail)
@@ -38,10 +33,6 @@ def eight_bit(machine: Machine) -> Iterator[Result]:
 
 def variants(machine: Machine) -> Iterator[Result]:
     """Both run the same 128 x 128 map, FlexAttention's default size."""
-    import torch
-
-    from sparge.bench.peers import flex_attention
-
     qkv, blocks = random_qkv(32 * K), random_map(32 * K, 128, 128, 0.25)
     slopes = torch.exp2(-8 / HEADS * torch.arange(1, HEADS + 1, device=qkv[0].device))
 
@@ -57,7 +48,7 @@ def variants(machine: Machine) -> Iterator[Result]:
         ("ALiBi", partial(plain, score_mod=sparge.ScoreMod(alibi)), alibi),
     ):
         theirs = flex_attention(qkv, blocks, score_mod=function)
-        ms = machine.time({"ours": ours, "theirs": theirs, "plain": plain}, 4, RATE_TURN_MS)
+        ms = machine.time({"ours": ours, "theirs": theirs, "plain": plain}, 4, LONG_BURST_MS)
         detail = f"{ms['ours']:.3f} against {ms['theirs']:.3f} ms; {ms['plain']:.3f} without it"
         what = f"{name}, 32K, 128x128 at 0.25 / FlexAttention"
         yield Result(what, ms["theirs"] / ms["ours"], 1.2, detail)
@@ -65,8 +56,6 @@ def variants(machine: Machine) -> Iterator[Result]:
 
 def decoding(machine: Machine) -> Iterator[Result]:
     """The copy is as large as K and V together. It reads each byte and writes it."""
-    import torch
-
     q, k, v = random_qkv(128 * K)
     source = torch.stack([k, v])
     calls: dict[str, Call] = {
@@ -77,3 +66,17 @@ def decoding(machine: Machine) -> Iterator[Result]:
     ours, copy = source.nbytes / ms["ours"] / 1e6, 2 * source.nbytes / ms["copy"] / 1e6
     detail = f"{ours:.0f} / {copy:.0f} GB/s, {ms['ours']:.3f} ms"
     yield Result("one query, 128K keys / the bandwidth of a copy", ours / copy, 0.8, detail)
+
+
+def triton(machine: Machine) -> Iterator[Result]:
+    """TFLOP/s on kept blocks, at sparge's default block size and at FlexAttention's."""
+    tokens = 32 * K
+    for dim, blkk, density in product((128, 64), (64, 128), (0.5, 0.125)):
+        qkv = random_qkv(tokens, dim)
+        blocks = random_map(tokens, 128, blkk, density)
+        ours = partial(sparge.attention, *qkv, blocks, backend="triton")
+        ms = machine.time({"ours": ours, "flex": flex_attention(qkv, blocks)}, 4, LONG_BURST_MS)
+        work = blocks.density * 4 * HEADS * tokens**2 * dim / 1e9
+        what = f"Triton, D{dim} 32K, 128x{blkk} at {density} / FlexAttention"
+        detail = f"{work / ms['ours']:.0f} / {work / ms['flex']:.0f} TFLOP/s"
+        yield Result(what, ms["flex"] / ms["ours"], 1, detail)

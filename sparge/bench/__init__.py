@@ -1,1 +1,1 @@
-"""`sparge-bench`, and the benchmark of the speed targets. Only the commands are public."""
+"""`sparge-bench`. Only the command is public, not these modules."""

@@ -1,4 +1,4 @@
-"""`--check`: a result against the host back end, and against float64. Neither rounds to 8 bits."""
+"""`--check`: compares a result with the host back end and with float64, both unquantized."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,12 +11,12 @@ import sparge
 from sparge.bench.progress import progress
 
 SAMPLED_QUERIES = 16  # In each head
-# Of the relative L1 error: a few roundings to the dtype, or for float32 those of a long sum.
+# Relative L1 error: a few roundings to the dtype, or for float32 the roundings of a long sum.
 TOLERANCE = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-14}
 # Rounding P and V to e4m3 costs about 2**-5 each where the values are unrelated.
 PRECISION_TOLERANCE = {None: 0.0, "int8_fp8": 2.0**-4}
-BLOCK_MEANS_TOLERANCE = 2.0**-9  # A GPU holds the logarithms of their weights in float16.
-OTHER_CHOICE = 1.25  # How much more error than the host's choice another may leave
+BLOCK_MEANS_TOLERANCE = 2.0**-9  # A GPU stores each block mean's log_weight in float16.
+MAX_ERROR_RATIO = 1.25  # The error of a GPU's selection over that of the host's
 
 
 def relative_l1(x: NDArray, truth: NDArray) -> float:
@@ -73,7 +73,7 @@ def check_selection(
     scale: float,
     precision: str | None,
 ) -> dict[str, Any]:
-    """For `Budget` and `Within`, whose choice need not be the host's but must be about as good."""
+    """For `Budget` and `Within`, whose blocks may differ from the host's but must be as good."""
     q, k, v = qkv
     on_host = partial(sparge.attention, q, k, v, is_causal=is_causal, scale=scale)
     with progress(3, "checking") as step:
@@ -88,7 +88,7 @@ def check_selection(
         "rel_l1": ours,
         "hosts_rel_l1": hosts,
         "tolerance": tolerance,
-        "passed": to_host <= tolerance and ours <= OTHER_CHOICE * hosts + tolerance,
+        "passed": to_host <= tolerance and ours <= MAX_ERROR_RATIO * hosts + tolerance,
     }
 
 
@@ -106,5 +106,5 @@ def _float64(
     if is_causal:
         allowed &= keys <= queries[:, None]
     logits = np.where(allowed, scale * q[queries].astype(float) @ k.astype(float).T, -np.inf)
-    weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-    return weights @ v.astype(float) / weights.sum(axis=1, keepdims=True)
+    p = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return p @ v.astype(float) / p.sum(axis=1, keepdims=True)

@@ -16,11 +16,11 @@ from sparge._core.arrays import numpy_dtype
 from sparge._core.dtypes import HOST_DTYPES
 from sparge._core.shapes import LAYOUTS, to_bhsd
 from sparge._runtime.operands import BACKENDS
-from sparge.bench import gemm, inputs, mla, pictures, report
+from sparge.bench import inputs, plots, report, subcommands
 from sparge.bench.command import POSITIVE, plain_errors, seqlen_option
 from sparge.bench.frontier import measure_frontier
 from sparge.bench.machine import Machine, find_machine
-from sparge.bench.measure import Selector, Subject, measure
+from sparge.bench.measure import Selector, Workload, measure
 
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"} | {x: x for x in HOST_DTYPES}
 SYNTHETIC_OPTIONS = ("seqlen", "batch", "heads", "kv_heads", "head_dim", "seed")
@@ -39,7 +39,7 @@ def _parse_ranges(context: click.Context, option: click.Parameter, given: list[s
 
 
 @click.group(
-    commands=[mla.command, gemm.command],
+    commands=[subcommands.mla, subcommands.segment_gemm],
     invoke_without_command=True,
     subcommand_metavar="[COMMAND [OPTIONS]]",
     context_settings={"show_default": True, "help_option_names": ["-h", "--help"]},
@@ -50,9 +50,11 @@ def _parse_ranges(context: click.Context, option: click.Parameter, given: list[s
 @click.option("--kv-heads", type=POSITIVE, help="Key and value heads.  [default: as --heads]")
 @click.option("--head-dim", type=POSITIVE, default=128, help="The head size.")
 @click.option("--dtype", type=click.Choice(list(DTYPES)), help="[default: bf16, or the file's]")
-@click.option("--layout", type=click.Choice(LAYOUTS), default="BHSD", help="Also that of --input.")
+@click.option(
+    "--layout", type=click.Choice(LAYOUTS), default="BHSD", help="Applies to --input too."
+)
 @click.option("--causal/--no-causal", default=None, help="[default: no, or as the file says]")
-@click.option("--seed", type=click.IntRange(min=0), default=0, help="Of the synthetic input.")
+@click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the synthetic input.")
 @click.option(
     "--input",
     "path",
@@ -90,7 +92,7 @@ def _parse_ranges(context: click.Context, option: click.Parameter, given: list[s
 @click.option("--smooth-k", is_flag=True, help="Subtract the mean key before pooling.")
 @click.option("--as-spargeattn", is_flag=True, help="Read the thresholds as SpargeAttn does.")
 @click.option("--precision", type=click.Choice(PRECISIONS), help="Round to 8 bits.")
-@click.option("--pvthreshd", type=float, help="Drop tiles this many octaves below the maximum.")
+@click.option("--pvthreshd", type=float, help="Skip tiles this far below the row maximum, in log2.")
 @click.option("--backend", type=click.Choice(BACKENDS), default="auto")
 @click.option(
     "--peers", is_flag=True, help="List each dense kernel, and time FlexAttention and AITER too."
@@ -118,26 +120,28 @@ def main(**args: Any) -> None:  # fmt: skip
         if frontier:
             picture = Path(args["frontier"] or picture or "frontier.png")
         if picture:
-            pictures.picture_format(picture)
+            plots.picture_format(picture)
         machine = find_machine(args["backend"])
         for given in _from_file(args) if args["path"] else _synthetic(args, machine):
             if args["causal"] is not None:
                 given = replace(given, is_causal=args["causal"])
-            subject = Subject(machine, given, args["layout"], args["precision"], args["pvthreshd"])
+            workload = Workload(
+                machine, given, args["layout"], args["precision"], args["pvthreshd"]
+            )
             if frontier:
-                figures = measure_frontier(subject, tuple(selector.dense_ranges))
+                figures = measure_frontier(workload, tuple(selector.dense_ranges))
             else:
-                figures, blocks = measure(subject, selector, args["peers"], args["check"])
+                figures, blocks = measure(workload, selector, args["peers"], args["check"])
             if not args["as_json"]:
                 click.echo("\n" * bool(results) + report.as_text(figures))
             results.append(figures)
         if args["as_json"]:
             click.echo(report.as_json(results))
         if frontier:
-            pictures.plot_frontier(figures, picture)
+            plots.plot_frontier(figures, picture)
             click.echo(f"The frontier is drawn in {picture}.", err=True)
         elif picture:
-            pictures.plot_map(blocks, picture)
+            plots.plot_map(blocks, picture)
     if args["check"] and not all(figures["check"]["passed"] for figures in results):
         raise click.ClickException("The check failed.")
 
@@ -176,9 +180,9 @@ def _synthetic(args: dict[str, Any], machine: Machine) -> Iterator[inputs.Inputs
     batch, dim, layout = args["batch"], args["head_dim"], args["layout"]
     heads = args["heads"] or (2 if machine.backend == "host" else 16)
     kv_heads, dtype = args["kv_heads"] or heads, DTYPES[args["dtype"] or "bf16"]
-    # Refuse a bad shape before any time goes into making it.
+    # Refuse a bad shape before spending time on the input.
     shapes = [to_bhsd((batch, n, max(args["seqlen"]), dim), layout) for n in (heads, kv_heads)]
-    hollow = [np.broadcast_to(np.zeros((), numpy_dtype(dtype)), shape) for shape in shapes]
-    describe(hollow, layout, False, None, machine.backend)
+    placeholders = [np.broadcast_to(np.zeros((), numpy_dtype(dtype)), shape) for shape in shapes]
+    describe(placeholders, layout, False, None, machine.backend)
     for seqlen in args["seqlen"]:
         yield inputs.synthetic(batch, heads, kv_heads, seqlen, dim, dtype, layout, args["seed"])

@@ -1,4 +1,4 @@
-"""What the commands share."""
+"""Options and error handling that the commands share."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ import click
 from sparge._core.shapes import MAX_TOKENS
 
 POSITIVE = click.IntRange(1, 2**20)
+GEMM_DTYPES = dict(bf16="bfloat16", fp16="float16", e4m3="float8_e4m3fn", e5m2="float8_e5m2")
 
 
 def seqlen_option(meaning: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -37,7 +38,7 @@ def _parse_lengths(
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """Shows what a user can mend as one message, without a traceback."""
+    """Shows an error that a user can fix as one message, without a traceback."""
     try:
         yield
     except (ValueError, TypeError, RuntimeError, MemoryError, OSError, ImportError) as error:

@@ -1,4 +1,4 @@
-"""Q, K and V for a benchmark: made up, or read from a file."""
+"""Q, K and V for a benchmark: synthetic, or read from a file."""
 
 import math
 import zipfile
@@ -17,7 +17,7 @@ from sparge._core.shapes import as_bhsd, to_bhsd
 from sparge._dropin.capture import FORMAT_VERSION
 from sparge.bench.progress import progress
 
-THEME_TOKENS = 256  # A synthetic token resembles those within about this distance.
+DRIFT_TOKENS = 256  # A synthetic token resembles those within about this distance.
 NOISE = 0.5
 
 
@@ -32,7 +32,7 @@ class Inputs:
 def synthetic(
     batch: int, heads: int, kv_heads: int, seqlen: int, dim: int, dtype: str, layout: str, seed: int
 ) -> Inputs:
-    """Q and K follow a theme that drifts along the sequence, so attention is mostly local."""
+    """Q and K are one slowly drifting vector plus noise, so attention is mostly local."""
     kind = numpy_dtype(dtype)
     size = (batch * 2 * (heads + kv_heads) * kind.itemsize + 24) * seqlen * dim
     require_host_memory(size, "The synthetic input")
@@ -44,17 +44,17 @@ def synthetic(
     def noise(rows: int = seqlen) -> NDArray:
         return rng.standard_normal((rows, dim), np.float32)
 
-    knot, along = np.divmod(np.arange(seqlen), THEME_TOKENS)
-    angle = (along * (math.pi / 2 / THEME_TOKENS)).astype(np.float32)[:, None]
-    # A neighbour's logit of log(seqlen) keeps the local share of attention alike at any length.
+    knot, along = np.divmod(np.arange(seqlen), DRIFT_TOKENS)
+    angle = (along * (math.pi / 2 / DRIFT_TOKENS)).astype(np.float32)[:, None]
+    # A nearby key's logit is about log(seqlen), so local attention is as strong at any length.
     gain = math.sqrt(math.log(seqlen + 1) / math.sqrt(dim))
     with progress(batch * kv_heads, "making input") as step:
         for b, kv_head in np.ndindex(batch, kv_heads):
             knots = noise(knot[-1] + 2)
-            theme = np.cos(angle) * knots[knot] + np.sin(angle) * knots[knot + 1]
-            k[b, kv_head], v[b, kv_head] = gain * (theme + NOISE * noise()), noise()
+            drift = np.cos(angle) * knots[knot] + np.sin(angle) * knots[knot + 1]
+            k[b, kv_head], v[b, kv_head] = gain * (drift + NOISE * noise()), noise()
             for h in range(kv_head * heads // kv_heads, (kv_head + 1) * heads // kv_heads):
-                q[b, h] = gain * (theme + NOISE * noise())
+                q[b, h] = gain * (drift + NOISE * noise())
             step()
     return Inputs("synthetic", arrays)
 
@@ -67,7 +67,7 @@ def load(path: Path) -> Inputs:
         found = _read_npz(path) if is_npz else _read_safetensors(path)
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except _DAMAGE as error:
+    except _FORMAT_ERRORS as error:
         raise ValueError(f"Cannot read {path} as a safetensors or npz file: {error}") from error
     if (version := str(found.get("sparge_capture", FORMAT_VERSION))) != str(FORMAT_VERSION):
         raise ValueError(
@@ -89,7 +89,7 @@ def load(path: Path) -> Inputs:
     return Inputs(str(path), tuple(found[name] for name in "qkv"), causal in ("true", "1"), scale)
 
 
-_DAMAGE = (
+_FORMAT_ERRORS = (
     SafetensorError, zipfile.BadZipFile, zlib.error, ValueError, TypeError, EOFError, AttributeError
 )  # fmt: skip
 _USED = ("q", "k", "v", "causal", "scale", "sparge_capture")

@@ -14,7 +14,7 @@ from sparge._core.arrays import Place, is_gpu
 from sparge._runtime.device import open_device, present_backend
 from sparge._runtime.jit import triton
 from sparge._runtime.operands import asks_for_triton
-from sparge.bench.timing import TURN_MS, Call, Key, device_ms, time_in_turns, wall_ms
+from sparge.bench.timing import BURST_MS, Call, Key, device_ms, time_interleaved, wall_ms
 
 WITH_COPIES = "Without a GPU build of torch, times include the copies to and from the GPU."
 MEANINGLESS = "Times are meaningless: the kernels ran in an interpreter, not on a GPU."
@@ -29,15 +29,17 @@ class Machine:
 
     @property
     def interpreted(self) -> bool:
-        """Whether the GPU is the stand-in that `scripts/emulate` provides."""
+        """Whether the GPU is the mock that `scripts/emulate` provides."""
         return self.name.endswith("interpreter")
 
     def time(
-        self, calls: Mapping[Key, Call], rounds: int, turn_ms: float = TURN_MS
+        self, calls: Mapping[Key, Call], rounds: int, burst_ms: float = BURST_MS
     ) -> dict[Key, float]:
         if self.interpreted:
             return {key: wall_ms(call, 1) for key, call in calls.items()}
-        return time_in_turns(calls, device_ms if is_gpu(self.place) else wall_ms, rounds, turn_ms)
+        return time_interleaved(
+            calls, device_ms if is_gpu(self.place) else wall_ms, rounds, burst_ms
+        )
 
 
 def torch_place() -> Place:
@@ -75,8 +77,7 @@ def find_machine(backend: str) -> Machine:
 def _host(*notes: str) -> Machine:
     name = platform.processor() or platform.machine()
     with suppress(OSError, IndexError):
-        name = (
-            Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t: ")
-        )
+        line = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0]
+        name = line.strip("\t: ")
     torch = sys.modules.get("torch")
     return Machine("host", f"{name}, {os.cpu_count()} cores", torch and torch.device("cpu"), notes)

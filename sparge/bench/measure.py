@@ -1,6 +1,6 @@
-"""One input, measured."""
+"""Measures the time and the error of attention on one input."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -19,12 +19,10 @@ from sparge.bench.progress import progress
 from sparge.bench.timing import Call
 
 OWN_DENSE = "sparge, dense"
-
-
 Selector = sparge.MeanSim | sparge.Budget | sparge.Within
 
 
-class Subject:
+class Workload:
     """An input on the machine that measures it, with its exact result.
 
     That result and the dense peers are computed without `precision` and `pvthreshd`.
@@ -69,14 +67,31 @@ class Subject:
     def peers(
         self, blocks: sparge.BlockMap | None
     ) -> tuple[dict[str, Call], dict[str, Call], list[str]]:
-        dense, sparse, notes = _peers(self.problem, self.qkv, blocks)
-        return dense | {OWN_DENSE: self._call}, sparse, notes
+        """Dense peers, sparse peers, and why any is missing. Slow-building ones need `blocks`."""
+        problem, own = self.problem, {OWN_DENSE: self._call}
+        if problem.place is None:
+            return own, {}, ["torch's kernels were not timed: they need torch on this device."]
+        from sparge.bench import peers
+
+        qkv = [as_bhsd(x, self.layout) for x in self.qkv]
+        options = problem.is_causal, problem.scale
+        dense = peers.dense_peers(qkv, *options)
+        sparse: dict[str, Call] = {}
+        notes: list[str] = []
+        if blocks is not None and not is_gpu(problem.place):
+            notes.append("FlexAttention is timed only on a GPU.")
+        elif blocks is not None:
+            flex = partial(peers.flex_attention, qkv, blocks, *options)
+            _try_peer("FlexAttention", flex, sparse, notes)
+            if problem.backend == "hip":
+                _try_peer("AITER", partial(peers.aiter_attention, qkv, *options), dense, notes)
+        return dense | own, sparse, notes
 
     def time(self, calls: Mapping[Any, Call]) -> dict[Any, float]:
         return self.machine.time(calls, rounds=7 if is_gpu(self.machine.place) else 3)
 
     def figures(self, dense_ms: dict[str, float], notes: list[str]) -> dict[str, Any]:
-        """Those that every report has, under their JSON keys."""
+        """The figures that every report has, under their JSON keys."""
         machine, problem = self.machine, self.problem
         fastest = min(dense_ms, key=dense_ms.__getitem__)
         return {
@@ -102,29 +117,29 @@ class Subject:
 
 
 def measure(
-    subject: Subject, selector: Selector, with_peers: bool, with_check: bool
+    workload: Workload, selector: Selector, with_peers: bool, with_check: bool
 ) -> tuple[dict[str, Any], sparge.BlockMap]:
     """The figures, under their JSON keys, and the block map."""
     with progress(2, "first runs") as step:
-        out, stats = subject.attend(selector, return_stats=True)
-        blocks = _plain_map(subject, stats.blocks)
+        out, stats = workload.attend(selector, return_stats=True)
+        blocks = _plain_map(workload, stats.blocks)
         step()
-        dense, sparse, notes = subject.peers(blocks if with_peers else None)
+        dense, sparse, notes = workload.peers(blocks if with_peers else None)
 
     ours: dict[str, Call] = {
-        "attention": partial(subject.attend, stats.blocks),
-        "whole": partial(subject.attend, selector),
+        "attention": partial(workload.attend, stats.blocks),
+        "whole": partial(workload.attend, selector),
     }
     if isinstance(selector, sparge.MeanSim):
         fields = asdict(selector)
-        q, k, _ = subject.qkv
-        ours["map"] = partial(sparge.blockmap, q, k, **fields, **subject.options)
+        q, k, _ = workload.qkv
+        ours["map"] = partial(sparge.blockmap, q, k, **fields, **workload.options)
     else:
         goal = selector.density if isinstance(selector, sparge.Budget) else selector.rel_l1
         fields = {"goal": goal, "blkq": BLKQ, "blkk": BLKK, "dense_ranges": selector.dense_ranges}
-    ms = subject.time(ours | dense | sparse)
+    ms = workload.time(ours | dense | sparse)
 
-    figures = subject.figures({name: ms[name] for name in dense}, notes)
+    figures = workload.figures({name: ms[name] for name in dense}, notes)
     figures |= {
         "selector": type(selector).__name__,
         **fields,
@@ -132,55 +147,30 @@ def measure(
         "map_ms": ms.get("map", max(ms["whole"] - ms["attention"], 0)),
         "attention_ms": ms["attention"],
         "total_ms": ms["whole"],
-        "tflops": stats.density * dense_flops(subject.problem) / ms["attention"] / 1e9,
+        "tflops": stats.density * dense_flops(workload.problem) / ms["attention"] / 1e9,
         "speedup": figures["dense_ms"] / ms["whole"],
-        "rel_l1": subject.error(out),
+        "rel_l1": workload.error(out),
     }
     if with_peers:
         figures["peers_ms"] = {name: ms[name] for name in dense | sparse}
     if with_check:
-        arrays = [as_bhsd(x, subject.layout) for x in subject.inputs.arrays]
-        options = subject.problem.is_causal, subject.problem.scale, subject.precision
+        arrays = [as_bhsd(x, workload.layout) for x in workload.inputs.arrays]
+        options = workload.problem.is_causal, workload.problem.scale, workload.precision
+        out = workload.on_host(out)
         if isinstance(stats.blocks, sparge.Selection):
-            checked = check_selection(
-                arrays, subject.on_host(out), stats.blocks, selector, *options
-            )
+            figures["check"] = check_selection(arrays, out, stats.blocks, selector, *options)
         else:
             rule = fields if stats.blocks else {"topk": 1.0}  # A `Within` that ran dense
-            checked = check(arrays, subject.on_host(out), blocks, rule, *options)
-        figures["check"] = checked
+            figures["check"] = check(arrays, out, blocks, rule, *options)
     return figures, blocks
 
 
-def _plain_map(subject: Subject, used: Any) -> sparge.BlockMap:
-    """The same pattern of blocks, for a picture or a peer."""
+def _plain_map(workload: Workload, used: Any) -> sparge.BlockMap:
+    """The blocks that a call used, as a `BlockMap` for a plot or a peer."""
     if isinstance(used, sparge.Selection):
         return sparge.BlockMap.from_mask(used.block_map, blkq=used.blkq, blkk=used.blkk)
-    q, k, _ = subject.qkv
-    return used or sparge.blockmap(q, k, topk=1.0, **subject.options)
-
-
-def _peers(
-    problem: Problem, qkv: Sequence[Array], blocks: sparge.BlockMap | None
-) -> tuple[dict[str, Call], dict[str, Call], list[str]]:
-    """Dense peers, sparse peers, and why any is missing. Those slow to build need `blocks`."""
-    if problem.place is None:
-        return {}, {}, ["torch's kernels were not timed: they need torch on this device."]
-    from sparge.bench import peers
-
-    qkv = [as_bhsd(x, problem.layout) for x in qkv]
-    dense = peers.dense_peers(qkv, problem.is_causal, problem.scale)
-    if blocks is None:
-        return dense, {}, []
-    if not is_gpu(problem.place):
-        return dense, {}, ["FlexAttention is timed only on a GPU."]
-    sparse: dict[str, Call] = {}
-    notes: list[str] = []
-    options = problem.is_causal, problem.scale
-    _try_peer("FlexAttention", partial(peers.flex_attention, qkv, blocks, *options), sparse, notes)
-    if problem.backend == "hip":
-        _try_peer("AITER", partial(peers.aiter_attention, qkv, *options), dense, notes)
-    return dense, sparse, notes
+    q, k, _ = workload.qkv
+    return used or sparge.blockmap(q, k, topk=1.0, **workload.options)
 
 
 def _try_peer(
@@ -198,7 +188,7 @@ def _try_peer(
 
 
 def dense_flops(problem: Problem) -> float:
-    """Of the two matrix products, over the pairs of a query and a key that it sees."""
+    """`2 * batch * heads * (dim + v_dim)` for each unmasked pair of a query and a key."""
     sq, sk = problem.sq, problem.sk
     pairs = np.minimum(np.arange(1, sq + 1), sk).sum() if problem.is_causal else sq * sk
     return 2.0 * problem.batch * problem.q_heads * float(pairs) * (problem.dim + problem.v_dim)

@@ -1,12 +1,11 @@
-"""`sparge-bench mla`: random inputs for MLA, and its peers."""
+"""Random inputs for `sparge-bench mla`, and its peers."""
 
 import importlib
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-import click
+import torch
 
 from host_ref.geometry import count_blocks
 from host_ref.mla import QK_DIM, ROPE_AT, SCALES, V_DIM
@@ -14,13 +13,11 @@ from sparge import mla
 from sparge._core.arrays import is_gpu, to_numpy
 from sparge._core.memory import require_host_memory
 from sparge.bench.check import relative_l1
-from sparge.bench.command import POSITIVE, seqlen_option
-from sparge.bench.contest import OURS, Contest, common_options, hold
 from sparge.bench.machine import Machine
+from sparge.bench.op_benchmark import OURS, OpBenchmark
 
 PAGE_SIZE, SCALE = 64, QK_DIM**-0.5
-CACHES = ("bf16", "fp16", "fp8")
-AT_ONCE = 2**19  # Tokens that are made or gathered in one step
+CHUNK_TOKENS = 2**19  # Tokens that are made or gathered in one step
 SAMPLED_QUERIES = 4
 
 
@@ -31,7 +28,7 @@ class Shape:
     queries: int
     heads: int
     seqlen: int
-    topk: int  # 0 takes every token.
+    topk: int  # 0 means dense.
     cache: str
 
 
@@ -39,8 +36,6 @@ class Case:
     """Each sequence's pages lie in random places, and each query picks its tokens at random."""
 
     def __init__(self, machine: Machine, shape: Shape) -> None:
-        import torch
-
         self.shape, self._backend, device = shape, machine.backend, machine.place or "cpu"
         batch, width = shape.batch, count_blocks(shape.seqlen, PAGE_SIZE)
         if not is_gpu(machine.place):
@@ -52,8 +47,10 @@ class Case:
         self.table = torch.randperm(batch * width, device=device).int().view(batch, width)
         self.lengths = torch.full((batch,), shape.seqlen, dtype=torch.int32, device=device)
         store = mla.pack_fp8_cache if shape.cache == "fp8" else lambda x: x
-        runs = self.table.flatten().split(AT_ONCE // PAGE_SIZE)
-        self.cache = torch.cat([store(normal(len(run), PAGE_SIZE, 1, QK_DIM)) for run in runs])
+        chunks = self.table.flatten().split(CHUNK_TOKENS // PAGE_SIZE)
+        self.cache = torch.cat(
+            [store(normal(len(chunk), PAGE_SIZE, 1, QK_DIM)) for chunk in chunks]
+        )
 
         positions = torch.arange(shape.seqlen, device=device)
         slots = (self.table[:, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE).int()
@@ -62,13 +59,13 @@ class Case:
             picks = [
                 rows.gather(1, torch.rand_like(rows, dtype=torch.float32).topk(shape.topk).indices)
                 for sequence in self.slots
-                for rows in sequence.split(max(64 * AT_ONCE // shape.seqlen, 1))
+                for rows in sequence.split(max(64 * CHUNK_TOKENS // shape.seqlen, 1))
             ]
             self.slots = torch.cat(picks).view(batch, shape.queries, shape.topk)
         self.flop = 2 * self.slots.numel() * shape.heads * (QK_DIM + V_DIM)
 
-    def through(self, module: Any, **options: Any) -> Any:
-        """A call of FlashMLA's interface."""
+    def bind(self, module: Any, **options: Any) -> Any:
+        """The call through `module`, which is `sparge.mla` or `flash_mla`."""
         if module is mla:
             options["backend"] = self._backend
         if self.shape.prefill:
@@ -83,10 +80,8 @@ class Case:
         )
 
     def in_torch(self, dtype: Any, queries: int | None = None) -> Any:
-        """Gathers the tokens, and multiplies twice. The result is `[queries, heads, 512]`."""
-        import torch
-
-        q, step = self.q.flatten(0, 1)[:queries], max(AT_ONCE // self.slots.shape[2], 1)
+        """A gather and two matmuls. The result is `[queries, heads, 512]`."""
+        q, step = self.q.flatten(0, 1)[:queries], max(CHUNK_TOKENS // self.slots.shape[2], 1)
         results, all_slots = [], self.slots.flatten(0, 1)[:queries]
         for rows, slots in zip(q.split(step), all_slots.split(step), strict=True):
             keys = self.cache.flatten(0, 2)[slots]
@@ -99,55 +94,19 @@ class Case:
             results.append((rows.to(dtype) @ keys.mT * SCALE).softmax(-1) @ keys[..., :V_DIM])
         return torch.cat(results)
 
-    def contest(self) -> Contest:
-        import torch
-
-        ours = self.through(mla)
+    def benchmark(self) -> OpBenchmark:
+        ours = self.bind(mla)
 
         def measure_error() -> float:
             out = ours()[0].view(-1, self.shape.heads, V_DIM)[:SAMPLED_QUERIES]
-            return relative_l1(
-                to_numpy(out), to_numpy(self.in_torch(torch.float32, SAMPLED_QUERIES))
-            )
+            exact = self.in_torch(torch.float32, SAMPLED_QUERIES)
+            return relative_l1(to_numpy(out), to_numpy(exact))
 
-        contest = Contest(asdict(self.shape), self.flop, {OURS: ours}, measure_error)
-        plain = self.q.dtype if self.q.is_cuda else torch.float32  # Most CPUs are quicker so.
-        contest.enter("torch, gather and matmul", partial(self.in_torch, plain))
+        benchmark = OpBenchmark(asdict(self.shape), self.flop, {OURS: ours}, measure_error)
+        plain = self.q.dtype if self.q.is_cuda else torch.float32  # Faster on most CPUs
+        benchmark.add_peer("torch, gather and matmul", partial(self.in_torch, plain))
         try:
-            contest.enter("FlashMLA", self.through(importlib.import_module("flash_mla")))
+            benchmark.add_peer("FlashMLA", self.bind(importlib.import_module("flash_mla")))
         except (ImportError, TypeError) as error:
-            contest.notes.append(f"FlashMLA was left out: {error}")
-        return contest
-
-
-@click.command("mla")
-@click.option("--prefill", is_flag=True, help="Time flash_mla_sparse_fwd, and not decoding.")
-@click.option("--batch", type=POSITIVE, help="Sequences.  [default: 128 on a GPU, else 1]")
-@click.option(
-    "--queries", type=POSITIVE, help="Of each sequence.  [default: 2; prefill on a GPU: 4096]"
-)
-@click.option("--heads", type=POSITIVE, default=128)
-@seqlen_option("Tokens of each sequence")
-@click.option("--topk", type=click.IntRange(0), default=2048, help="0 decodes over every token.")
-@click.option("--cache", type=click.Choice(CACHES), help="[default: fp8; prefill: bf16]")
-@common_options
-def command(**args: Any) -> None:  # fmt: skip
-    """Measure sparse MLA beside torch, and beside FlashMLA where it is installed."""
-    prefill, topk = args["prefill"], args["topk"]
-    if topk > min(args["seqlen"]):
-        raise click.UsageError(
-            f"--topk is {topk}, but there are only {min(args['seqlen'])} tokens."
-        )
-    if prefill and (not topk or args["batch"] not in (None, 1)):
-        raise click.UsageError("--prefill takes one sequence, and a --topk of 1 or more.")
-
-    def contests(machine: Machine) -> Iterator[Contest]:
-        on_gpu = is_gpu(machine.place)
-        batch = args["batch"] or (128 if on_gpu and not prefill else 1)
-        queries = args["queries"] or (4096 if on_gpu and prefill else 2)
-        cache = args["cache"] or ("bf16" if prefill else "fp8")
-        for seqlen in args["seqlen"]:
-            shape = Shape(prefill, batch, queries, args["heads"], seqlen, topk, cache)
-            yield Case(machine, shape).contest()
-
-    hold(args, contests)
+            benchmark.notes.append(f"FlashMLA was left out: {error}")
+        return benchmark

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,43 +10,36 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from sparge._core.arrays import dtype_name
 from sparge._select.results import BlockMap
 from sparge.bench.timing import Call
 
-CUDNN = "cuDNN SDPA"
 _GPU_KERNELS = {
-    CUDNN: SDPBackend.CUDNN_ATTENTION,
+    "cuDNN SDPA": SDPBackend.CUDNN_ATTENTION,
     "flash SDPA": SDPBackend.FLASH_ATTENTION,
     "efficient SDPA": SDPBackend.EFFICIENT_ATTENTION,
 }
 
 
-def dense_peers(
-    qkv: Sequence[Tensor], is_causal: bool, scale: float | None, only: str | None = None
-) -> dict[str, Call]:
+def sdpa(
+    qkv: Sequence[Tensor], kernel: SDPBackend, dtype: Any, is_causal: bool, scale: float | None
+) -> Tensor:
+    q, k, v = (x.to(dtype) for x in qkv)
+    with sdpa_kernel(kernel):
+        return scaled_dot_product_attention(
+            q, k, v, is_causal=is_causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+        )
+
+
+def dense_peers(qkv: Sequence[Tensor], is_causal: bool, scale: float | None) -> dict[str, Call]:
     """The fused dense kernels that accept these tensors."""
-
-    def peer(kernel: SDPBackend, dtype: torch.dtype) -> Call:
-        def call() -> Tensor:
-            q, k, v = (x.to(dtype) for x in qkv)
-            with sdpa_kernel(kernel):
-                return scaled_dot_product_attention(
-                    q, k, v, is_causal=is_causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-                )
-
-        return call
-
-    own = qkv[0].dtype
     if qkv[0].is_cuda:
-        peers = {name: peer(kernel, own) for name, kernel in _GPU_KERNELS.items()}
-    else:  # Many CPUs are quicker in float32, even with the casts.
-        peers = {
-            f"torch SDPA, {str(dtype).removeprefix('torch.')}": peer(
-                SDPBackend.FLASH_ATTENTION, dtype
-            )
-            for dtype in (own, torch.float32)
-        }
-    return {name: call for name, call in peers.items() if only in (None, name) and _accepts(call)}
+        kernels = {name: (kernel, qkv[0].dtype) for name, kernel in _GPU_KERNELS.items()}
+    else:  # Many CPUs are faster in float32, even with the casts.
+        flash, dtypes = SDPBackend.FLASH_ATTENTION, (qkv[0].dtype, torch.float32)
+        kernels = {f"torch SDPA, {dtype_name(x)}": (flash, x) for x in dtypes}
+    calls = {name: partial(sdpa, qkv, *x, is_causal, scale) for name, x in kernels.items()}
+    return {name: call for name, call in calls.items() if _accepts(call)}
 
 
 def aiter_attention(qkv: Sequence[Tensor], is_causal: bool, scale: float | None) -> Call:
@@ -55,9 +49,8 @@ def aiter_attention(qkv: Sequence[Tensor], is_causal: bool, scale: float | None)
     q, k, v = (x.transpose(1, 2) for x in qkv)
     if is_causal and q.shape[1] != k.shape[1]:
         raise ValueError("its causal mask ends at the last key, where ours starts at the first.")
-    return lambda: aiter.flash_attn_func(q, k, v, softmax_scale=scale, causal=is_causal).transpose(
-        1, 2
-    )
+    attend = partial(aiter.flash_attn_func, q, k, v, softmax_scale=scale, causal=is_causal)
+    return lambda: attend().transpose(1, 2)
 
 
 def flex_attention(
@@ -67,19 +60,19 @@ def flex_attention(
     scale: float | None = None,
     score_mod: Callable[..., Tensor] | None = None,
 ) -> Call:
-    """FlexAttention on the same map. Only blocks that the causal mask cuts pay for masking."""
+    """FlexAttention on the same map. Only partial blocks evaluate the causal mask."""
     from torch.nn.attention import flex_attention as flex
 
     q, k, v = qkv
     kept = blocks.block_map.bool()
-    cut = torch.zeros_like(kept)
+    masked = torch.zeros_like(kept)
     if is_causal:
         first_query = blocks.blkq * torch.arange(kept.shape[2], device=q.device)[:, None]
         last_key = blocks.blkk * torch.arange(1, kept.shape[3] + 1, device=q.device) - 1
-        cut = kept & (last_key > first_query)
+        masked = kept & (last_key > first_query)
     mask = flex.BlockMask.from_kv_blocks(
-        *_index_lists(cut),
-        *_index_lists(kept & ~cut),
+        *_index_lists(masked),
+        *_index_lists(kept & ~masked),
         BLOCK_SIZE=(blocks.blkq, blocks.blkk),
         mask_mod=_causal if is_causal else None,
         seq_lengths=(q.shape[2], k.shape[2]),

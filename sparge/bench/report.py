@@ -19,7 +19,9 @@ def as_text(f: dict[str, Any]) -> str:
     ]
     lines += [(name, str(f[name])) for name in ("precision", "pvthreshd") if f[name]]
     dense = "fastest dense", f"{f['dense_ms']:.3f} ms ({f['dense']})"
-    lines += [dense, *map(_point_line, f["frontier"])] if "frontier" in f else _lines(f, dense)
+    lines += (
+        [dense, *map(_point_line, f["frontier"])] if "frontier" in f else _result_lines(f, dense)
+    )
     if f["interpreted"]:
         lines = [(name, text + " [meaningless]" * (name in TIMES)) for name, text in lines]
     lines += [("note", note) for note in f["notes"]]
@@ -35,7 +37,7 @@ def _point_line(x: dict[str, Any]) -> tuple[str, str]:
     return "frontier", f"{x['method']:<22}{x['setting']:<8g}{figures}"
 
 
-def _lines(f: dict[str, Any], dense: tuple[str, str]) -> list[tuple[str, str]]:
+def _result_lines(f: dict[str, Any], dense: tuple[str, str]) -> list[tuple[str, str]]:
     if f["selector"] != "MeanSim":
         rule = f"{f['selector']} {f['goal']}"
     else:

@@ -1,4 +1,4 @@
-"""Timing several calls fairly: they take turns, and each gets its median."""
+"""Times several calls fairly: their runs are interleaved, and each gets its median."""
 
 import math
 import statistics
@@ -10,7 +10,9 @@ from sparge.bench.progress import progress
 
 Call = Callable[[], object]
 Key = TypeVar("Key")
-TURN_MS = 30.0
+BURST_MS = 30.0
+# As long as one dense call at 128K. In a shorter burst, a call's time depends on the previous call.
+LONG_BURST_MS = 220
 
 
 def wall_ms(call: Call, repeats: int) -> float:
@@ -21,7 +23,7 @@ def wall_ms(call: Call, repeats: int) -> float:
 
 
 def device_ms(call: Call, repeats: int) -> float:
-    """By events on torch's current stream. Python's time counts where the GPU waits for it."""
+    """Times with events on torch's current stream. Python's time counts if the GPU waits for it."""
     import torch
 
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -33,22 +35,22 @@ def device_ms(call: Call, repeats: int) -> float:
     return start.elapsed_time(end) / repeats
 
 
-def time_in_turns(
+def time_interleaved(
     calls: Mapping[Key, Call],
     timer: Callable[[Call, int], float],
     rounds: int,
-    turn_ms: float = TURN_MS,
+    burst_ms: float = BURST_MS,
 ) -> dict[Key, float]:
     """Milliseconds for each call, after a warm-up.
 
-    A call repeats for about `turn_ms` in each turn. Odd rounds go backward, against drift.
+    A call repeats for about `burst_ms` in each round. Odd rounds go backward, to cancel drift.
     """
     samples: dict[Key, list[float]] = {key: [] for key in calls}
     repeats = {}
     with progress(len(calls) * (rounds + 1), "timing") as step:
         for key, call in calls.items():
             call()
-            repeats[key] = math.ceil(turn_ms / max(timer(call, 1), 0.01))
+            repeats[key] = math.ceil(burst_ms / max(timer(call, 1), 0.01))
             step()
         for number in range(rounds):
             for key in list(calls)[:: -1 if number % 2 else 1]:

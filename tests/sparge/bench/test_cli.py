@@ -14,9 +14,9 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import sparge
-from sparge.bench import measure, pictures, progress
+from sparge.bench import measure, plots, progress
 from sparge.bench.cli import main
-from sparge.bench.timing import time_in_turns
+from sparge.bench.timing import time_interleaved
 from tests.inputs import BACKEND, INTERPRETED, make_qkv, sized
 from tests.truth import assert_attention, relative_l1
 
@@ -79,7 +79,7 @@ def test_a_file_gives_the_figures_of_the_api(tmp_path, suffix):
     assert not figures("--input", path, "--no-causal", "--dtype", "fp16")["causal"]
 
 
-def test_a_density(device, tmp_path):
+def test_the_density_option(device, tmp_path):
     args = "--seqlen", sized(device, 1024, 256), "--heads", 1, "--backend", BACKEND[device]
     more = "--dense-range", "-9:", "--check", "--plot", tmp_path / "map.png"
     result = bench(*args, "--density", 0.75, *more)
@@ -89,7 +89,7 @@ def test_a_density(device, tmp_path):
     assert Image.open(tmp_path / "map.png").format == "PNG"
 
 
-def test_an_error():
+def test_the_rel_l1_option():
     got = figures("--seqlen", 2048, "--heads", 2, "--rel-l1", 0.05, "--check", "--causal")
     assert (got["selector"], got["goal"], got["check"]["passed"]) == ("Within", 0.05, True)
     assert 0.03 < got["rel_l1"] < 0.06
@@ -155,11 +155,11 @@ def test_a_frontier_on_which_everything_is_exact(tmp_path):
 
 def test_the_picture_shows_the_map(tmp_path):
     blocks = sparge.BlockMap.from_mask(np.array([[1, 1], [0, 1]]), blkq=64, blkk=64)
-    pictures.plot_map(blocks, tmp_path / "map.png")
+    plots.plot_map(blocks, tmp_path / "map.png")
     picture = Image.open(tmp_path / "map.png")
     assert [picture.getpixel(at) for at in ((400, 100), (100, 400))] == [
-        pictures.KEPT,
-        pictures.SKIPPED,
+        plots.KEPT,
+        plots.SKIPPED,
     ]
     assert bench("--seqlen", 100, "--plot", tmp_path / "map.jpg").exit_code == 0
     assert Image.open(tmp_path / "map.jpg").format == "JPEG"
@@ -262,7 +262,7 @@ def test_flex_attention_computes_the_same_blocks(gpu, blkk, is_causal):
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_aiter_gets_its_own_layout_and_no_mask_that_it_would_move(monkeypatch, is_causal):
+def test_aiter_gets_bshd_and_no_causal_call_with_unequal_lengths(monkeypatch, is_causal):
     from sparge.bench.peers import aiter_attention
 
     def flash_attn_func(q, k, v, softmax_scale, causal):
@@ -283,14 +283,14 @@ def test_aiter_gets_its_own_layout_and_no_mask_that_it_would_move(monkeypatch, i
     assert torch.equal(aiter_attention((q, k, v), is_causal, 0.3)(), expected)
 
 
-def test_calls_take_turns_and_get_their_medians():
+def test_calls_are_interleaved_and_get_their_medians():
     order, times = [], iter([50, 50, 1, 10, 90, 9, 2, 20])
 
     def timer(call, repeats):
         order.append(call())
         return next(times)
 
-    assert time_in_turns({"a": lambda: "a", "b": lambda: "b"}, timer, 3) == {"a": 2, "b": 20}
+    assert time_interleaved({"a": lambda: "a", "b": lambda: "b"}, timer, 3) == {"a": 2, "b": 20}
     assert "".join(order) == "ababbaab"
 
 

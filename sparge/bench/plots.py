@@ -1,4 +1,4 @@
-"""A block map or a frontier as a picture."""
+"""Plots a block map or a frontier."""
 
 import io
 import math
