@@ -8,7 +8,8 @@ from itertools import product
 import click
 
 import sparge
-from sparge._attention.fields import NOTHING_SENT
+from sparge._attention.blocks import BlockLayout, SparseBlocks
+from sparge._attention.inputs import DeviceInputs
 from sparge._attention.kernels.warp import WarpConfig, WarpLoop, fitting_configs
 from sparge._attention.plan import AttentionPlan
 from sparge._attention.problem import describe
@@ -28,7 +29,7 @@ VARIED = ("waves_per_simd", "tile_keys", "prefetch_depth", "raise_priority", "q_
 def candidates(dim: int, blkq: int) -> list[WarpConfig]:
     """The default first. What does not change the tiles varies on the default alone."""
     default, *others = fitting_configs(dim, dim, blkq)
-    runs = [replace(default, q_blocks_per_chiplet=rows) for rows in (1, 8, 128)]
+    runs = [replace(default, q_blocks_per_chiplet=n) for n in (1, 8, 128)]
     return [default, *others, replace(default, raise_priority=False), *runs]
 
 
@@ -40,22 +41,18 @@ def sweep(
     problem = describe(qkv, "BHSD", False, None, "hip")
     blocks = sparge.blockmap(qkv[0], qkv[1], topk=0.25, blkq=blkq, backend="hip")
     expected = to_numpy(sparge.attention(qkv[0], qkv[1], qkv[2], blocks, backend="hip"))
-    map_layout = problem.batch, problem.q_heads, blkq, blocks.blkk, True
+    layout = BlockLayout(problem, problem.batch, problem.q_heads, blkq, blocks.blkk, True)
 
     calls: dict[WarpConfig, Call] = {}
     agrees = {}
     with open_session("hip", machine.place) as session:
-        operands = session.operands(problem, qkv)
-        lut = session.packed(blocks.lut), session.packed(blocks.valid_block_num)
+        lut = session.address_of(blocks.lut), session.address_of(blocks.valid_block_num)
+        kept = SparseBlocks(layout, DeviceInputs(session.operands(problem, qkv)), *lut)
         for config in candidates(problem.dim, blkq):
-            plan = AttentionPlan(
-                session.device, problem, *map_layout, partial(WarpLoop, config=config)
-            )
+            plan = AttentionPlan(session.device, layout, partial(WarpLoop, config=config))
             out = session.empty(problem.out_shape, DTYPE)
-            results = out.data_ptr(), 0
             workspace = session.scratch(plan.workspace_bytes) if plan.workspace_bytes else 0
-            arguments = session.stream, operands, NOTHING_SENT, lut, results, workspace
-            calls[config] = partial(plan.launch, *arguments)
+            calls[config] = partial(plan.launch, session, kept, (out.data_ptr(), 0), workspace)
             calls[config]()
             error = relative_l1(to_numpy(session.deliver(out)), expected)
             agrees[config] = error <= TOLERANCE[DTYPE]
@@ -81,11 +78,11 @@ def main(seqlen: int, heads: int, dims: Sequence[int], sizes: Sequence[int]) -> 
             given = inputs.synthetic(1, heads, heads, seqlen, dim, DTYPE, "BHSD", 0)
             results = sweep(machine, given, blkq)
             click.echo(f"\nHead size {dim}, {blkq}-row blocks, {seqlen} tokens")
-            click.echo("".join(f"{name:>16}" for name in (*VARIED, "TFLOP/s")))
+            click.echo("".join(f"{name:>22}" for name in (*VARIED, "TFLOP/s")))
             for index, (config, (rate, agrees)) in enumerate(results.items()):
-                fields = "".join(f"{getattr(config, name):>16d}" for name in VARIED)
+                fields = "".join(f"{getattr(config, name):>22d}" for name in VARIED)
                 remarks = "  default" * (index == 0) + "  WRONG RESULT" * (not agrees)
-                click.echo(f"{fields}{rate:>16.4g}{remarks}")
+                click.echo(f"{fields}{rate:>22.4g}{remarks}")
                 all_agree &= agrees
     if not all_agree:
         raise click.ClickException("A configuration gave a wrong result.")

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from host_ref.geometry import block_sizes
 from host_ref.lut import decode_lut
 from host_ref.mask import Mask, Masks, each_mask, only_kept
+from host_ref.means import block_means
 from host_ref.quantize import head_scales, round_keys, round_queries, round_values
 from host_ref.softmax import TILE_KEYS, mask_skipped_tiles, soft_cap, softmax_v
 
@@ -48,6 +49,8 @@ def attention(
     *,
     blkq: int = 128,
     blkk: int = 64,
+    order: tuple[NDArray, NDArray] | None = None,
+    log2_weights: NDArray | None = None,
     masks: Masks = None,
     scale: float | None = None,
     softcap: float = 0.0,
@@ -64,6 +67,8 @@ def attention(
 
     The LUT and the counts broadcast over batch and heads. `pvthreshd` and the scales of fp8 inputs
     are one number or one for each head. `score_mod` counts sequences from `first_sequence`.
+    With `order`, the blocks are those of the queries and keys in that order. With `log2_weights`,
+    `[batch, heads, nq, nk]`, each block's mean key and value count as `2**log2_weights` more keys.
     """
     batch, q_heads, sq, dim = q.shape
     kv_heads = k.shape[1]
@@ -75,13 +80,14 @@ def attention(
     out = np.empty((batch, q_heads, sq, v.shape[-1]), q.dtype if out_dtype is None else out_dtype)
     lse = np.empty((batch, q_heads, sq), np.float32)
 
-    for b, mask in enumerate(each_mask(masks, q, k)):
-        ends = mask.key_range(blkq)[1] // blkk + 1
+    for b, own_mask in enumerate(each_mask(masks, q, k)):
         for kv_head, heads in enumerate(np.arange(q_heads).reshape(kv_heads, -1)):
-            values = v[b, kv_head]
+            tokens = slice(None) if order is None else order[1][b, kv_head]
+            mask, values = own_mask._replace(kept=own_mask.kept[tokens]), v[b, kv_head, tokens]
             if is_fp8:
                 values = values.astype(np.float32) * value_scales[kv_head]
-            keys = prepare_keys(k[b, kv_head], values, mask.kept, precision)
+            has_means, ends = log2_weights is not None, mask.key_range(blkq)[1] // blkk + 1
+            keys = _prepare_keys(k[b, kv_head, tokens], values, mask.kept, precision, has_means)
             for h in heads:
                 blocks: Iterable[NDArray | None] = [None] * len(ends)
                 if lut is not None and valid_block_num is not None:
@@ -89,25 +95,28 @@ def attention(
                     blocks = map(decode_lut, lut[row], valid_block_num[row], ends)
                 indices = first_sequence + b, h, kv_head
                 head = Head(scales[h], softcap, thresholds[h], quantizes_p, score_mod, indices)
-                for rows, results in attend(q[b, h], keys, blocks, blkq, blkk, mask, head):
-                    out[b, h, rows], lse[b, h, rows] = results
+                queries = np.arange(sq) if order is None else order[0][b, h]
+                log_weights = None if log2_weights is None else log2_weights[b, h] * np.log(2)
+                attended = _attend(
+                    q[b, h, queries], keys, blocks, blkq, blkk, mask, head, log_weights
+                )
+                for rows, results in attended:
+                    out[b, h, queries[rows]], lse[b, h, queries[rows]] = results
     return out, lse
 
 
-def prepare_keys(
-    k: NDArray,
-    v: NDArray,
-    kept: NDArray,
-    precision: str | None,
-    means: tuple[NDArray, NDArray] | None = None,
+def _prepare_keys(
+    k: NDArray, v: NDArray, kept: NDArray, precision: str | None, has_means: bool
 ) -> Keys:
-    """Quantizes K and V under `precision`, and appends `means`, the block means of K and V."""
-    k, v = (np.ascontiguousarray(x, np.float32) for x in (k, v))
-    if precision is None and means is None:
+    """Quantizes K and V under `precision`, and with `has_means` appends their block means."""
+    if precision is None and not has_means:
+        k, v = (np.ascontiguousarray(x, np.float32) for x in (k, v))
         return Keys(k, v, None, len(k))
 
     k, v, counts = only_kept(k, kept), only_kept(v, kept), block_sizes(kept, TILE_KEYS)
-    arrays = [(k, v, kept)] if means is None else [(k, v, kept), (*means, counts > 0)]
+    means = [block_means(x, TILE_KEYS, kept) for x in (k, v) if has_means]
+    k, v = (np.ascontiguousarray(x, np.float32) for x in (k, v))
+    arrays = [(k, v, kept), (*means, counts > 0)] if has_means else [(k, v, kept)]
     all_k, all_v, real = map(_concatenate_tiles, zip(*arrays, strict=True))
     if precision is None:
         return Keys(all_k, all_v, None, len(counts) * TILE_KEYS)
@@ -116,7 +125,7 @@ def prepare_keys(
     return Keys(all_k, round_values(all_v, np.abs(v).max(0)), mean_key, len(counts) * TILE_KEYS)
 
 
-def attend(
+def _attend(
     q: NDArray,
     keys: Keys,
     blocks: Iterable[NDArray | None],
@@ -124,7 +133,7 @@ def attend(
     blkk: int,
     mask: Mask,
     head: Head,
-    log_weights: NDArray | None = None,
+    log_weights: NDArray | None,
 ) -> Results:
     """Attention for one head.
 
@@ -140,8 +149,8 @@ def attend(
             index = index[(first <= index) & (index <= last)]
         index = real = index[mask.kept[index]]
         if log_weights is not None:
-            block_means = np.flatnonzero(log_weights[i] != -np.inf)
-            index = np.concatenate([real, keys.first_mean + block_means])
+            skipped = np.flatnonzero(log_weights[i] != -np.inf)
+            index = np.concatenate([real, keys.first_mean + skipped])
         if not index.size:
             yield rows, (0, -np.inf)
             continue
@@ -154,7 +163,7 @@ def attend(
             positions = queries[:, None].astype(np.int32), index[None].astype(np.int32)
             logits[:] = head.score_mod(logits, b, h, *positions, kv_head)
         if log_weights is not None:
-            logits[:, len(real) :] += log_weights[i, block_means]
+            logits[:, len(real) :] += log_weights[i, skipped]
         if mask.is_positional:
             _apply_band_mask(logits, mask, queries, real)
         if head.pvthreshd < np.inf:

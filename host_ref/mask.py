@@ -27,15 +27,15 @@ class Mask(NamedTuple):
         return 0 if self.is_causal else self.window[1]
 
     def first_key(self, queries: NDArray) -> NDArray:
-        """The start of each query's window. Like `last_key`, it ignores `kept`."""
+        """Each query's first key. Like `last_key`, it ignores `kept` and takes tensors."""
         if (left := self.window[0]) is None:
-            return np.zeros_like(queries)
-        return np.maximum(queries + (self.q_offset - left), 0)
+            return queries * 0
+        return (queries + (self.q_offset - left)).clip(min=0)
 
     def last_key(self, queries: NDArray) -> NDArray:
         if self.right is None:
-            return np.full_like(queries, len(self.kept) - 1)
-        return np.clip(queries + (self.q_offset + self.right), -1, len(self.kept) - 1)
+            return queries * 0 + (len(self.kept) - 1)
+        return (queries + (self.q_offset + self.right)).clip(-1, len(self.kept) - 1)
 
     def sees(self, queries: NDArray) -> NDArray:
         """The bool mask `[queries, sk]`, or `[1, sk]` if it is the same for all queries."""

@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import Any
 
 from sparge import mla
-from sparge._attention.api import attention, blockmap
-from sparge._core.errors import OutOfMemoryError, SlowPathWarning
+from sparge._attention.api import AttentionStats, attention
+from sparge._core.errors import OutOfMemoryError, SlowPathWarning, UnsupportedError
 from sparge._core.public import publish
 from sparge._dropin.capture import capture, save_capture
 from sparge._dropin.report import Report
@@ -13,8 +13,9 @@ from sparge._dropin.router import Router
 from sparge._dropin.sdpa import patch, scaled_dot_product_attention
 from sparge._gemm.api import SegmentGEMMWrapper, segment_gemm
 from sparge._score_mod import ScoreMod
+from sparge._select.api import blockmap
 from sparge._select.order import TokenOrder
-from sparge._select.results import AttentionStats, BlockMap, Selection
+from sparge._select.results import BlockMap, Selection
 from sparge._select.selectors import Budget, MeanSim, Within
 
 __version__ = "0.1.0"
@@ -31,6 +32,7 @@ __all__ = [
     "Selection",
     "SlowPathWarning",
     "TokenOrder",
+    "UnsupportedError",
     "Within",
     "attention",
     "blockmap",

@@ -12,13 +12,12 @@ from typing import Any
 import click
 
 import sparge
-from sparge._attention.plan import uses_triton
 from sparge._core.arrays import from_numpy, is_gpu, to_numpy
-from sparge._runtime.arch import PORTABLE_FEATURES
 from sparge._runtime.device import AMD_DRIVER, open_device, present_backend
 from sparge._runtime.jit import triton
 from sparge._runtime.jit.cache import cache_directory
 from sparge._runtime.operands import BACKENDS, asks_for_triton
+from sparge._support import default_backend, describe_features
 from sparge.bench import inputs, machine
 from sparge.bench.check import check
 
@@ -90,20 +89,16 @@ def _gpu(backend: str) -> str:
 
 def _support(vendor: str, backend: str) -> str:
     """The GPU's row in the docs' table."""
-    device = open_device(vendor, 0)
-    family = device.arch
-    row = (
-        f"{family.name}: the {family.backend} back end, {family.state}. Features: {family.features}"
-    )
-    if not uses_triton(device, asks_for_triton(backend)):
-        return row
-    if family.backend != "triton":
-        row += f". The triton back end is asked for, with {PORTABLE_FEATURES}"
-    return f"{row}. Triton {triton.version()}"
+    arch, is_asked_for = open_device(vendor, 0).arch, asks_for_triton(backend)
+    default, features = default_backend(arch), describe_features(arch)
+    row = f"{arch.name}: the {default} back end, {arch.state}. Features: {features}"
+    if is_asked_for and default != "triton":
+        row += f". The triton back end is asked for, with {describe_features(arch, True)}"
+    return f"{row}. Triton {triton.version()}" if is_asked_for or default == "triton" else row
 
 
 def _self_test(backend: str) -> str:
-    """Both dtypes and block heights, with grouped heads, a ragged tail and a causal mask."""
+    """Both dtypes and block heights, with grouped heads, a short last block and a causal mask."""
     found = machine.find_machine(backend)
     place, backend = found.place, found.backend
     errors = []

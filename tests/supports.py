@@ -1,24 +1,37 @@
-import re
+"""Skips a GPU test where no kernel's `supports` accepts its call, as on the Triton back end.
+
+On a GPU that has every feature nothing is skipped, so a refusal there fails the test.
+"""
 
 import pytest
-import torch
 
 import sparge
-from sparge._dropin.call import runs_triton
+from sparge._runtime.device import open_device
+from sparge._runtime.operands import asks_for_triton
+from sparge._support import missing_features
+from tests.inputs import BACKEND
 
-LACK = re.compile(
-    r"The Triton back end does not take (FP8|precision|score_mod|pvthreshd|MLA|the segment GEMM)"
-    r"|The Triton back end has no pvthreshd|(MLA|The segment GEMM) has no kernel"
-)
+
+def missing_on(device):
+    """The features that this torch device lacks, with SPARGE_BACKEND as it is set."""
+    if device != "cuda":
+        return []
+    return missing_features(open_device(BACKEND[device], 0).arch, asks_for_triton("auto"))
+
+
+def require_feature(device, feature):
+    """For a test of code that warns, and does not raise, without the feature."""
+    if feature in missing_on(device):
+        pytest.skip(f"no kernel on this GPU supports {feature}")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """Where the whole run is on the Triton back end, a test ends at what that is known to lack."""
     try:
         return (yield)
-    except (ValueError, RuntimeError, AssertionError, sparge.SlowPathWarning) as error:
-        lack = LACK.search(f"{error} {error.__context__}")
-        if lack and item.get_closest_marker("gpu") and runs_triton(torch.device("cuda:0")):
-            pytest.skip(lack[0])
+    except Exception as error:
+        # `pytest.raises` turns a refusal that it did not expect into an AssertionError.
+        refusals = [x for x in (error, error.__context__) if isinstance(x, sparge.UnsupportedError)]
+        if refusals and item.get_closest_marker("gpu") and missing_on("cuda"):
+            pytest.skip(str(refusals[0]))
         raise

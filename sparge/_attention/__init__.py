@@ -1,1 +1,1 @@
-"""`attention` and `blockmap`, from their signatures down to the choice of a back end."""
+"""The forward pass of attention, over the blocks that any selector gives it."""

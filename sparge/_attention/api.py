@@ -1,86 +1,50 @@
-"""`blockmap` and `attention`."""
+"""`attention` and `AttentionStats`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-from host_ref.budget.estimate import SAMPLES
 from host_ref.geometry import Window
-from sparge._attention.args import BudgetRequest, Options, as_options
-from sparge._attention.routing import operations_for
-from sparge._attention.variants import as_variant, check_selector
-from sparge._core.arrays import Array, dtype_name
+from sparge._attention import forward
+from sparge._attention.args import as_args
+from sparge._attention.blocks import Blocks
+from sparge._attention.given import DENSE
+from sparge._core.arrays import Array
 from sparge._core.checks import ScalarOrArray, as_flag
-from sparge._core.dtypes import FP8_DTYPES
-from sparge._core.torch_modes import autocast
-from sparge._masks.spec import as_masks, is_flat, with_batch_axis
+from sparge._core.stored import Stored
+from sparge._core.torch_modes import autocast, needs_dispatcher
+from sparge._masks.spec import as_mask
+from sparge._masks.varlen import with_batch_axis
+from sparge._masks.visibility import remember_mask
 from sparge._score_mod import ScoreMod
-from sparge._select.density import remember_visibility
-from sparge._select.results import AttentionStats, BlockMap, Selection
-from sparge._select.selectors import NO_RANGES, Budget, MeanSim, Within, mean_sim
 
 
-def blockmap(
-    q: Array,
-    k: Array,
-    *,
-    simthreshd1: ScalarOrArray = None,
-    cdfthreshd: ScalarOrArray = 0.98,
-    topk: ScalarOrArray = None,
-    blkq: int = 128,
-    blkk: int = 64,
-    layout: str = "BHSD",
-    is_causal: bool = False,
-    q_offset: ScalarOrArray = 0,
-    attention_sink: bool = False,
-    smooth_k: bool = False,
-    as_spargeattn: bool = False,
-    dense_ranges: Sequence[Any] = NO_RANGES,
-    scale: float | None = None,
-    backend: str = "auto",
-    kv_lens: ScalarOrArray = None,
-    key_padding_mask: Array | None = None,
-    cu_seqlens_q: ScalarOrArray = None,
-    cu_seqlens_k: ScalarOrArray = None,
-    max_seqlen_q: int | None = None,
-    max_seqlen_k: int | None = None,
-    window_size: Window | None = None,
-    softcap: float | None = None,
-    scale_q: ScalarOrArray = None,
-    scale_k: ScalarOrArray = None,
-) -> BlockMap:
-    """Predict which blocks of the attention matrix matter. Every back end gives the same bits.
+@dataclass(frozen=True, eq=False)
+class AttentionStats(Stored):
+    """What a call to `attention` computed.
 
-    `MeanSim` describes the thresholds, the block sizes and the arguments from `attention_sink` to
-    `dense_ranges`; `attention` describes the rest. The map's arrays are of q's kind and on its
-    device. Hidden keys play no part. Packed sequences get the map of a padded batch,
-    `[n, Hq, blocks of max_seqlen_q, blocks of max_seqlen_k]`, with zeros outside a sequence.
+    Attributes:
+        blocks: The `BlockMap`, `Selection` or `None` to pass as `blocks` for the same choice again.
     """
-    flags = attention_sink, smooth_k, as_spargeattn
-    rule = mean_sim(simthreshd1, cdfthreshd, topk, blkq, blkk, *flags, dense_ranges)
-    masks = as_masks(
-        kv_lens,
-        key_padding_mask,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        max_seqlen_q,
-        max_seqlen_k,
-        window_size,
-    )
-    variant = as_variant(softcap, None, None, None, scale_q, scale_k, None, None)
-    if masks is not None and is_flat(q, masks):
-        (q, k), layout = with_batch_axis((q, k), layout), "BSHD"
-    options = as_options(layout, is_causal, q_offset, scale, backend, masks, variant)
-    operands = autocast((q, k))
-    block_map, lut, counts = operations_for(operands).blockmap(operands, rule, options)
-    visibility = remember_visibility(q, k, options)
-    return BlockMap(block_map, lut, counts, rule.blkq, rule.blkk, visibility)
+
+    blocks: Any = field(repr=False)
+
+    @property
+    def density(self) -> float:
+        """Computed blocks over visible blocks. Reading it waits for the device."""
+        return 1.0 if self.blocks is None else self.blocks.density
+
+    @property
+    def order(self) -> Any:
+        """The `TokenOrder` for a later `Budget` or `Within`, or `None` if tokens kept theirs."""
+        return getattr(self.blocks, "order", None)
 
 
 def attention(
     q: Array,
     k: Array,
     v: Array,
-    blocks: BlockMap | Selection | MeanSim | Budget | Within | None = None,
+    blocks: Blocks | None = None,
     *,
     is_causal: bool = False,
     q_offset: ScalarOrArray = 0,
@@ -122,12 +86,12 @@ def attention(
         layout: `"BHSD"`, or `"BSHD"` where the tokens come before the heads.
         backend: `"auto"` computes where the data lives; or `"host"`, `"hip"`, `"cuda"` or
             `"triton"`.
-        kv_lens: Each sequence keeps its first so many keys: integers, given as for `q_offset`.
+        kv_lens: Each sequence keeps this many of its first keys: integers, given as for `q_offset`.
             Hidden keys and values may hold anything.
         key_padding_mask: bool `[B, Sk]`, where `B` may be 1. True keeps a key.
-        cu_seqlens_q, cu_seqlens_k: The `n + 1` bounds of `n` packed sequences, each computed as if
+        cu_seqlens_q, cu_seqlens_k: The `n + 1` bounds of `n` varlen sequences, each computed as if
             called alone. q, k and v then have a batch of 1, or are `[tokens, heads, dim]`.
-        max_seqlen_q, max_seqlen_k: At least the longest packed sequence. Pass them where
+        max_seqlen_q, max_seqlen_k: At least the longest varlen sequence. Pass them where
             `cu_seqlens` is on a GPU: it is not read, so the default is all the tokens.
         window_size: `(left, right)`: query `i` sees the keys from `i + q_offset - left` to
             `i + q_offset + right`. -1 or `None` is no bound, and `is_causal` makes `right` 0.
@@ -135,7 +99,7 @@ def attention(
         score_mod: `f(score, batch, head, q_idx, kv_idx)` as in FlexAttention, or a `ScoreMod`.
             It comes after the cap and before the masks, and `q_idx` lacks `q_offset`. A sixth
             parameter gets the KV head. `blocks` must be `None` or a `BlockMap`.
-        precision: `"int8_fp8"` rounds Q and K to int8, and the weights and V to fp8.
+        precision: `"int8_fp8"` rounds Q and K to int8, and P and V to fp8.
         pvthreshd: Drop a tile whose logits all lie this far, in base 2, below the largest so far.
             One number, or one for each query head.
         scale_q, scale_k, scale_v: For fp8 inputs, whose real values are the stored ones times
@@ -148,73 +112,44 @@ def attention(
         `AttentionStats`. A query with no key gives zeros and an LSE of minus infinity.
         `[tokens, heads, dim]` inputs give `[tokens, Hq, Dv]` and an LSE of `[Hq, tokens]`.
     """
-    masks = as_masks(
-        kv_lens,
-        key_padding_mask,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        max_seqlen_q,
-        max_seqlen_k,
-        window_size,
-    )
-    variant = as_variant(
-        softcap, score_mod, precision, pvthreshd, scale_q, scale_k, scale_v, out_dtype
-    )
-    if flat := masks is not None and is_flat(q, masks):
+    varlen = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    mask = as_mask(is_causal, q_offset, window_size, kv_lens, key_padding_mask, *varlen)
+    if is_flat := cu_seqlens_q is not None and getattr(q, "ndim", 0) == 3:
         (q, k, v), layout = with_batch_axis((q, k, v), layout), "BSHD"
-    options = as_options(layout, is_causal, q_offset, scale, backend, masks, variant)
-    return_lse = as_flag("return_lse", return_lse)
-    return_stats = as_flag("return_stats", return_stats)
-    operands = autocast((q, k, v))
-    if variant is None:
-        operations = operations_for(operands)
-    else:
-        operations = operations_for(operands, variant.tables)
-        if isinstance(blocks, (MeanSim, Budget, Within, Selection)):
-            check_selector(blocks, variant)
-    used: BlockMap | Selection | None = None
-    if isinstance(blocks, Within) and _sample_is_all(q, options):
-        blocks = None
-
-    if blocks is None or isinstance(blocks, (BlockMap, MeanSim)):
-        out, lse, kept = operations.attention(operands, blocks, options, return_lse, return_stats)
-        if return_stats and kept is not None:
-            arrays = kept.block_map, kept.lut, kept.valid_block_num
-            used = BlockMap(*arrays, kept.blkq, kept.blkk, remember_visibility(q, k, options))
-    else:
-        out, lse, block_map, order = operations.budget_attention(
-            operands, _budget_request(blocks), options, return_lse, return_stats
-        )
-        if return_stats:
-            used = Selection(block_map, order, remember_visibility(q, k, options))
-
-    if flat:
-        out, lse = out[0], lse[0] if return_lse else None
-    if return_stats:
-        return (out, lse, AttentionStats(used)) if return_lse else (out, AttentionStats(used))
-    return (out, lse) if return_lse else out
-
-
-def _sample_is_all(q: Array, options: Options) -> bool:
-    """Whether the queries that `Within` would compute exactly are all that there are.
-
-    Plain attention then takes its place, save for fp8 inputs, whose weights that would round.
-    """
-    if getattr(q, "ndim", 0) != 4 or dtype_name(q.dtype) in FP8_DTYPES:
-        return False
-    most = None if options.masks is None else options.masks.max_seqlen_q
-    return (q.shape[1 if options.layout == "BSHD" else 2] if most is None else most) <= SAMPLES
-
-
-def _budget_request(blocks: Any) -> BudgetRequest:
-    if isinstance(blocks, Budget):
-        return BudgetRequest("density", blocks.density, tuple(blocks.dense_ranges), blocks.order)
-    if isinstance(blocks, Within):
-        return BudgetRequest("rel_l1", blocks.rel_l1, tuple(blocks.dense_ranges), blocks.order)
-    if isinstance(blocks, Selection):
-        return BudgetRequest("block_map", 0.0, (), blocks.order, blocks.block_map)
-    raise TypeError(
-        "blocks must be None, a BlockMap, a Selection, a MeanSim, a Budget or a Within, not "
-        f"{type(blocks).__name__}. BlockMap.from_mask takes a mask of blocks; for masks of single "
-        "tokens there are kv_lens, key_padding_mask, window_size and score_mod."
+    args = as_args(
+        layout,
+        scale,
+        backend,
+        mask,
+        score_mod=score_mod,
+        softcap=softcap,
+        precision=precision,
+        pvthreshd=pvthreshd,
+        scale_q=scale_q,
+        scale_k=scale_k,
+        scale_v=scale_v,
+        out_dtype=out_dtype,
     )
+    return_lse = return_lse is not False and as_flag("return_lse", return_lse)
+    return_stats = return_stats is not False and as_flag("return_stats", return_stats)
+    if blocks is not None and not isinstance(blocks, Blocks):
+        raise TypeError(
+            "blocks must be None, a BlockMap, a Selection, a MeanSim, a Budget or a Within, not "
+            f"{type(blocks).__name__}. BlockMap.from_mask takes a mask of blocks; for masks of "
+            "single tokens there are kv_lens, key_padding_mask, window_size and score_mod."
+        )
+    operands = autocast((q, k, v))
+    operations: Any = forward
+    selector = DENSE if blocks is None else blocks._selector(q, args)
+    if needs_dispatcher(operands, args.tables):
+        from sparge._attention import torch_ops
+
+        operations = torch_ops if blocks is None else blocks._torch_ops()
+    out, lse, chosen = operations.attention(operands, selector, args, return_lse, return_stats)
+
+    if is_flat:
+        out, lse = out[0], None if lse is None else lse[0]
+    if not return_stats:
+        return (out, lse) if return_lse else out
+    used = None if blocks is None else blocks._for_reuse(chosen, remember_mask(q, k, layout, mask))
+    return (out, lse, AttentionStats(used)) if return_lse else (out, AttentionStats(used))

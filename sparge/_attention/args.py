@@ -1,62 +1,128 @@
-"""The options of a call, as the back ends take them."""
+"""`AttentionArgs`: the options of a call. Each is declared here once, with its check."""
 
-from typing import Any, Literal, NamedTuple
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
-from host_ref.geometry import NO_WINDOW
-from sparge._attention.variants import Variant
-from sparge._core.arrays import Array
-from sparge._core.checks import DenseRanges, ScalarOrArray, as_flag, as_q_offset
-from sparge._masks.spec import Masks
-from sparge._select.order import TokenOrder
+from sparge._core.arrays import Array, is_compiling
+from sparge._core.checks import ScalarOrArray, as_real, as_scalar_or_array, check_choice
+from sparge._core.dtypes import as_out_dtype
+from sparge._masks.spec import MaskSpec
+from sparge._score_mod import ScoreMod
+
+PRECISIONS = ("int8_fp8",)
+SMALLEST, LARGEST = 1e-37, 1e38  # These and their inverses are finite in float32.
 
 
-class Options(NamedTuple):
-    """What `blockmap` and `attention` both take."""
+class Option(NamedTuple):
+    """How an option that is given reaches the torch ops, the kernels and `host_ref.attention`."""
+
+    check: Callable[[str, Any], Any]  # From its name and value to its value, or None for off
+    schema: str = "float"  # Its type in the schema of a torch op
+    per: str = ""  # "q_heads" or "kv_heads", if it may have a value for each
+    is_compiled: bool = False  # Whether main loops get a flag for it, as `Config::HAS_SOFTCAP`
+    is_param: bool = False  # Whether `AttentionParams` has a field of its name
+    allows_selectors: bool = True  # False if it changes the logits unseen by their estimates
+
+
+def _as_softcap(name: str, value: Any) -> float | None:
+    if (cap := as_real(name, value)) == 0:
+        return None
+    if not SMALLEST <= cap <= LARGEST:
+        raise ValueError(
+            f"softcap is {cap}, but must be positive and finite in float32, such as 50. Pass None "
+            "for no cap."
+        )
+    return cap
+
+
+def _as_score_mod(name: str, value: Any) -> ScoreMod:
+    if isinstance(value, ScoreMod):
+        return value
+    if is_compiling():
+        raise TypeError(
+            "torch.compile cannot trace a bare score_mod. Wrap it once, outside the compiled code, "
+            "with sparge.ScoreMod(f), and pass that."
+        )
+    return ScoreMod(value)
+
+
+def _as_scale(name: str, value: Any) -> ScalarOrArray:
+    def check(item: Any) -> float:
+        if not SMALLEST <= (scale := as_real(name, item)) <= LARGEST:
+            raise ValueError(
+                f"{name} holds {scale}, but must be positive and finite in float32: a real value "
+                "is the stored one times its scale."
+            )
+        return scale
+
+    return as_scalar_or_array(name, value, check)
+
+
+def _as_precision(name: str, value: Any) -> str:
+    check_choice(name, value, PRECISIONS)
+    return value
+
+
+def _as_pvthreshd(name: str, value: Any) -> ScalarOrArray:
+    """Infinity stands for a head that skips nothing."""
+    threshold = as_scalar_or_array(name, value, _check_threshold)
+    return None if isinstance(threshold, float) and threshold == math.inf else threshold
+
+
+def _check_threshold(value: Any) -> float:
+    threshold = math.inf if value is None else as_real("pvthreshd", value)
+    if threshold <= 0:
+        raise ValueError(
+            f"pvthreshd is {threshold}, but must be positive: how far, in base 2, a tile's logits "
+            "must lie below the largest so far. Pass None to skip nothing."
+        )
+    return threshold
+
+
+class AttentionArgs(NamedTuple):
+    """An option that is off is None."""
 
     layout: str
-    is_causal: bool
-    q_offset: ScalarOrArray
     scale: float | None
     backend: str
-    masks: Masks | None = None
-    variant: Variant | None = None
+    mask: MaskSpec
+    given: tuple[str, ...] = ()  # The names of the options below that are on
+    score_mod: Annotated[
+        ScoreMod | None, Option(_as_score_mod, "str", is_compiled=True, allows_selectors=False)
+    ] = None
+    softcap: Annotated[float | None, Option(_as_softcap, is_compiled=True, is_param=True)] = None
+    precision: Annotated[str | None, Option(_as_precision, "str", is_compiled=True)] = None
+    pvthreshd: Annotated[
+        ScalarOrArray, Option(_as_pvthreshd, per="q_heads", is_compiled=True, is_param=True)
+    ] = None
+    scale_q: Annotated[ScalarOrArray, Option(_as_scale, per="q_heads")] = None
+    scale_k: Annotated[ScalarOrArray, Option(_as_scale, per="kv_heads")] = None
+    scale_v: Annotated[ScalarOrArray, Option(_as_scale, per="kv_heads")] = None
+    out_dtype: Annotated[str | None, Option(lambda _, x: as_out_dtype(x), "str")] = None
+
+    @property
+    def tables(self) -> tuple[Array, ...]:
+        """The arrays that `score_mod` indexes."""
+        return () if self.score_mod is None else self.score_mod._tables
 
 
-def as_options(
-    layout: str,
-    is_causal: Any,
-    q_offset: Any,
-    scale: float | None,
-    backend: str,
-    masks: Masks | None,
-    variant: Variant | None,
-) -> Options:
-    is_causal = as_flag("is_causal", is_causal)
-    if type(q_offset) is not int or q_offset:
-        q_offset = as_q_offset(q_offset, keeps_order(is_causal, masks))
-    return Options(layout, is_causal, q_offset, scale, backend, masks, variant)
+OPTIONS: dict[str, Option] = {
+    name: hint.__metadata__[0]
+    for name, hint in get_type_hints(AttentionArgs, include_extras=True).items()
+    if hasattr(hint, "__metadata__")
+}
+FP8_SCALES = ("scale_q", "scale_k", "scale_v")
 
 
-def keeps_order(is_causal: bool, masks: Masks | None) -> bool:
-    """`Problem.keeps_order`, for where there is no problem yet."""
-    return is_causal or (masks is not None and masks.window != NO_WINDOW)
-
-
-Aim = Literal["density", "rel_l1", "block_map"]
-
-
-class BudgetRequest(NamedTuple):
-    """A `Budget`, a `Within` or a `Selection`, as the back ends take it."""
-
-    aim: Aim
-    goal: float = 0.0  # The density or the error
-    dense_ranges: DenseRanges = ()
-    order: TokenOrder | None = None
-    block_map: Array | None = None
-
-    def finds_order(self, keeps_order: bool) -> bool:
-        return self.order is None and self.block_map is None and not keeps_order
-
-
-# The output, the LSE, the map and the order. What is not wanted may be None.
-BudgetResults = tuple[Array, Array | None, Array | None, TokenOrder | None]
+def as_args(
+    layout: str, scale: float | None, backend: str, mask: MaskSpec, **options: Any
+) -> AttentionArgs:
+    """The checks that need no q and k."""
+    given = {}
+    for name, value in options.items():
+        if value is not None and (value := OPTIONS[name].check(name, value)) is not None:
+            given[name] = value
+    if not given:
+        return AttentionArgs(layout, scale, backend, mask)
+    return AttentionArgs(layout, scale, backend, mask, tuple(given), **given)

@@ -1,41 +1,22 @@
-"""What all plans share: the common parts of kernel parameters."""
+"""Fills in the fields that the parameters of attention's and the selectors' kernels share."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from host_ref.geometry import count_blocks
 from sparge._attention.problem import Problem
 from sparge._core.checks import DenseRanges
 from sparge._core.shapes import Strides, contiguous_strides
 from sparge._runtime.jit.source import constant
+from sparge._runtime.sending import value_fields
 
-# The kernels' `ScalarOrArray`: the address of one float64 for each head or sequence, or 0 and one value.
-DeviceValues = tuple[int, float]
 SPAN = constant("SPAN")
-
-
-def value_fields(*paths: str) -> list[str]:
-    """The fields that a `DeviceValues` fills, for each `ScalarOrArray` named."""
-    return [f"{path}.{field}" for path in paths for field in ("each", "all")]
-
-
+POOL_THREADS = constant("ROW_LANES") * constant("PARTIAL_SUMS")
 MASK_FIELDS = (*value_fields("geometry.q_offset"), "geometry.sequences", "geometry.key_bits")
 
 
-class Sent(NamedTuple):
-    """The options of one call, as the values of parameters."""
-
-    masks: tuple[float, ...] = (0, 0, 0, 0)  # For MASK_FIELDS
-    qk_scales: tuple[float, ...] = (0, 1, 0, 1)  # Two `DeviceValues`
-    v_scale: DeviceValues = (0, 1)
-    extras: tuple[float, ...] = ()  # That of pvthreshd, if any, and then the hook's tables
-
-
-NOTHING_SENT = Sent()
-
-
 def means_pitch(nk: int) -> int:
-    """The weights of a row's stand-ins fill whole tiles of any main loop."""
+    """The log weights of a Q block's block means are padded to whole tiles of any main loop."""
     return count_blocks(nk, 128) * 128
 
 
@@ -53,13 +34,13 @@ def set_geometry(geometry: Any, problem: Problem, blkq: int, blkk: int) -> None:
     geometry.has_diagonal = problem.is_causal or right is not None
     geometry.window_left = math.inf if left is None else left
     geometry.window_right = 0 if problem.is_causal else right or 0
-    geometry.is_varlen = problem.packed is not None
+    geometry.is_varlen = problem.total_q is not None
     geometry.keys_are_ordered = keys_are_ordered(problem)
 
 
 def keys_are_ordered(problem: Problem) -> bool:
-    """Whether each head's kept keys lie in places of its own."""
-    return problem.block_means and problem.ragged and not problem.keeps_order
+    """Whether each head orders its keys in its own way, and so has key bits of its own."""
+    return problem.kv.has_means and problem.has_lengths and not problem.is_positional
 
 
 def set_strides(tensor: Any, strides: Strides) -> None:
@@ -76,14 +57,12 @@ def set_source(tensor: Any, problem: Problem, side: int) -> None:
 
 def set_output(params: Any, problem: Problem) -> None:
     strides = contiguous_strides(problem.out_shape, problem.layout)
-    set_strides(
-        params.out, strides._replace(batch=0, is_varlen=True) if problem.packed else strides
-    )
+    set_strides(params.out, strides.as_varlen() if problem.total_q else strides)
     params.v_dim = problem.v_dim
 
 
 def set_ranges(ranges: Any, dense_ranges: DenseRanges, tokens: int) -> None:
-    """Cuts slices to these tokens, and to what no earlier one covers."""
+    """Clips the ranges to these tokens, and makes them disjoint."""
     covered = 0
     for start, stop, _ in sorted(slice(*x).indices(tokens) for x in dense_ranges):
         if (start := max(start, covered)) < stop:

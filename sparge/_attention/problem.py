@@ -1,4 +1,4 @@
-"""Arguments become one validated description, which every back end works from."""
+"""`Problem`: the validated shapes and settings of a call, which every back end works from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,12 +6,11 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from host_ref.geometry import NO_WINDOW, Window, count_blocks
+from sparge._attention.kv import KvLayout
 from sparge._core.arrays import (
     Array,
     Place,
-    describe_place,
     dtype_name,
-    native_backend,
 )
 from sparge._core.checks import as_real, check_choice
 from sparge._core.dtypes import FP8_DTYPES, GPU_DTYPES, HOST_DTYPES, output_dtype
@@ -26,6 +25,7 @@ from sparge._core.shapes import (
     contiguous_strides,
     to_bhsd,
 )
+from sparge._masks.spec import MaskSpec
 from sparge._runtime.operands import (
     ALIGNMENT,
     BACKENDS,
@@ -35,13 +35,8 @@ from sparge._runtime.operands import (
     describe_with,
     named,
 )
-from sparge._score_mod import ScoreModProgram
 
-SMALLEST_SCALE = 1e-30  # Below this a scale may round to zero in the exponent.
 MAX_HIP_TOKEN_STRIDE = 2**24  # Elements; a buffer load reaches 64 tokens with 31 bits of bytes.
-
-
-MapArrays = tuple[Array, Array, Array]  # The block map, the LUT and the counts
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,17 +58,16 @@ class Problem:
     backend: str  # "host", "hip" or "cuda"
     asks_for_triton: bool
     in_place: tuple[bool, ...]  # For q, k and v: whether a GPU kernel can read it as it lies.
-    strides: tuple[Strides, ...]  # Theirs if so, and otherwise those of a packed copy.
-    block_means: bool = False  # Whether the blocks of K and V are followed by their means
-    # All the tokens of q and of k. `batch` then counts sequences; `sq` and `sk` bound the longest.
-    packed: tuple[int, int] | None = None
-    ragged: bool = False  # Whether kv_lens, key_padding_mask or cu_seqlens is given
-    window: Window = NO_WINDOW  # As given, whatever `is_causal` says
-    softcap: float = 0.0  # 0 is off.
-    hook: ScoreModProgram | None = None
+    q_strides: Strides  # Its own if so, and otherwise those of a contiguous copy
+    kv: KvLayout  # Likewise
+    # All varlen queries. `batch` then counts the sequences, and `sq` and `sk` bound the longest.
+    total_q: int | None = None
+    has_lengths: bool = False  # As in `MaskSpec`, like `window`
+    window: Window = NO_WINDOW
+    # The options that a plan depends on: each one's name, and its value, or True if that is sent
+    # with each call. score_mod has its program.
+    option_items: tuple[tuple[str, Any], ...] = ()
     table_shapes: tuple[tuple[int, ...], ...] = ()
-    precision: str | None = None
-    skips: bool = False  # Whether pvthreshd is given
     out_dtype: str = ""  # Left empty, it follows from `dtype`.
 
     names = "qkv"
@@ -87,22 +81,35 @@ class Problem:
         return self.dtype in FP8_DTYPES
 
     @cached_property
-    def keeps_order(self) -> bool:
-        """Whether the position of a token decides what it sees."""
-        return self.is_causal or self.window != NO_WINDOW
+    def options(self) -> dict[str, Any]:
+        return dict(self.option_items)
 
     @cached_property
-    def rows_are_alike(self) -> bool:
-        """Whether each block of Q has the same keys to go through."""
-        return not (self.keeps_order or self.ragged or self.skips)
+    def is_quantized(self) -> bool:
+        """Whether the main loop multiplies in 8 bits."""
+        return self.is_fp8 or "precision" in self.options
 
     @cached_property
-    def order_shapes(self) -> tuple[tuple[int, int, int], ...]:
+    def is_positional(self) -> bool:
+        return MaskSpec(self.is_causal, window=self.window).is_positional
+
+    @cached_property
+    def is_uniform(self) -> bool:
+        """Whether, without a map, each Q block takes the same work."""
+        return not (self.is_positional or self.has_lengths or "pvthreshd" in self.options)
+
+    @cached_property
+    def strides(self) -> tuple[Strides, Strides, Strides]:
+        return self.q_strides, self.kv.k, self.kv.v
+
+    @cached_property
+    def token_shapes(self) -> tuple[tuple[int, int, int], ...]:
+        """`(batch, heads, tokens)` of q and of k."""
         return (self.batch, self.q_heads, self.sq), (self.batch, self.kv_heads, self.sk)
 
     @cached_property
     def lse_shape(self) -> tuple[int, int, int]:
-        return (1, self.q_heads, self.packed[0]) if self.packed else self.order_shapes[0]
+        return (1, self.q_heads, self.total_q) if self.total_q else self.token_shapes[0]
 
     @cached_property
     def out_shape(self) -> tuple[int, ...]:
@@ -110,17 +117,6 @@ class Problem:
 
     def map_shape(self, blkq: int, blkk: int) -> tuple[int, int, int, int]:
         return self.batch, self.q_heads, count_blocks(self.sq, blkq), count_blocks(self.sk, blkk)
-
-
-@dataclass(frozen=True, eq=False)
-class Blocks:
-    """The blocks to compute, as the back ends exchange them. `BlockMap` is the public form."""
-
-    block_map: Array
-    lut: Array
-    valid_block_num: Array
-    blkq: int
-    blkk: int
 
 
 @lru_cache(maxsize=256)
@@ -159,7 +155,10 @@ def _describe(
         check_size(f"{x.name} has shape {list(x.shape)}", *shape[:3])
     check_shapes_agree(shapes, layout)
     (batch, q_heads, sq, dim), (_, kv_heads, sk, _) = shapes[:2]
-    strides = [_usable_strides(operand, layout, backend) for operand in operands]
+    usable = [_usable_strides(x, layout, backend) for x in operands]
+    strides = [
+        own or contiguous_strides(x.shape, layout) for own, x in zip(usable, operands, strict=True)
+    ]
     return Problem(
         batch=batch,
         q_heads=q_heads,
@@ -175,11 +174,9 @@ def _describe(
         place=operands[0].place,
         backend=backend,
         asks_for_triton=triton,
-        in_place=tuple(usable is not None for usable in strides),
-        strides=tuple(
-            usable or contiguous_strides(operand.shape, layout)
-            for usable, operand in zip(strides, operands, strict=True)
-        ),
+        in_place=tuple(x is not None for x in usable),
+        q_strides=strides[0],
+        kv=KvLayout(strides[1], strides[-1], batch, sk),
     )
 
 
@@ -197,15 +194,6 @@ def _check_dtype(operands: list[Operand], backend: str) -> str:
             f"8 bits {' or '.join(FP8_DTYPES)}. Cast the inputs to one of those."
         )
     return dtype
-
-
-def check_place(what: str, name: str, place: Place, problem: Problem) -> None:
-    """On the host, arrays may be of either kind."""
-    if place != problem.place and {*map(native_backend, (place, problem.place))} != {"host"}:
-        raise ValueError(
-            f"{what} is {describe_place(place)}, but q is {describe_place(problem.place)}. "
-            f"Move it there once with {name}.to(device)."
-        )
 
 
 def _usable_strides(x: Operand, layout: str, backend: str) -> Strides | None:

@@ -1,1 +1,1 @@
-"""Arrays, errors and the checks of single options. Imports nothing else from sparge."""
+"""Arrays, errors, checks and stored formats. Imports nothing else from sparge."""

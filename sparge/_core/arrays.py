@@ -63,15 +63,15 @@ def dtype_name(dtype: Any) -> str:
 
 
 def numpy_dtype(name: str) -> np.dtype:
-    if _carrier(name):
+    if _bits_dtype(name):
         import ml_dtypes
 
         return np.dtype(getattr(ml_dtypes, name))
     return np.dtype(name)
 
 
-def _carrier(name: str) -> str | None:
-    """For a type that NumPy itself lacks: the integers as which it crosses to and from torch."""
+def _bits_dtype(name: str) -> str | None:
+    """For a dtype that NumPy lacks: the integer dtype in which it crosses to and from torch."""
     return "int16" if name == "bfloat16" else "uint8" if name.startswith("float8_") else None
 
 
@@ -80,8 +80,8 @@ def to_numpy(x: Array) -> NDArray:
     if not is_tensor(x):
         return np.asarray(x)
     x = x.detach().cpu()
-    if carrier := _carrier(name := dtype_name(x.dtype)):
-        return x.view(getattr(sys.modules["torch"], carrier)).numpy().view(numpy_dtype(name))
+    if bits := _bits_dtype(name := dtype_name(x.dtype)):
+        return x.view(getattr(sys.modules["torch"], bits)).numpy().view(numpy_dtype(name))
     return x.numpy()
 
 
@@ -89,8 +89,8 @@ def from_numpy(x: NDArray, place: Place) -> Array:
     if place is None:
         return x
     torch = sys.modules["torch"]
-    if carrier := _carrier(x.dtype.name):
-        return torch.from_numpy(x.view(carrier)).view(getattr(torch, x.dtype.name)).to(place)
+    if bits := _bits_dtype(x.dtype.name):
+        return torch.from_numpy(x.view(bits)).view(getattr(torch, x.dtype.name)).to(place)
     return torch.from_numpy(x).to(place)
 
 

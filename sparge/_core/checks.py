@@ -15,6 +15,7 @@ from sparge._core.arrays import (
     is_compiling,
     is_gpu,
     is_tensor,
+    native_backend,
     to_numpy,
 )
 
@@ -55,7 +56,7 @@ def as_real(name: str, value: Any) -> float:
 
 
 def as_scalar_or_array(name: str, value: Any, check: Callable[[Any], Any]) -> ScalarOrArray:
-    """Passes each number through `check`, save those on a GPU: reading them would wait for it."""
+    """Passes each number through `check`, except in a GPU tensor: reading that would wait."""
     if value is None or isinstance(value, (int, float)):
         return check(value)
     if is_tensor(value) and (is_gpu(value.device) or is_compiling()):
@@ -71,28 +72,28 @@ def as_scalar_or_array(name: str, value: Any, check: Callable[[Any], Any]) -> Sc
     return check(value)
 
 
-def count_values(series: ScalarOrArray) -> int:
-    return series.numel() if is_tensor(series) else len(known_values(series))
+def count_values(values: ScalarOrArray) -> int:
+    return values.numel() if is_tensor(values) else len(known_values(values))
 
 
-def check_values_place(name: str, series: ScalarOrArray, place: Place) -> None:
-    if not isinstance(series, tuple) and series.device != place:
+def check_values_place(name: str, values: ScalarOrArray, place: Place) -> None:
+    if not isinstance(values, tuple) and values.device != place:
         raise ValueError(
-            f"{name} is a tensor on {series.device}, but q is {describe_place(place)}. "
+            f"{name} is a tensor on {values.device}, but q is {describe_place(place)}. "
             f"Move {name} there, or pass a list."
         )
 
 
-def read_values(series: ScalarOrArray) -> NDArray:
+def read_values(values: ScalarOrArray) -> NDArray:
     """As float64, with NaN for None. Waits for the device."""
-    return np.asarray(to_numpy(series) if is_tensor(series) else series, np.float64)
+    return np.asarray(to_numpy(values) if is_tensor(values) else values, np.float64)
 
 
-def check_count(name: str, series: ScalarOrArray, count: int, unit: str, place: Place) -> None:
-    if series is None or isinstance(series, (int, float)):
+def check_count(name: str, values: ScalarOrArray, count: int, unit: str, place: Place) -> None:
+    if values is None or isinstance(values, (int, float)):
         return
-    check_values_place(name, series, place)
-    if (length := count_values(series)) not in (1, count):
+    check_values_place(name, values, place)
+    if (length := count_values(values)) not in (1, count):
         raise ValueError(
             f"{name} has {length} values, but needs one, or one for each of {count} {unit}."
         )
@@ -105,27 +106,26 @@ def as_integer(name: str, value: Any) -> int:
 
 
 def as_integers(name: str, value: Any) -> ScalarOrArray:
-    series = as_scalar_or_array(name, value, lambda item: as_integer(name, item))
-    if is_tensor(series) and "int" not in dtype_name(series.dtype):
-        raise TypeError(f"{name} must hold integers, not {dtype_name(series.dtype)}.")
-    return series
+    values = as_scalar_or_array(name, value, lambda item: as_integer(name, item))
+    if is_tensor(values) and "int" not in dtype_name(values.dtype):
+        raise TypeError(f"{name} must hold integers, not {dtype_name(values.dtype)}.")
+    return values
 
 
-def known_values(series: ScalarOrArray) -> tuple[Any, ...]:
+def known_values(values: ScalarOrArray) -> tuple[Any, ...]:
     """Those that can be checked: none of a tensor."""
-    if isinstance(series, tuple):
-        return series
-    return () if series is None or is_tensor(series) else (series,)
+    if isinstance(values, tuple):
+        return values
+    return () if values is None or is_tensor(values) else (values,)
 
 
-def as_q_offset(value: Any, is_used: bool) -> ScalarOrArray:
-    series = as_integers("q_offset", value)
-    if not is_used and (is_tensor(series) or any(known_values(series))):
+def check_place(what: str, name: str, place: Place, q_place: Place) -> None:
+    """On the host, arrays may be of either kind."""
+    if place != q_place and {*map(native_backend, (place, q_place))} != {"host"}:
         raise ValueError(
-            "q_offset moves the causal mask and the window, so it needs is_causal=True or a "
-            "window_size."
+            f"{what} is {describe_place(place)}, but q is {describe_place(q_place)}. "
+            f"Move it there once with {name}.to(device)."
         )
-    return series
 
 
 def as_dense_ranges(value: Any) -> DenseRanges:

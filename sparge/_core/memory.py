@@ -1,6 +1,7 @@
-"""Refusing, before any work, what host memory cannot hold.
+"""Refuses a call that host memory cannot hold, before any work.
 
-Linux grants most allocations and kills the process once they are touched, so trying is no test.
+Linux grants most allocations and kills the process once they are touched, so a successful
+allocation proves nothing.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Giving public things their public address."""
+"""Sets the `__module__` of public names."""
 
 import sys
 from types import ModuleType

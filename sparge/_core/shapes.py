@@ -11,6 +11,7 @@ MAX_DIM = 256
 LAYOUTS = ("BHSD", "BSHD")
 MAX_TOKENS = 2**29  # Kernels add token indices and offsets in 32 bits.
 MAX_BLOCKS = 2**29  # Of Q or of K over all heads; they number workgroups in 32 bits.
+SMALLEST_SCALE = 1e-30  # Below this a scale may round to zero in the exponent.
 MAX_STRIDE = 2**39  # Elements; TMA's limit.
 
 
@@ -21,6 +22,9 @@ class Strides(NamedTuple):
     head: int
     token: int
     is_varlen: bool = False  # Whether a sequence starts at its entry of cu_seqlens
+
+    def as_varlen(self) -> "Strides":
+        return Strides(0, self.head, self.token, True)
 
 
 def to_bhsd(axes: Sequence[int], layout: str) -> tuple[int, ...]:

@@ -1,30 +1,35 @@
 """The form in which pickle and torch.save keep a public object."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
-FORMAT_VERSION = 1
+State = dict[str, Any]
 
 
 class Stored:
     """Its state is a dict of built-in values, arrays and other such objects, with a version.
 
-    By default those are its attributes, which its constructor takes and checks. A release that
-    changes the dict raises the version, and goes on reading the earlier ones.
+    By default those are its attributes, which its constructor takes and checks. To change the dict,
+    append a migration to the class's `_MIGRATIONS`, which also raises its version.
     """
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **self._state()}
+    _MIGRATIONS: ClassVar[tuple[Callable[[State], State], ...]] = ()  # From 1 to 2, 2 to 3, ...
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        if (version := state.pop("format_version", None)) != FORMAT_VERSION:
+    def __getstate__(self) -> State:
+        return {"format_version": 1 + len(self._MIGRATIONS), **self._state()}
+
+    def __setstate__(self, state: State) -> None:
+        state, newest = dict(state), 1 + len(self._MIGRATIONS)
+        if (version := state.pop("format_version", None)) not in range(1, newest + 1):
             raise ValueError(
                 f"This {type(self).__name__} is stored in format {version!r}, but this sparge "
-                f"reads format {FORMAT_VERSION}. Upgrade sparge."
+                f"reads formats up to {newest}. Upgrade sparge."
             )
+        for migrate in self._MIGRATIONS[version - 1 :]:
+            state = migrate(state)
         self._restore(**state)
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> State:
         return vars(self)
 
     def _restore(self, *args: Any, **state: Any) -> None:

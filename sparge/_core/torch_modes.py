@@ -1,4 +1,4 @@
-"""What torch has to say about a call: autocast, and whether it goes through the dispatcher."""
+"""torch's modes: autocast, and whether a call must go through the dispatcher."""
 
 import sys
 from collections.abc import Sequence

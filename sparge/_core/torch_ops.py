@@ -1,7 +1,7 @@
 """Defining torch custom ops, whose flat arguments are written and read by name.
 
-An op takes no None inside a list and no union, so a series crosses as a list of numbers, with
-None as NaN, beside an optional tensor.
+An op takes no None inside a list and no union, so a `ScalarOrArray` crosses as two arguments: a
+list of numbers, with None as NaN, and an optional tensor.
 """
 
 import math
@@ -46,19 +46,19 @@ def value_parameters(kind: str, *names: str) -> str:
     return ", ".join(f"{kind}[]? {name}, Tensor? {name}_tensor" for name in names)
 
 
-def split(**all_series: ScalarOrArray) -> Flat:
+def flatten_values(**named_values: ScalarOrArray) -> Flat:
     flat: Flat = {}
-    for name, series in all_series.items():
-        if series is None or isinstance(series, Tensor):
-            flat[name], flat[f"{name}_tensor"] = None, series
+    for name, values in named_values.items():
+        if values is None or isinstance(values, Tensor):
+            flat[name], flat[f"{name}_tensor"] = None, values
         else:
-            values = series if isinstance(series, tuple) else (series,)
-            flat[name] = [math.nan if value is None else value for value in values]
+            numbers = values if isinstance(values, tuple) else (values,)
+            flat[name] = [math.nan if x is None else x for x in numbers]
             flat[f"{name}_tensor"] = None
     return flat
 
 
-def join(flat: Flat, name: str) -> ScalarOrArray:
+def read_flat_values(flat: Flat, name: str) -> ScalarOrArray:
     """A tuple, a tensor or None."""
     if flat[name] is None:
         return flat[f"{name}_tensor"]

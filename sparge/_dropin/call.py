@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import sparge._attention.api
-from sparge._attention.plan import uses_triton
+from sparge._attention.kernels import uses_triton
 from sparge._core.arrays import dtype_name, native_backend
 from sparge._core.dtypes import GPU_DTYPES, HOST_DTYPES
 from sparge._core.errors import SlowPathWarning
@@ -107,7 +107,7 @@ def _device_reason(device: torch.device) -> str | None:
 @torch.compiler.assume_constant_result
 def runs_triton(device: torch.device) -> bool:
     return device.type == "cuda" and uses_triton(
-        open_device(native_backend(device), device.index), asks_for_triton("auto")
+        open_device(native_backend(device), device.index).arch, asks_for_triton("auto")
     )
 
 

@@ -30,12 +30,11 @@ def density_of(blocks: BlockMap | Selection | None, is_chosen: bool) -> Density:
     kept = blocks.block_map
     if blocks._visibility is None:
         return Density(kept, kept.numel())
-    _, sq, sk, is_causal, offset, masks = blocks._visibility
-    offset = offset[0] if isinstance(offset, tuple) else offset
-    keys, (left, right) = masks.key_padding_mask, masks.window
-    right = 0 if is_causal else right
+    _, sq, sk, spec = blocks._visibility
+    offset = spec.q_offset[0] if isinstance(spec.q_offset, tuple) else spec.q_offset
+    keys, band = spec.key_padding_mask, (spec.is_causal, offset, spec.window)
     if keys is None and isinstance(offset, int) and is_chosen:
-        count = _count_visible(sq, sk, offset, (left, right), blocks.blkq, blocks.blkk)
+        count = _count_visible(sq, sk, band, blocks.blkq, blocks.blkk)
         return Density(kept, max(count * kept.shape[0] * kept.shape[1], 1))
 
     tokens = torch.arange(sk + 1, device=kept.device)
@@ -45,15 +44,16 @@ def density_of(blocks: BlockMap | Selection | None, is_chosen: bool) -> Density:
     start = tokens[: sk : blocks.blkk][None]
     stop = (start + blocks.blkk).clamp(max=sk)
     queries = torch.arange(0, sq, blocks.blkq, device=kept.device)[:, None]
-    if left is not None:
-        start = start.maximum(queries + (offset - left)).clamp(max=sk)
-    if right is not None:
-        stop = stop.minimum((queries + blocks.blkq).clamp(max=sq) + (offset + right)).clamp(min=0)
+    mask = Mask(sq, tokens[:sk], *band)  # For its band, which needs only the number of keys
+    if mask.window[0] is not None:
+        start = start.maximum(mask.first_key(queries)).clamp(max=sk)
+    if mask.right is not None:
+        stop = stop.minimum(mask.last_key((queries + (blocks.blkq - 1)).clamp(max=sq - 1)) + 1)
     visible = (keys_before[:, stop] > keys_before[:, start])[:, None]
     kept, visible = torch.broadcast_tensors(kept, visible)
     return Density((kept * visible).sum().double() / visible.sum().clamp(min=1), 1)
 
 
 @lru_cache(64)
-def _count_visible(sq: int, sk: int, offset: int, window: Window, blkq: int, blkk: int) -> int:
-    return int(Mask(sq, np.ones(sk, bool), False, offset, window).visible(blkq, blkk).sum())
+def _count_visible(sq: int, sk: int, band: tuple[bool, int, Window], blkq: int, blkk: int) -> int:
+    return int(Mask(sq, np.ones(sk, bool), *band).visible(blkq, blkk).sum())

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from host_ref.geometry import count_blocks
-from sparge._attention.variants import PRECISIONS
+from sparge._attention.args import PRECISIONS
 from sparge._core.checks import as_integer, check_choice
 from sparge._core.errors import SlowPathWarning
 from sparge._dropin.call import SdpaCall, SdpaResult, is_in_graph, run_sparge, warn_of_fallback

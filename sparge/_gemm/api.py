@@ -7,7 +7,7 @@ from sparge._core.checks import ScalarOrArray, as_flag, as_integer, as_integers,
 from sparge._core.dtypes import as_out_dtype
 from sparge._core.stored import Stored
 from sparge._core.torch_modes import needs_dispatcher
-from sparge._gemm import calls
+from sparge._gemm import forward
 from sparge._gemm.problem import Segments, Settings
 from sparge._runtime.operands import check_tuned_backend
 
@@ -50,7 +50,7 @@ def segment_gemm(
     check_tuned_backend(backend, "the segment GEMM")
     column_major = as_flag("weight_column_major", weight_column_major)
     settings = Settings(are_lengths, column_major, as_out_dtype(out_dtype), backend)
-    operations: Any = calls
+    operations: Any = forward
     if needs_dispatcher((x, weights) if out is None else (x, weights, out)):
         from sparge._gemm import torch_ops as operations
     return operations.segment_gemm(x, weights, out, segments, settings)
@@ -108,7 +108,7 @@ class SegmentGEMMWrapper(Stored):
 def _as_list(name: str, value: Any) -> ScalarOrArray:
     if is_tensor(value):
         check_strided(name, value)
-    series = as_integers(name, value)
-    if not isinstance(series, tuple) and getattr(series, "ndim", 0) != 1:
+    values = as_integers(name, value)
+    if not isinstance(values, tuple) and getattr(values, "ndim", 0) != 1:
         raise TypeError(f"{name} must be a list of integers, or an array of them with one axis.")
-    return series
+    return values

@@ -5,18 +5,64 @@ from functools import lru_cache
 from typing import Any
 
 from host_ref.geometry import count_blocks
-from sparge._attention.kernels.features import check_fp8
-from sparge._attention.kernels.warp import count_chiplets
 from sparge._core.dtypes import FP8_DTYPES
 from sparge._gemm.problem import NAMES, Access, GemmProblem
-from sparge._runtime.arch import require_tuned
+from sparge._runtime.arch import (
+    Arch,
+    Kernel,
+    Support,
+    arch_of,
+    first_supported,
+    supports_fp8,
+    written_for,
+)
 from sparge._runtime.device import Device
 from sparge._runtime.jit.source import Program
 from sparge._runtime.launcher import Launcher
 from sparge._runtime.params import new_params
 
-HOPPER_THREADS, HOPPER_COLUMNS, HOPPER_SHARED_BYTES = 384, 256, 193 * 1024
-CDNA_THREADS, CDNA_GROUPS_PER_UNIT = 256, 2
+
+class GemmKernel(Kernel):
+    """`params` is the `GemmParams` within `whole`. `maps` has a tensor map by operand number."""
+
+    file: str
+    threads: int
+    shared_bytes = 0  # Dynamic
+    cluster = 1
+    maps: dict[int, Any]
+    slow_paths: list[str]
+
+    @classmethod
+    def supports(cls, arch: Arch, problem: GemmProblem) -> Support:
+        return problem.dtype not in FP8_DTYPES or supports_fp8(arch, "x", problem.dtype)
+
+
+class Sm90Gemm(GemmKernel):
+    mma, file, threads, shared_bytes = ("wgmma",), "gemm/sm90/gemm.hip", 384, 193 * 1024
+    TILE_COLUMNS = 256
+
+    def __init__(self, device: Device, problem: GemmProblem) -> None:
+        self.whole = new_params("Sm90GemmParams")
+        self.params, self.maps = self.whole.common, _tensor_maps(self.whole, problem)
+        transposes = 1 not in self.maps and problem.matrices[1].access == Access.ALONG_ROWS
+        self.slow_paths = [_TRANSPOSING] * transposes
+        if len(self.maps) == 2 and count_blocks(problem.columns, self.TILE_COLUMNS) % 2 == 0:
+            self.cluster = 2  # Two workgroups with tiles side by side share x.
+        self.params.workers = device.compute_units // self.cluster
+
+
+class WarpGemm(GemmKernel):
+    mma, file, threads = ("mfma",), "gemm/warp/gemm.hip", 256
+    GROUPS_PER_UNIT = 2
+
+    def __init__(self, device: Device, problem: GemmProblem) -> None:
+        self.whole = self.params = new_params("GemmParams")
+        self.maps, self.slow_paths = {}, []
+        self.params.chiplets = device.arch.count_chiplets(device.compute_units)
+        self.params.workers = device.compute_units * self.GROUPS_PER_UNIT
+
+
+KERNELS = Sm90Gemm, WarpGemm
 
 
 def gemm_program(
@@ -26,22 +72,18 @@ def gemm_program(
     names = "x_access", "weight_access", "out_access"
     constants: tuple[tuple[str, int | str], ...] = (("input", dtype),)
     constants += tuple(zip(names, map(int, accesses), strict=True))
-    if target != "sm_90a":
-        return Program("gemm/warp/gemm.hip", out_dtype, constants)
-    more = ("cluster", cluster), ("shared_bytes", HOPPER_SHARED_BYTES)
-    return Program("gemm/sm90/gemm.hip", out_dtype, constants + more)
+    kernel = written_for(arch_of(target), KERNELS)[0]
+    constants += ("cluster", cluster), ("shared_bytes", kernel.shared_bytes)
+    return Program(kernel.file, out_dtype, constants)
 
 
 class GemmPlan:
     """For bounds and weight indices with so many bytes each."""
 
     def __init__(self, device: Device, problem: GemmProblem, *integer_bytes: int) -> None:
-        require_tuned(device.target, device.name, "The segment GEMM")
-        if problem.dtype in FP8_DTYPES:
-            check_fp8(device, "x", problem.dtype)
-        is_hopper = device.target == "sm_90a"
-        whole = new_params("Sm90GemmParams" if is_hopper else "GemmParams")
-        p = whole.common if is_hopper else whole
+        kind: Any = first_supported(device.arch, KERNELS, problem, "The segment GEMM")
+        kernel = kind(device, problem)
+        p = kernel.params
         for name in ("rows", "columns", "depth", "segments", "weight_count"):
             setattr(p, name, getattr(problem, name))
         for name, (strides, _) in zip(NAMES, problem.matrices, strict=True):
@@ -51,33 +93,19 @@ class GemmPlan:
         p.bounds_are_lengths, p.clears_gaps = problem.are_lengths, not problem.has_out
 
         accesses = [x.access for x in problem.matrices]
-        self.slow_paths = [
-            _too_ragged(name)
-            for name, x in zip(NAMES, accesses, strict=True)
-            if x == Access.ONE_BY_ONE
-        ]
-        maps: dict[int, Any] = {}
-        if is_hopper:
-            maps = _tensor_maps(whole, problem)
-            if 1 not in maps and accesses[1] == Access.ALONG_ROWS:
-                self.slow_paths.append(_TRANSPOSING)
-            pairs = len(maps) == 2 and count_blocks(p.columns, HOPPER_COLUMNS) % 2 == 0
-            cluster = 1 + pairs  # Two workgroups with tiles side by side share x.
-            p.workers = device.compute_units // cluster
-            grid = p.workers * cluster, HOPPER_THREADS, HOPPER_SHARED_BYTES
-        else:
-            cluster, p.chiplets = 1, count_chiplets(device)
-            p.workers = device.compute_units * CDNA_GROUPS_PER_UNIT
-            grid = p.workers, CDNA_THREADS, 0
+        unaligned = [x for x, y in zip(NAMES, accesses, strict=True) if y == Access.ONE_BY_ONE]
+        self.slow_paths = [*map(_why_unaligned, unaligned), *kernel.slow_paths]
 
         def point_at(arrays: Sequence[int]) -> None:
-            for index, tensor_map in maps.items():
+            for index, tensor_map in kernel.maps.items():
                 tensor_map.point_at(arrays[index])
 
         given = (f"{x}.data" for x in (*NAMES, "bounds", "weight_indices"))
         self._launcher = Launcher(p, given, point_at=point_at)
-        program = gemm_program(device.target, problem.dtype, problem.out_dtype, accesses, cluster)
-        self._launch = device.bind(program, "segment_gemm", whole, *grid)
+        dtypes = problem.dtype, problem.out_dtype
+        program = gemm_program(device.target, *dtypes, accesses, kernel.cluster)
+        grid = p.workers * kernel.cluster, kernel.threads, kernel.shared_bytes
+        self._launch = device.bind(program, "segment_gemm", kernel.whole, *grid)
 
     def launch(self, stream: int, arrays: Sequence[int], bounds: int, weight_indices: int) -> None:
         self._launcher.run([self._launch], stream, (*arrays, bounds, weight_indices), 0, arrays)
@@ -91,7 +119,7 @@ _TRANSPOSING = (
 )
 
 
-def _too_ragged(name: str) -> str:
+def _why_unaligned(name: str) -> str:
     axis = "one of its matrix axes" if name == "weights" else "its last axis"
     return (
         f"{name} is accessed one element at a time. For full speed {axis} must be contiguous, and "

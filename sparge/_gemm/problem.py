@@ -59,7 +59,7 @@ class GemmProblem:
     has_out: bool
     place: Place
     backend: str  # Never "auto"
-    on_gpu: bool  # Whether the arrays are. Otherwise `matrices` describes packed copies.
+    on_gpu: bool  # Whether the arrays are. Otherwise `matrices` describes contiguous copies.
     matrices: tuple[Matrices, ...]  # Of x, the weights and the result
 
     names = NAMES
@@ -219,8 +219,8 @@ def _check_indices(indices: Sequence[int], problem: GemmProblem) -> None:
 
 
 def _as_matrices(x: Operand, element: int, is_transposed: bool) -> Matrices:
-    packed = [math.prod(x.shape[i + 1 :]) for i in range(len(x.shape))]
-    matrix, *steps = [element * step for step in [0, *(x.gpu_strides or packed)][-3:]]
+    contiguous = [math.prod(x.shape[i + 1 :]) for i in range(len(x.shape))]
+    matrix, *steps = [element * step for step in [0, *(x.gpu_strides or contiguous)][-3:]]
     sizes = [element * size for size in x.shape[-2:]]
     (row, depth), (rows, length) = (pair[:: -1 if is_transposed else 1] for pair in (steps, sizes))
 

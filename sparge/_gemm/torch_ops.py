@@ -1,4 +1,4 @@
-"""`sparge._gemm.calls` as torch custom ops, for torch.compile and autograd to see."""
+"""`sparge._gemm.forward` as torch custom ops, for torch.compile and autograd to see."""
 
 import torch
 from torch import Tensor
@@ -6,8 +6,15 @@ from torch import Tensor
 from sparge._core.arrays import dtype_name, is_gpu
 from sparge._core.checks import ScalarOrArray
 from sparge._core.torch_autograd import refuse_backward
-from sparge._core.torch_ops import Flat, define_op, join, pick, split, value_parameters
-from sparge._gemm import calls
+from sparge._core.torch_ops import (
+    Flat,
+    define_op,
+    flatten_values,
+    pick,
+    read_flat_values,
+    value_parameters,
+)
+from sparge._gemm import forward
 from sparge._gemm.problem import Segments, Settings, result_dtype
 
 _PARAMETERS = (
@@ -19,7 +26,7 @@ _PARAMETERS = (
 def segment_gemm(
     x: Tensor, weights: Tensor, out: Tensor | None, segments: Segments, settings: Settings
 ) -> Tensor:
-    lists = split(bounds=segments.bounds, weight_indices=segments.weight_indices)
+    lists = flatten_values(bounds=segments.bounds, weight_indices=segments.weight_indices)
     if out is None:
         return _segment_gemm(x, weights, *settings, **lists)
     if torch.is_grad_enabled() and any([array.requires_grad for array in (x, weights, out)]):
@@ -32,14 +39,14 @@ def segment_gemm(
 
 
 def _read_list(flat: Flat, name: str) -> ScalarOrArray:
-    series = join(flat, name)
-    is_on_host = isinstance(series, Tensor) and not is_gpu(series.device)
-    return tuple(series.tolist()) if is_on_host else series
+    values = read_flat_values(flat, name)
+    is_on_host = isinstance(values, Tensor) and not is_gpu(values.device)
+    return tuple(values.tolist()) if is_on_host else values
 
 
 def _run(flat: Flat, out: Tensor | None = None) -> Tensor:
     segments = Segments(*[_read_list(flat, name) for name in Segments._fields])
-    return calls.segment_gemm(flat["x"], flat["weights"], out, segments, pick(Settings, flat))
+    return forward.segment_gemm(flat["x"], flat["weights"], out, segments, pick(Settings, flat))
 
 
 def _run_into(flat: Flat) -> None:

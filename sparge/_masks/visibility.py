@@ -1,80 +1,99 @@
-"""The masks of a call as `host_ref` takes them. Reading them waits for the device."""
+"""A `MaskSpec` as one `host_ref.Mask` for each sequence. Reading it waits for the device."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from host_ref.mask import Mask
-from sparge._core.arrays import is_tensor, moved, to_numpy
+from sparge._core.arrays import Array, is_tensor, to_numpy
 from sparge._core.checks import ScalarOrArray, read_values
-from sparge._core.shapes import MAX_TOKENS
-from sparge._masks.spec import Masks, longest
+from sparge._core.shapes import MAX_TOKENS, to_bhsd
+from sparge._masks.spec import MaskSpec
+from sparge._masks.varlen import padded_length
 
 
-class Part(NamedTuple):
-    """What one call to `host_ref` computes: a whole batch, or one packed sequence."""
+class SubBatch(NamedTuple):
+    """What one call to `host_ref` computes: a whole batch, or one varlen sequence."""
 
     sequences: slice  # Of a map or an order
     queries: slice  # Of the tokens
     keys: slice
-    sights: list[Mask]
+    masks: list[Mask]
 
 
 class Visibility(NamedTuple):
-    batch: int  # Of the tensors, as are the next two
+    """A mask on tensors of these sizes."""
+
+    batch: int
     sq: int
     sk: int
-    is_causal: bool
-    q_offset: ScalarOrArray
-    masks: Masks
-
-    def to(self, device: Any) -> "Visibility":
-        def move(x: Any) -> Any:
-            return moved(x, device) if is_tensor(x) or isinstance(x, np.ndarray) else x
-
-        return self._replace(q_offset=move(self.q_offset), masks=Masks(*map(move, self.masks)))
-
-    def as_dict(self) -> dict[str, Any]:
-        """The names of these fields and of the masks' are part of a map's stored format."""
-        return self._asdict() | {"masks": self.masks._asdict()}
+    mask: MaskSpec
 
     @classmethod
-    def from_dict(cls, masks: dict[str, Any], **others: Any) -> "Visibility":
-        return cls(masks=Masks(**masks), **others)
+    def of(cls, q: Array, k: Array, layout: str, mask: MaskSpec) -> "Visibility":
+        (batch, _, sq, _), (_, _, sk, _) = to_bhsd(q.shape, layout), to_bhsd(k.shape, layout)
+        return cls(batch, sq, sk, mask)
 
-    def parts(self) -> list[Part]:
-        masks = self.masks
-        if masks.cu_seqlens_q is None:
-            kept = np.ones((self.batch, self.sk), bool)
-            if masks.kv_lens is not None:
-                kept &= np.arange(self.sk) < _integers(masks.kv_lens, self.batch)[:, None]
-            if masks.key_padding_mask is not None:
-                kept &= to_numpy(masks.key_padding_mask)
-            sights = [
-                Mask(self.sq, flags, self.is_causal, int(offset), masks.window)
-                for flags, offset in zip(kept, _integers(self.q_offset, self.batch), strict=True)
+    def map_arrays(self, change: Callable[[Array], Array]) -> "Visibility":
+        fields: list[Any] = [
+            change(x) if is_tensor(x) or isinstance(x, np.ndarray) else x for x in self.mask
+        ]
+        return Visibility(self.batch, self.sq, self.sk, MaskSpec(*fields))
+
+    def as_dict(self) -> dict[str, Any]:
+        """The form in which a map stores it."""
+        masks = self.mask._asdict()
+        diagonal = {name: masks.pop(name) for name in ("is_causal", "q_offset")}
+        return {"batch": self.batch, "sq": self.sq, "sk": self.sk, **diagonal, "masks": masks}
+
+    @classmethod
+    def from_dict(cls, batch: int, sq: int, sk: int, masks: dict, **diagonal: Any) -> "Visibility":
+        return cls(batch, sq, sk, MaskSpec(**diagonal, **masks))
+
+    def sub_batches(self) -> list[SubBatch]:
+        batch, sq, sk, spec = self
+        if spec.cu_seqlens_q is None:
+            kept = np.ones((batch, sk), bool)
+            if spec.kv_lens is not None:
+                kept &= np.arange(sk) < _integers(spec.kv_lens, batch)[:, None]
+            if spec.key_padding_mask is not None:
+                kept &= to_numpy(spec.key_padding_mask)
+            masks = [
+                Mask(sq, flags, spec.is_causal, int(offset), spec.window)
+                for flags, offset in zip(kept, _integers(spec.q_offset, batch), strict=True)
             ]
-            return [Part(slice(0, self.batch), slice(0, self.sq), slice(0, self.sk), sights)]
+            return [SubBatch(slice(0, batch), slice(0, sq), slice(0, sk), masks)]
 
-        queries = _spans(masks.cu_seqlens_q, masks.max_seqlen_q, self.sq)
-        keys = _spans(masks.cu_seqlens_k, masks.max_seqlen_k, self.sk)
-        parts = []
-        for b, offset in enumerate(_integers(self.q_offset, len(queries))):
+        queries = _spans(spec.cu_seqlens_q, spec.max_seqlen_q, sq)
+        keys = _spans(spec.cu_seqlens_k, spec.max_seqlen_k, sk)
+        sequences = []
+        for b, offset in enumerate(_integers(spec.q_offset, len(queries))):
             sq, sk = (span.stop - span.start for span in (queries[b], keys[b]))
-            sight = Mask(sq, np.ones(sk, bool), self.is_causal, int(offset), masks.window)
-            parts.append(Part(slice(b, b + 1), queries[b], keys[b], [sight]))
-        return parts
+            mask = Mask(sq, np.ones(sk, bool), spec.is_causal, int(offset), spec.window)
+            sequences.append(SubBatch(slice(b, b + 1), queries[b], keys[b], [mask]))
+        return sequences
 
 
-def _integers(series: ScalarOrArray, count: int) -> NDArray:
+def remember_mask(q: Array, k: Array, layout: str, mask: MaskSpec) -> Visibility | None:
+    """With copies of its arrays: a density may be read after the caller has changed them."""
+    if not mask.is_positional and not mask.has_lengths:
+        return None
+    visibility = Visibility.of(q, k, layout, mask)
+    if not mask.has_lengths and not is_tensor(mask.q_offset):
+        return visibility
+    return visibility.map_arrays(lambda x: x.clone() if is_tensor(x) else x.copy())
+
+
+def _integers(values: ScalarOrArray, count: int) -> NDArray:
     """Values beyond any length all mean the same, so they are cut to a size that cannot wrap."""
-    values = np.clip(read_values(series), -MAX_TOKENS, MAX_TOKENS).astype(np.int64)
-    return np.broadcast_to(values, count)
+    clipped = np.clip(read_values(values), -MAX_TOKENS, MAX_TOKENS).astype(np.int64)
+    return np.broadcast_to(clipped, count)
 
 
 def _spans(cu_seqlens: ScalarOrArray, max_seqlen: int | None, tokens: int) -> list[slice]:
     """The values of a GPU tensor were not checked, so they are clamped as in the kernels."""
     edges = np.clip(read_values(cu_seqlens), 0, tokens).astype(int)
-    lengths = np.clip(np.diff(edges), 0, longest(max_seqlen, tokens))
+    lengths = np.clip(np.diff(edges), 0, padded_length(max_seqlen, tokens))
     return [slice(int(x), int(x + n)) for x, n in zip(edges, lengths, strict=False)]

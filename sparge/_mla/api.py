@@ -6,16 +6,16 @@ from host_ref.mla import QK_DIM, V_DIM
 from sparge._core.arrays import Array, place_of
 from sparge._core.checks import as_flag, as_integer, as_real
 from sparge._core.torch_modes import needs_dispatcher
-from sparge._mla import calls
+from sparge._mla import forward
 from sparge._mla.problem import Inputs, Settings
 from sparge._runtime.operands import check_tuned_backend
 
 
 class FlashMLASchedMeta:
-    """How the keys are shared out over the chip. The first call that is given it fills it in."""
+    """How the keys are split among workgroups. The first call that is given it fills it in."""
 
     tile_scheduler_metadata: Array | None = None  # int32 [partitions + 1, 6]
-    num_splits: Array | None = None  # int32 [batch + 1]: the pieces of the sequences before each
+    num_splits: Array | None = None  # int32 [batch + 1]: the splits of the sequences before each
     _config: tuple[Any, ...] | None = None  # What it serves: q's shape, top-k and the device
 
     @property
@@ -71,7 +71,7 @@ def flash_mla_with_kvcache(
         attn_sink: float32 `[heads]`, a logit with no value. It leaves the LSE as it is.
         topk_length: int32 `[batch]`: only so many of a query's indices count.
         indices_are_positions: They are positions in the sequence, found through the block table.
-        split_keys: Whether a sequence may be shared among workgroups. Without that, its bits
+        split_keys: Whether a sequence may be split among workgroups. Without that, its bits
             do not depend on the rest of the batch.
 
     Returns:
@@ -179,7 +179,7 @@ def _config(q: Array, indices: Array | None, backend: str) -> tuple[Any, ...]:
 
 def _operations(inputs: Inputs) -> Any:
     if not needs_dispatcher([x for x in inputs if x is not None]):
-        return calls
+        return forward
     from sparge._mla import torch_ops
 
     return torch_ops

@@ -1,32 +1,45 @@
-"""The plan for MLA: the schedule, an architecture's main loop, and joining split sequences."""
+"""The plan for MLA: the schedule, an architecture's main loop, and combining splits."""
 
 from collections.abc import Sequence
 from functools import lru_cache
 
 from host_ref.geometry import count_blocks
 from host_ref.mla import V_DIM
-from sparge._attention.kernels.warp import count_chiplets
 from sparge._mla.problem import MlaProblem, count_row_groups
-from sparge._runtime.arch import require_tuned
+from sparge._runtime.arch import Kernel, arch_of, first_supported, written_for
 from sparge._runtime.device import Device
 from sparge._runtime.jit.source import Program
 from sparge._runtime.launcher import Launcher, Workspace
 from sparge._runtime.params import new_params
 
-HOPPER_THREADS, CDNA_THREADS = 512, 256
-HOPPER_SHARED_BYTES = 226 * 1024
 INPUTS = ("q.data", "cache", "indices", "topk_length", "block_table", "lengths", "sinks")
 
 
+class MlaKernel(Kernel):
+    file: str
+    threads: int
+    shared_bytes = 0  # Dynamic
+
+
+class Sm90Mla(MlaKernel):
+    mma, file, threads, shared_bytes = ("wgmma",), "mla/sm90/mla.hip", 512, 226 * 1024
+
+
+class WarpMla(MlaKernel):
+    mma, file, threads = ("mfma",), "mla/warp/mla.hip", 256
+
+
+KERNELS = Sm90Mla, WarpMla
+
+
 def mla_program(target: str, dtype: str, is_fp8: bool) -> Program:
-    if target != "sm_90a":
-        return Program("mla/warp/mla.hip", dtype, (("fp8_cache", is_fp8),))
-    constants = ("fp8_cache", is_fp8), ("shared_bytes", HOPPER_SHARED_BYTES)
-    return Program("mla/sm90/mla.hip", dtype, constants)
+    kernel = written_for(arch_of(target), KERNELS)[0]
+    constants = ("fp8_cache", is_fp8), ("shared_bytes", kernel.shared_bytes)
+    return Program(kernel.file, dtype, constants)
 
 
 def count_partitions(device: Device, row_groups: int) -> int:
-    """So many that their workgroups fill the chip, in more than one round only if that gains."""
+    """Enough for their workgroups to fill the chip, in several rounds only if that is quicker."""
     units = device.compute_units
 
     def use(partitions: int) -> float:
@@ -38,7 +51,7 @@ def count_partitions(device: Device, row_groups: int) -> int:
 
 class MlaPlan:
     def __init__(self, device: Device, problem: MlaProblem) -> None:
-        require_tuned(device.target, device.name, "MLA")
+        kernel = first_supported(device.arch, KERNELS, problem, "MLA")
         p = new_params("MlaParams")
         for name in ("batch", "sq", "heads", "table_width", "topk", "is_causal", "scale"):
             setattr(p, name, getattr(problem, name))
@@ -49,24 +62,22 @@ class MlaPlan:
         p.partitions = self.partitions = count_partitions(device, p.row_groups)
         p.split.queries = rows = problem.sq * problem.heads
 
-        # Each border between partitions splits one sequence at most, and adds one piece to it.
+        # Each border between partitions cuts one sequence at most, and adds one split to it.
         most_split = min(problem.batch, p.partitions - 1)
         partials = (most_split + p.partitions - 1) * rows
         space = Workspace({"split.out": 4 * partials * V_DIM, "split.lse": 4 * partials})
         self.workspace_bytes = space.size
 
-        threads, shared = HOPPER_THREADS, HOPPER_SHARED_BYTES
-        if device.target != "sm_90a":
-            threads, shared, p.chiplets = CDNA_THREADS, 0, count_chiplets(device)
+        p.chiplets = device.arch.count_chiplets(device.compute_units)
         outputs = "out", "lse", "max_logits", "schedule", "num_splits"
         self._launcher = Launcher(p, (*INPUTS, *outputs), space)
         program = mla_program(device.target, problem.dtype, problem.is_fp8)
         self._schedule = device.bind(program, "schedule_splits", p, 1, device.wave)
-        groups = p.partitions * p.row_groups
-        self._attend = device.bind(program, "attend_to_latents", p, groups, threads, shared)
+        grid = p.partitions * p.row_groups, kernel.threads, kernel.shared_bytes
+        self._attend = device.bind(program, "attend_to_latents", p, *grid)
         few = 4 * problem.batch >= p.partitions
-        kernel, threads = ("combine_few_splits", 64) if few else ("combine_many_splits", 512)
-        self._combine = device.bind(program, kernel, p, most_split * rows, threads)
+        combine, threads = ("combine_few_splits", 64) if few else ("combine_many_splits", 512)
+        self._combine = device.bind(program, combine, p, most_split * rows, threads)
 
     def schedule(self, stream: int, lists: Sequence[int], schedule: int, num_splits: int) -> None:
         """`lists` are the addresses of all inputs but q and the cache."""

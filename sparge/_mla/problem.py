@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 from host_ref.geometry import count_blocks
 from host_ref.mla import FP8_TOKEN_BYTES, OPENING_COST, QK_DIM, TILE_KEYS, V_DIM
-from sparge._attention.problem import SMALLEST_SCALE
 from sparge._core.arrays import Array, Place, dtype_name
 from sparge._core.dtypes import GPU_DTYPES, HOST_DTYPES
-from sparge._core.shapes import MAX_TOKENS
+from sparge._core.shapes import MAX_TOKENS, SMALLEST_SCALE
 from sparge._runtime.jit.source import constant
 from sparge._runtime.operands import ALIGNMENT, Operand, choose_backend, describe_with, named
 

@@ -1,4 +1,4 @@
-"""`sparge._mla.calls` as torch custom ops, for torch.compile and autograd to see."""
+"""`sparge._mla.forward` as torch custom ops, for torch.compile and autograd to see."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from host_ref.mla import SCHEDULE_FIELDS
 from sparge._core.arrays import is_gpu, native_backend
 from sparge._core.torch_autograd import refuse_backward
 from sparge._core.torch_ops import Flat, define_op, pick
-from sparge._mla import calls
+from sparge._mla import forward
 from sparge._mla.plan import count_partitions
 from sparge._mla.problem import Inputs, Settings, count_row_groups, result_shapes
 from sparge._runtime.device import open_device
@@ -27,11 +27,11 @@ def attend(inputs: Inputs, settings: Settings, partitions: Tensor | None) -> tup
 
 
 def _run_schedule(flat: Flat) -> tuple[Tensor, ...]:
-    return calls.schedule(pick(Inputs, flat), pick(Settings, flat))
+    return forward.schedule(pick(Inputs, flat), pick(Settings, flat))
 
 
 def _run_attend(flat: Flat) -> tuple[Tensor, ...]:
-    results = calls.attend(pick(Inputs, flat), pick(Settings, flat), flat["partitions"])
+    results = forward.attend(pick(Inputs, flat), pick(Settings, flat), flat["partitions"])
     return results if flat["is_prefill"] else (*results, results[1].new_empty(0))
 
 

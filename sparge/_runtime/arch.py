@@ -1,56 +1,113 @@
-"""The GPU families: which main loop serves each, and how far that has been tried."""
+"""What each GPU family can do, and how an operation chooses its kernel from that."""
 
 import re
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+
+from sparge._core.errors import UnsupportedError
 
 MEASURED = "tested and measured"
 INTERPRETED = "tested in an interpreter, never on the hardware"
 COMPILED = "only compiled, never run"
 UNTRIED = "neither compiled nor run"
-ALL_FEATURES = "all"
-NO_8_BITS = "all but 8-bit attention and FP8 in the segment GEMM"
-PORTABLE_FEATURES = "all but 8 bits, score_mod, pvthreshd, MLA and the segment GEMM"
 
 
 class Arch(NamedTuple):
     name: str
-    targets: str  # A regular expression
+    target: str  # In `ARCHS` a regular expression, and from `arch_of` the GPU's own
+    state: str
+    mma: Literal["mfma", "wmma", "wgmma", "mma_sync"]  # Its matrix instructions
     wave: int
     shared_kib: int  # The most for one workgroup
-    backend: str  # "triton" without a tuned main loop
-    state: str
-    features: str = PORTABLE_FEATURES
+    fp8: Literal["ocp", "fnuz", None] = None  # Where a kernel of ours multiplies in FP8
+    chiplet_units: int | None = None  # The compute units of a die that has an L2 cache of its own
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.target})"
+
+    def count_chiplets(self, compute_units: int) -> int:
+        return -(-compute_units // (self.chiplet_units or compute_units))
 
 
 ARCHS = (
-    Arch("AMD MI300", "gfx942", 64, 64, "hip", INTERPRETED, ALL_FEATURES),
-    Arch("AMD MI350", "gfx950", 64, 160, "hip", COMPILED, ALL_FEATURES),
-    Arch("AMD MI200", "gfx90a", 64, 64, "hip", COMPILED, NO_8_BITS),
-    Arch("AMD RDNA 3", "gfx110.", 32, 64, "triton", COMPILED),
-    Arch("AMD RDNA 3.5", "gfx115.", 32, 64, "triton", COMPILED),
-    Arch("AMD RDNA 4", "gfx120.", 32, 64, "triton", COMPILED),
-    Arch("NVIDIA Hopper", "sm_90a", 32, 227, "cuda", MEASURED, ALL_FEATURES),
-    Arch("NVIDIA Ampere", "sm_8[067]", 32, 99, "triton", COMPILED),
-    Arch("NVIDIA Ada", "sm_89", 32, 99, "triton", COMPILED),
-    Arch("NVIDIA Blackwell", r"sm_1[0-2]\d", 32, 99, "triton", COMPILED),
-    Arch("Later NVIDIA GPUs", r"sm_\d{3}", 32, 99, "triton", UNTRIED),
+    Arch("AMD MI300", "gfx942", INTERPRETED, "mfma", 64, 64, "fnuz", 38),
+    Arch("AMD MI350", "gfx950", COMPILED, "mfma", 64, 160, "ocp", 32),
+    Arch("AMD MI200", "gfx90a", COMPILED, "mfma", 64, 64, None, 128),
+    Arch("AMD RDNA 3", "gfx110.", COMPILED, "wmma", 32, 64),
+    Arch("AMD RDNA 3.5", "gfx115.", COMPILED, "wmma", 32, 64),
+    Arch("AMD RDNA 4", "gfx120.", COMPILED, "wmma", 32, 64),
+    Arch("NVIDIA Hopper", "sm_90a", MEASURED, "wgmma", 32, 227, "ocp"),
+    Arch("NVIDIA Ampere", "sm_8[067]", COMPILED, "mma_sync", 32, 99),
+    Arch("NVIDIA Ada", "sm_89", COMPILED, "mma_sync", 32, 99),
+    Arch("NVIDIA Blackwell", r"sm_1[0-2]\d", COMPILED, "mma_sync", 32, 99),
+    Arch("Later NVIDIA GPUs", r"sm_\d{3}", UNTRIED, "mma_sync", 32, 99),
 )
 
 
 def arch_of(target: str, name: str = "this GPU") -> Arch:
-    for family in ARCHS:
-        if re.fullmatch(family.targets, target):
-            return family
-    raise RuntimeError(
+    for arch in ARCHS:
+        if re.fullmatch(arch.target, target):
+            return arch._replace(target=target)
+    raise UnsupportedError(
         f"sparge has no kernels for {name} ({target}). It needs AMD's MI200, MI300, MI350, RDNA 3 "
         'or RDNA 4, or NVIDIA\'s Ampere or later. Pass backend="host" to compute on the CPU.'
     )
 
 
-def require_tuned(target: str, name: str, what: str) -> None:
-    """For an operation that the Triton back end lacks."""
-    if arch_of(target).backend == "triton":
-        raise RuntimeError(
-            f"{what} has no kernel for {name} ({target}), only for Hopper, MI200, MI300 and MI350. "
-            'Pass backend="host" to compute on the CPU.'
+class Refusal(str):
+    """Why a kernel does not support a problem, and the cure. It is false."""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+Support = Literal[True] | Refusal
+
+
+class Kernel:
+    """One implementation of an operation."""
+
+    mma: ClassVar[tuple[str, ...]]  # The matrix instructions that it is written for
+
+    @classmethod
+    def supports(cls, arch: Arch, problem: Any) -> Support:
+        return True
+
+
+KernelClass = TypeVar("KernelClass", bound=type[Kernel])
+
+
+def written_for(arch: Arch, kernels: Sequence[KernelClass]) -> list[KernelClass]:
+    return [kernel for kernel in kernels if arch.mma in kernel.mma]
+
+
+def first_supported(
+    arch: Arch, kernels: Sequence[KernelClass], problem: Any, operation: str
+) -> KernelClass:
+    """If none supports the problem, raises the reason of the first that is written for `arch`."""
+    refusals = []
+    for kernel in written_for(arch, kernels):
+        if support := kernel.supports(arch, problem):
+            return kernel
+        refusals.append(support)
+    if refusals:
+        raise UnsupportedError(refusals[0])
+    others = ", ".join(other.name for other in ARCHS if written_for(other, kernels))
+    raise UnsupportedError(
+        f"{operation} has no kernel for {arch}, only for {others}. "
+        'Pass backend="host" to compute on the CPU.'
+    )
+
+
+def supports_fp8(arch: Arch, name: str, dtype: str) -> Support:
+    """For an input that is in FP8, or that `precision` rounds to it."""
+    if arch.fp8 is None:
+        cure = "Cast the inputs to 16 bits" if "float8" in dtype else "Leave precision out"
+        return Refusal(f"{arch} has no fp8 instructions. {cure}.")
+    if dtype.endswith("fnuz") and arch.fp8 != "fnuz":
+        ocp = "float8_e5m2" if "e5m2" in dtype else "float8_e4m3fn"
+        return Refusal(
+            f"{name} is {dtype}, the FNUZ format of MI300, but {arch} computes in the OCP "
+            f"formats. Convert the inputs with x.float().to(torch.{ocp})."
         )
+    return True

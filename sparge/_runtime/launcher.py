@@ -38,7 +38,7 @@ class Workspace:
 class Launcher:
     """Launches kernels that share one struct, from any thread. Fill in its fixed fields first.
 
-    Each call brings the fields at the paths in `given`, and the workspace's address. `point_at`
+    Each call passes the fields at the paths in `given`, and the workspace's address. `point_at`
     takes the addresses that are no plain fields, such as those in a tensor map.
     """
 

@@ -1,4 +1,4 @@
-"""What the checks of any operation need to know of its arrays, and where it then runs."""
+"""The shapes, dtypes and strides of an operation's arrays, and the back end that it runs on."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ import numpy as np
 
 from sparge._core.arrays import Array, Place, check_strided, describe_place, is_gpu, native_backend
 from sparge._core.checks import check_choice
+from sparge._core.errors import UnsupportedError
 from sparge._runtime.device import present_backend
 
 BACKENDS = ("auto", "host", "hip", "cuda", "triton")
@@ -86,7 +87,7 @@ def choose_backend(operands: Sequence[Operand], backend: str) -> str:
 
 
 def asks_for_triton(backend: str) -> bool:
-    """`SPARGE_BACKEND` speaks for the calls that leave the choice to sparge."""
+    """`SPARGE_BACKEND` applies only to calls with `backend="auto"`."""
     if backend == "auto":
         backend = os.environ.get("SPARGE_BACKEND") or backend
         check_choice("SPARGE_BACKEND", backend, ("auto", "triton"))
@@ -95,8 +96,8 @@ def asks_for_triton(backend: str) -> bool:
 
 def check_tuned_backend(backend: str, what: str, others: Sequence[str] = ()) -> None:
     if backend == "triton":
-        raise ValueError(
-            f'The Triton back end does not take {what}. Pass backend="auto" on Hopper, MI200, '
-            'MI300 or MI350, and otherwise backend="host".'
+        raise UnsupportedError(
+            f'The Triton back end does not take {what}. Pass backend="auto", or on a GPU that has '
+            'no kernel for it backend="host".'
         )
     check_choice("backend", backend, (*(x for x in BACKENDS if x != "triton"), *others))

@@ -28,7 +28,7 @@ Buffer = Any  # Device memory with a `data_ptr()`
 
 
 class Operands(Protocol):
-    """What a problem says of its operands."""
+    """A problem's operands: their names, and whether a kernel can read each in place."""
 
     @property
     def names(self) -> Sequence[str]: ...
@@ -59,7 +59,7 @@ class Session(ABC):
     def empty(self, shape: Sequence[int], dtype: str) -> Buffer: ...
 
     @abstractmethod
-    def packed(self, x: Array) -> int:
+    def address_of(self, x: Array) -> int:
         """The device address of a contiguous form of `x`."""
 
     @abstractmethod
@@ -92,7 +92,7 @@ class TorchSession(Session):
         self._held.append(storage := self._torch.UntypedStorage(size, device=self._place))
         return storage.data_ptr()
 
-    def packed(self, x: Array) -> int:
+    def address_of(self, x: Array) -> int:
         self._held.append(x := x.contiguous())
         return x.data_ptr()
 
@@ -147,7 +147,7 @@ class StagedSession(Session):
         self._held.append(buffer)
         return buffer
 
-    def packed(self, x: Array) -> int:
+    def address_of(self, x: Array) -> int:
         x = to_numpy(x)
         buffer = self.empty(x.shape, x.dtype.name)
         require_host_memory(x.nbytes, "Sending an array to the GPU")
@@ -156,7 +156,7 @@ class StagedSession(Session):
         return buffer.address
 
     def operands(self, problem: Operands, arrays: Sequence[Array]) -> list[int]:
-        return [self.packed(x) for x in arrays]
+        return [self.address_of(x) for x in arrays]
 
     def deliver(self, buffer: Buffer) -> Array:
         require_host_memory(math.prod(buffer.shape) * buffer.dtype.itemsize, "The result")

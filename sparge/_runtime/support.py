@@ -28,7 +28,7 @@ def store_values(
     params = new_params("StoreParams")
     launch = device.bind(SUPPORT, "store_values", params, 1, device.wave)
     for first in range(0, len(values), len(params.values)):
-        part = np.array(values[first : first + len(params.values)], dtype).view(np.uint64).tolist()
-        params.to, params.count = address + 8 * first, len(part)
-        params.values[: len(part)] = part
+        words = np.array(values[first : first + len(params.values)], dtype).view(np.uint64).tolist()
+        params.to, params.count = address + 8 * first, len(words)
+        params.values[: len(words)] = words
         launch(stream)

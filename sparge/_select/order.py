@@ -16,7 +16,7 @@ class TokenOrder(Stored):
         q: int32 `[B, Hq, Sq]`, the query at each position. Each row is a permutation.
         k: int32 `[B, Hk, Sk]`, likewise for keys and values.
 
-    Packed sequences have those of a padded batch, with the identity beyond the end of each.
+    Varlen sequences have those of a padded batch, with the identity beyond the end of each.
     """
 
     q: Array
@@ -32,3 +32,11 @@ class TokenOrder(Stored):
     def to(self, device: Any) -> "TokenOrder":
         """This order as tensors on a torch device, or with `None` as NumPy arrays."""
         return TokenOrder(moved(self.q, device), moved(self.k, device))
+
+
+def check_order(order: Any) -> None:
+    if order is not None and not isinstance(order, TokenOrder):
+        raise TypeError(
+            f"order must be a TokenOrder or None, not {type(order).__name__}. "
+            "Pass the stats.order of a call with return_stats=True."
+        )

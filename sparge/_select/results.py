@@ -1,23 +1,51 @@
-"""`BlockMap`, `Selection` and `AttentionStats`: the results that describe blocks."""
+"""`BlockMap` and `Selection`: chosen blocks, in the form in which users keep them."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from host_ref.budget.blocks import BLKK, BLKQ
-from sparge._attention.problem import Blocks
-from sparge._attention.routing import operations_for
+from sparge._attention.args import AttentionArgs
+from sparge._attention.blocks import Blocks, Selector
+from sparge._attention.given import GivenMap
 from sparge._core.arrays import Array, dtype_name, is_tensor, moved, place_of
 from sparge._core.checks import as_block_size
 from sparge._core.extras import from_extra
 from sparge._core.memory import require_host_memory
 from sparge._core.stored import Stored
+from sparge._core.torch_modes import needs_dispatcher
 from sparge._masks.visibility import Visibility
+from sparge._select import forward
+from sparge._select.budget.selector import BudgetSelector
+from sparge._select.checks import check_options
 from sparge._select.density import density
-from sparge._select.order import TokenOrder
-from sparge._select.selectors import check_order
+from sparge._select.order import TokenOrder, check_order
+
+
+def operations_for(arrays: Sequence[Array]) -> Any:
+    """The functions that run at once, or the ops that torch can trace."""
+    return StoredBlocks._torch_ops() if needs_dispatcher(arrays) else forward
+
+
+class StoredBlocks(Blocks, Stored):
+    @staticmethod
+    def _torch_ops() -> Any:
+        from sparge._select import torch_ops
+
+        return torch_ops
+
+
+class MakesSelection(StoredBlocks):
+    """`Budget`, `Within` and `Selection`."""
+
+    def _for_reuse(self, chosen: Sequence[Array], visibility: Visibility | None) -> Any:
+        if not chosen:  # The call was dense.
+            return None
+        order = TokenOrder(chosen[1], chosen[2]) if len(chosen) > 1 else self.order  # type: ignore[attr-defined]
+        return Selection(chosen[0], order, visibility)
 
 
 class _UnderMasks(Stored):
@@ -34,7 +62,7 @@ class _UnderMasks(Stored):
 
 
 @dataclass(frozen=True, eq=False)
-class BlockMap(Blocks, _UnderMasks):
+class BlockMap(_UnderMasks, StoredBlocks):
     """The blocks of the attention matrix to compute. Make one with `blockmap` or `from_mask`.
 
     Attention reads the LUT and the counts, so to change a map, pass a new mask to `from_mask`.
@@ -46,6 +74,11 @@ class BlockMap(Blocks, _UnderMasks):
         blkq, blkk: The rows in a block of Q and of K.
     """
 
+    block_map: Array
+    lut: Array
+    valid_block_num: Array
+    blkq: int
+    blkk: int
     _visibility: Visibility | None = field(default=None, repr=False)
 
     @property
@@ -88,11 +121,18 @@ class BlockMap(Blocks, _UnderMasks):
         """This map as tensors on a torch device, or with `None` as NumPy arrays."""
         names = "block_map", "lut", "valid_block_num"
         arrays = {x: moved(getattr(self, x), device) for x in names}
-        return replace(self, **arrays, _visibility=self._visibility and self._visibility.to(device))
+        return replace(self, **arrays, _visibility=_moved(self._visibility, device))
+
+    def _selector(self, q: Array, args: AttentionArgs) -> Selector:
+        return GivenMap(self.lut, self.valid_block_num, self.blkq, self.blkk)
+
+    def _for_reuse(self, chosen: Sequence[Array], visibility: Visibility | None) -> "BlockMap":
+        arrays = self.block_map, self.lut, self.valid_block_num
+        return BlockMap(*arrays, self.blkq, self.blkk, visibility)
 
 
 @dataclass(frozen=True, eq=False)
-class Selection(_UnderMasks):
+class Selection(_UnderMasks, MakesSelection):
     """What `Budget` or `Within` chose, from `stats.blocks`. Pass it as `blocks` to use it again.
 
     Attributes:
@@ -121,26 +161,12 @@ class Selection(_UnderMasks):
     def to(self, device: Any) -> "Selection":
         """This selection as tensors on a torch device, or with `None` as NumPy arrays."""
         order = self.order and self.order.to(device)
-        visibility = self._visibility and self._visibility.to(device)
-        return Selection(moved(self.block_map, device), order, visibility)
+        return Selection(moved(self.block_map, device), order, _moved(self._visibility, device))
+
+    def _selector(self, q: Array, args: AttentionArgs) -> Selector:
+        check_options(self, args)
+        return BudgetSelector("block_map", 0.0, (), self.order, self.block_map)
 
 
-@dataclass(frozen=True, eq=False)
-class AttentionStats(Stored):
-    """What a call to `attention` computed.
-
-    Attributes:
-        blocks: What to pass as `blocks` for the same choice again.
-    """
-
-    blocks: BlockMap | Selection | None = field(repr=False)
-
-    @property
-    def density(self) -> float:
-        """Computed blocks over visible blocks. Reading it waits for the device."""
-        return 1.0 if self.blocks is None else self.blocks.density
-
-    @property
-    def order(self) -> TokenOrder | None:
-        """For a later `Budget` or `Within`. `None` where the tokens kept their order."""
-        return self.blocks.order if isinstance(self.blocks, Selection) else None
+def _moved(visibility: Visibility | None, device: Any) -> Visibility | None:
+    return visibility and visibility.map_arrays(lambda x: moved(x, device))

@@ -1,28 +1,29 @@
 """Selectors: rules that choose the blocks within a call to `attention`."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, fields
-from functools import lru_cache
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from sparge._core.arrays import is_compiling
-from sparge._core.checks import (
-    ScalarOrArray,
-    as_block_size,
-    as_dense_ranges,
-    as_flag,
-    as_real,
-    as_scalar_or_array,
-)
-from sparge._core.stored import Stored
-from sparge._select.order import TokenOrder
+from host_ref.budget.estimate import SAMPLES
+from sparge._attention.args import AttentionArgs
+from sparge._attention.blocks import Selector
+from sparge._attention.given import DENSE
+from sparge._core.arrays import Array, dtype_name
+from sparge._core.checks import as_dense_ranges, as_real
+from sparge._core.dtypes import FP8_DTYPES
+from sparge._masks.visibility import Visibility
+from sparge._select.budget.selector import BudgetSelector
+from sparge._select.checks import check_options
+from sparge._select.meansim.rule import MeanSimRule
+from sparge._select.meansim.selector import MeanSimSelector
+from sparge._select.order import TokenOrder, check_order
+from sparge._select.results import BlockMap, MakesSelection, StoredBlocks
 
 LEAST_8_BIT_ERROR = 0.06  # For `Within`. The rounding alone costs up to 0.04.
-THRESHOLDS = ("simthreshd1", "cdfthreshd", "topk")
 
 
 @dataclass(frozen=True, kw_only=True)
-class MeanSim(Stored):
+class MeanSim(MeanSimRule, StoredBlocks):
     """Choose blocks by their mean-pooled scores, as `blockmap` does.
 
     Each threshold is one number, or a sequence or tensor with one for each query head.
@@ -38,40 +39,21 @@ class MeanSim(Stored):
         as_spargeattn: Read the thresholds as SpargeAttn does: leave out the block that crosses the
             CDF, take `topk` of all K blocks, visible or not, and keep a short last block.
         dense_ranges: `(start, stop)` pairs, read as slices of the queries and of the keys. These
-            queries see every key, and every query sees these keys. In packed sequences they count
+            queries see every key, and every query sees these keys. In varlen sequences they count
             from the start of each.
     """
 
-    simthreshd1: ScalarOrArray = None
-    cdfthreshd: ScalarOrArray = 0.98
-    topk: ScalarOrArray = None
-    blkq: int = 128
-    blkk: int = 64
-    attention_sink: bool = False
-    smooth_k: bool = False
-    as_spargeattn: bool = False
-    dense_ranges: Sequence[Any] = ()
+    def _selector(self, q: Array, args: AttentionArgs) -> Selector:
+        check_options(self, args)
+        return MeanSimSelector(self)
 
-    def __post_init__(self) -> None:
-        store = object.__setattr__
-        store(
-            self,
-            "simthreshd1",
-            as_scalar_or_array("simthreshd1", self.simthreshd1, _check_similarity),
-        )
-        store(self, "cdfthreshd", as_scalar_or_array("cdfthreshd", self.cdfthreshd, _check_cdf))
-        store(self, "topk", as_scalar_or_array("topk", self.topk, _check_topk))
-        store(self, "blkq", as_block_size("blkq", self.blkq))
-        store(self, "blkk", as_block_size("blkk", self.blkk))
-        store(self, "attention_sink", as_flag("attention_sink", self.attention_sink))
-        store(self, "smooth_k", as_flag("smooth_k", self.smooth_k))
-        store(self, "as_spargeattn", as_flag("as_spargeattn", self.as_spargeattn))
-        store(self, "dense_ranges", as_dense_ranges(self.dense_ranges))
+    def _for_reuse(self, chosen: Sequence[Array], visibility: Visibility | None) -> BlockMap:
+        return BlockMap(chosen[0], chosen[1], chosen[2], self.blkq, self.blkk, visibility)
 
 
 @dataclass(frozen=True)
-class Budget(Stored):
-    """The least error for a share of the blocks. A skipped block's means stand in for it.
+class Budget(MakesSelection):
+    """The least error for a share of the blocks. A skipped block is replaced by its means.
 
     Attributes:
         density: Above 0 and up to 1: the share of each head's visible blocks to compute. Blocks
@@ -88,9 +70,13 @@ class Budget(Stored):
     def __post_init__(self) -> None:
         _check_fields(self, "density", "a share above 0 and up to 1, such as 0.25")
 
+    def _selector(self, q: Array, args: AttentionArgs) -> Selector:
+        check_options(self, args)
+        return BudgetSelector("density", self.density, tuple(self.dense_ranges), self.order)
+
 
 @dataclass(frozen=True)
-class Within(Stored):
+class Within(MakesSelection):
     """As `Budget`, with the least density for about this error. An estimate, not a guarantee.
 
     Attributes:
@@ -109,6 +95,30 @@ class Within(Stored):
         cure = "an error above 0 and up to 1, such as 0.05. For exact attention pass blocks=None"
         _check_fields(self, "rel_l1", cure)
 
+    def _selector(self, q: Array, args: AttentionArgs) -> Selector:
+        check_options(self, args)
+        if args.pvthreshd is not None:
+            raise ValueError(
+                "Within cannot tell what error pvthreshd adds. Leave pvthreshd out, or use Budget."
+            )
+        if args.precision and self.rel_l1 < LEAST_8_BIT_ERROR:
+            raise ValueError(
+                f'rel_l1 is {self.rel_l1}, but with precision="{args.precision}" it must be at '
+                f"least {LEAST_8_BIT_ERROR}, since the rounding alone costs up to 0.04. Raise it, "
+                "or leave precision out."
+            )
+        if _samples_every_query(q, args):
+            return DENSE
+        return BudgetSelector("rel_l1", self.rel_l1, tuple(self.dense_ranges), self.order)
+
+
+def _samples_every_query(q: Array, args: AttentionArgs) -> bool:
+    """Then dense attention costs no more. It cannot serve FP8 inputs, since it would round P."""
+    if getattr(q, "ndim", 0) != 4 or dtype_name(q.dtype) in FP8_DTYPES:
+        return False
+    longest = args.mask.max_seqlen_q
+    return (q.shape[1 if args.layout == "BSHD" else 2] if longest is None else longest) <= SAMPLES
+
 
 def _check_fields(selector: Budget | Within, name: str, needed: str) -> None:
     goal = as_real(name, getattr(selector, name))
@@ -117,56 +127,3 @@ def _check_fields(selector: Budget | Within, name: str, needed: str) -> None:
     check_order(selector.order)
     object.__setattr__(selector, name, goal)
     object.__setattr__(selector, "dense_ranges", as_dense_ranges(selector.dense_ranges))
-
-
-def check_order(order: Any) -> None:
-    if order is not None and not isinstance(order, TokenOrder):
-        raise TypeError(
-            f"order must be a TokenOrder or None, not {type(order).__name__}. "
-            "Pass the stats.order of a call with return_stats=True."
-        )
-
-
-_FIELDS = [field.name for field in fields(MeanSim)]
-NO_RANGES = ()
-_PLAIN = {type(None), bool, int, float}
-
-
-def mean_sim(*values: Any) -> MeanSim:
-    """The `MeanSim` with these fields in order. Plain numbers are checked only the first time."""
-    *others, dense_ranges = values
-    if is_compiling() or not _PLAIN.issuperset(map(type, others)) or dense_ranges is not NO_RANGES:
-        return _build(*values)
-    return _build_once(*values)
-
-
-def _build(*values: Any) -> MeanSim:
-    return MeanSim(**dict(zip(_FIELDS, values, strict=True)))
-
-
-_build_once = lru_cache(maxsize=256, typed=True)(_build)
-
-
-def _check_similarity(value: Any) -> float | None:
-    return None if value is None else as_real("simthreshd1", value)
-
-
-def _check_cdf(value: Any) -> float:
-    share = as_real("cdfthreshd", value)
-    if not 0 <= share <= 1:
-        raise ValueError(
-            f"cdfthreshd is {value}, but must be a share from 0 to 1. Pass 1 to keep every block."
-        )
-    return share
-
-
-def _check_topk(value: Any) -> float | None:
-    if value is None:
-        return None
-    share = as_real("topk", value)
-    if share == 0 or share > 1:
-        raise ValueError(
-            f"topk is {value}, but must be a share above 0 and up to 1, such as 0.25. "
-            "Pass None to choose by cdfthreshd instead."
-        )
-    return share

@@ -10,8 +10,8 @@ import numpy as np
 from click.core import ParameterSource
 
 import sparge
+from sparge._attention.args import PRECISIONS
 from sparge._attention.problem import describe
-from sparge._attention.variants import PRECISIONS
 from sparge._core.arrays import numpy_dtype
 from sparge._core.dtypes import HOST_DTYPES
 from sparge._core.shapes import LAYOUTS, to_bhsd

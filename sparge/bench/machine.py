@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sparge._attention.plan import uses_triton
+from sparge._attention.kernels import uses_triton
 from sparge._core.arrays import Place, is_gpu
 from sparge._runtime.device import open_device, present_backend
 from sparge._runtime.jit import triton
@@ -61,7 +61,7 @@ def find_machine(backend: str) -> Machine:
     is_asked_for = asks_for_triton(backend)
     try:
         device = open_device(vendor, 0)
-        if is_triton := uses_triton(device, is_asked_for):
+        if is_triton := uses_triton(device.arch, is_asked_for):
             triton.version()
     except RuntimeError as error:
         if backend != "auto":

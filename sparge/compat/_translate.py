@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from host_ref.geometry import count_blocks
-from sparge._attention.api import blockmap
 from sparge._core.checks import check_choice
 from sparge._core.errors import SlowPathWarning
 from sparge._dropin.call import SdpaCall, SdpaResult, run_sparge, runs_triton
 from sparge._masks.dense import ParsedMask
+from sparge._select.api import blockmap
 from sparge._select.results import BlockMap
 from sparge._select.selectors import MeanSim
 

@@ -27,8 +27,9 @@ from sparge._core.checks import (
 )
 from sparge._core.shapes import LAYOUTS, as_bhsd, check_shape, check_shapes_agree
 from sparge._core.torch_modes import autocast
+from sparge._select.meansim.rule import THRESHOLDS
 from sparge._select.results import BlockMap
-from sparge._select.selectors import THRESHOLDS, MeanSim
+from sparge._select.selectors import MeanSim
 
 __all__ = ["ulysses_attention"]
 

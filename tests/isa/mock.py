@@ -1,27 +1,29 @@
-"""Puts the stand-in HIP library in the place of a GPU. Run as a module, builds it in a folder."""
+"""Puts the mock HIP library in the place of a GPU. Run as a module, builds it in a folder."""
 
 import importlib.metadata
 import subprocess
 import sys
 from pathlib import Path
 
-from sparge._attention import calls, gpu, problem
-from sparge._core import arrays
-from sparge._core import checks as options
+from sparge._attention import checks as attention_checks
+from sparge._attention import problem
+from sparge._core import arrays, checks
 from sparge._core.files import write_atomically
 from sparge._gemm import problem as gemm_problem
 from sparge._mla import problem as mla_problem
 from sparge._runtime import operands, session
 from sparge._runtime.device import open_device
+from sparge._select import forward
+from sparge._select.budget import selector
 from tests.isa.runtime import RUNTIME
 
 STREAM = 0x57EA0  # What torch is made to call its current stream
 
 
 def obstacle():
-    """Why the stand-in cannot be this process's only HIP runtime, if so."""
+    """Why the mock cannot be this process's only HIP runtime, if so."""
     if any(file.name == "libtorch_hip.so" for file in importlib.metadata.files("torch") or ()):
-        return "the stand-in HIP library cannot share a process with torch's ROCm build"
+        return "the mock HIP library cannot share a process with torch's ROCm build"
     return None
 
 
@@ -61,8 +63,8 @@ class _LendingSession(session.TorchSession):
 
     scratch = session.Session.scratch
 
-    def packed(self, x):
-        return super().packed(self._lend(x.contiguous()))
+    def address_of(self, x):
+        return super().address_of(self._lend(x.contiguous()))
 
     def operands(self, problem, arrays):
         return super().operands(problem, [self._lend(x) for x in arrays])
@@ -82,9 +84,9 @@ def treat_cpu_tensors_as_gpu_tensors(monkeypatch):
     def native_backend(place):
         return "hip" if is_gpu(place) else arrays.native_backend(place)
 
-    for module in (operands, options, session):
+    for module in (operands, checks, session):
         monkeypatch.setattr(module, "is_gpu", is_gpu)
-    for module in (calls, gpu, operands, problem):
+    for module in (attention_checks, checks, forward, operands, selector):
         monkeypatch.setattr(module, "native_backend", native_backend)
     monkeypatch.setattr(session, "TorchSession", _LendingSession)
     monkeypatch.setattr("torch._C._cuda_getCurrentRawStream", lambda index: STREAM, raising=False)

@@ -11,12 +11,12 @@ from tests.variant_inputs import KINDS, MASKS, alibi, as_fp8, make_blocks, make_
 
 
 @pytest.fixture
-def parts(monkeypatch):
+def splits(monkeypatch):
     """Those of each launch so far."""
     seen, launch = [], plans.AttentionPlan.launch
 
     def spy(plan, *args, **options):
-        seen.append(plan.parts)
+        seen.append(plan.splits)
         return launch(plan, *args, **options)
 
     monkeypatch.setattr(plans.AttentionPlan, "launch", spy)
@@ -24,7 +24,7 @@ def parts(monkeypatch):
 
 
 @pytest.fixture
-def splitting(device, parts, monkeypatch, request):
+def splitting(device, splits, monkeypatch, request):
     """The device, on which even short rows are split."""
     if device == INTERPRETED:
         request.getfixturevalue("hip_runtime").compute_units = 16
@@ -32,7 +32,7 @@ def splitting(device, parts, monkeypatch, request):
     plans.plan_attention.cache_clear()
     yield device
     plans.plan_attention.cache_clear()
-    assert device == "cpu" or 1 not in parts
+    assert device == "cpu" or 1 not in splits
 
 
 def few_queries(device, sq=5, **shape):
@@ -124,19 +124,19 @@ def test_packed_sequences(splitting):
     assert lse[:, :, [1, 4]].isneginf().all()
 
 
-def test_a_gpu_that_is_full_does_not_split(gfx942, parts, monkeypatch):
+def test_a_gpu_that_is_full_does_not_split(gfx942, splits, monkeypatch):
     monkeypatch.setattr(plans, "MIN_KEYS_IN_SPLIT", 128)
     sparge.attention(*make_qkv(gfx942, 1, 260, heads=16, kv_heads=16))
-    assert parts == [1]
+    assert splits == [1]
 
 
-def test_decoding_fills_the_gpu_and_replays_as_the_cache_grows(gpu, parts):
+def test_decoding_fills_the_gpu_and_replays_as_the_cache_grows(gpu, splits):
     qkv = make_qkv(gpu, 1, 2**17, heads=4, kv_heads=2, dim=128)
     length = torch.tensor([1], dtype=torch.int32, device=gpu)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out, lse = sparge.attention(*qkv, kv_lens=length, return_lse=True)
-    assert min(parts) >= 16
+    assert min(splits) >= 16
     for keys in (2**17, 70001, 3):
         length.fill_(keys)
         graph.replay()

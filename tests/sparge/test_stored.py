@@ -21,7 +21,7 @@ KINDS = [x for x in map(vars(sparge).get, sparge.__all__) if isinstance(x, type)
 
 
 def every_operation(table):
-    def hook(s, b, h, q, k, kv_head):
+    def score_mod(s, b, h, q, k, kv_head):
         bits = ((q & k) | (q ^ ~k)) << 1 >> 2
         rounded = (s / 2).floor() + s.ceil() + s.round() + (-s).maximum(s).minimum(table[h, -1])
         curves = s.tanh() + s.sigmoid() + s.sin() + s.cos() + s.exp() * s.exp2()
@@ -29,7 +29,7 @@ def every_operation(table):
         keep = ((q == k) | (q != b) & (q < k) | (k <= kv_head)) & s.bool()
         return (rounded + curves - roots + (abs(s) + 1) ** 0.3).where(keep, bits // 3 % 5 + s.int())
 
-    return sparge.ScoreMod(hook)
+    return sparge.ScoreMod(score_mod)
 
 
 def samples(array):
@@ -55,7 +55,7 @@ def samples(array):
 
 
 def contents(x):
-    """Its attributes at any depth, as values that can be compared. A hook gives its results."""
+    """Its attributes at any depth, as values that can be compared. A ScoreMod gives its results."""
     if isinstance(x, sparge.ScoreMod):
         return contents(
             sparge.attention(*[y / 4 for y in make_qkv("cpu", 9, heads=1)], score_mod=x)
@@ -121,10 +121,39 @@ def test_a_map_as_numpy_arrays_is_read_without_torch(selector):
 
 def test_a_later_format_is_refused(monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr("sparge._core.stored.FORMAT_VERSION", 2)
+        later.setattr(sparge.Budget, "_MIGRATIONS", (dict,))
         data = pickle.dumps(sparge.Budget())
     with pytest.raises(ValueError, match=r"Budget is stored in format 2.*Upgrade sparge"):
         pickle.loads(data)
+
+
+def test_an_older_format_passes_through_each_later_migration(monkeypatch):
+    def halve(state):
+        return state | {"density": state["density"] / 2}
+
+    def add_range(state):
+        return state | {"dense_ranges": [(0, int(100 * state["density"]))]}
+
+    files = []
+    for migrations in (), (halve,), (halve, add_range):
+        monkeypatch.setattr(sparge.Budget, "_MIGRATIONS", migrations)
+        files.append(pickle.dumps(sparge.Budget(0.5)))
+    assert [*map(pickle.loads, files)] == [
+        sparge.Budget(0.25, dense_ranges=[(0, 25)]),
+        sparge.Budget(0.5, dense_ranges=[(0, 50)]),
+        sparge.Budget(0.5),
+    ]
+
+
+def test_a_map_is_still_written_in_format_1():
+    """So the release 0.1.0 reads it."""
+    state = samples(np.asarray)["masked"].__getstate__()
+    masks = state["visibility"].pop("masks")
+    diagonal = {"is_causal": True, "q_offset": (0, 70)}
+    assert state["format_version"] == 1
+    assert state["visibility"] == {"batch": 2, "sq": 130, "sk": 260, **diagonal}
+    varlen = {f"{name}_{side}" for name in ("cu_seqlens", "max_seqlen") for side in "qk"}
+    assert masks.keys() == {"kv_lens", "key_padding_mask", "window", *varlen}
 
 
 def test_a_schedule_is_stored_empty_since_it_fits_only_one_gpu():

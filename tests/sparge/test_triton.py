@@ -14,8 +14,10 @@ import sparge
 from sparge import mla
 from sparge._attention.kernels import triton as plan
 from sparge._attention.kernels.features import PLAIN
-from sparge._attention.plan import AttentionPlan
-from sparge._runtime import arch as gpus
+from sparge._attention.kernels.warp import WarpLoop
+from sparge._attention.plan import AttentionPlan, plan_attention
+from sparge._runtime import arch
+from sparge._support import default_backend, describe_features
 from tests.inputs import among_nans, make_qkv, random_map, sized
 from tests.truth import assert_attention, assert_same_map, checked_attention
 from tests.variant_inputs import alibi, make_blocks, masked_qkv
@@ -145,13 +147,13 @@ def test_auto_picks_it_only_without_a_tuned_loop(gfx942, launches, monkeypatch):
     q, k, v = make_qkv(gfx942, 70, heads=1)
     sparge.attention(q, k, v)
     assert not launches
-    monkeypatch.setattr(gpus, "ARCHS", [gpus.arch_of("gfx942")._replace(backend="triton")])
-    sparge._runtime.device.open_device.cache_clear()
+    monkeypatch.setattr(WarpLoop, "mma", ())
+    plan_attention.cache_clear()
     assert_attention(sparge.attention(q, k, v), q, k, v)
     assert launches
 
 
-def test_the_environment_speaks_for_auto_alone(gfx942, launches, monkeypatch):
+def test_the_environment_applies_to_auto_alone(gfx942, launches, monkeypatch):
     monkeypatch.setenv("SPARGE_BACKEND", "triton")
     qkv = make_qkv(gfx942, 70, heads=1)
     sparge.attention(*qkv, backend="hip")
@@ -176,7 +178,7 @@ def test_numpy_arrays_go_to_the_gpu_that_is_present(hip_runtime, launches):
 @pytest.mark.parametrize("lack", ["FP8", "precision", "score_mod", "pvthreshd"])
 @pytest.mark.parametrize(
     ("target", "backend", "cure"),
-    [("gfx942", "triton", 'backend="hip" has it'), ("gfx1100", "auto", r"gfx1100\) has no other")],
+    [("gfx942", "triton", 'backend="hip", which takes it'), ("gfx1100", "auto", "gfx1100")],
 )
 def test_what_attention_lacks_is_named(gfx942, hip_runtime, lack, target, backend, cure):
     hip_runtime.target, qkv = target, make_qkv(gfx942, 70)
@@ -224,7 +226,7 @@ def test_a_failure_to_compile_names_its_cure(amd_tools, monkeypatch, error, cure
 
 def test_tiles_shrink_until_they_fit(amd_tools, monkeypatch):
     def fit_in(kib):
-        monkeypatch.setattr(gpus, "ARCHS", [gpus.arch_of("gfx942")._replace(shared_kib=kib)])
+        monkeypatch.setattr(arch, "ARCHS", [arch.arch_of("gfx942")._replace(shared_kib=kib)])
         return plan.fitting_kernel.__wrapped__("gfx942", "float16", 64, 64, 64, 64, PLAIN)
 
     roomy = fit_in(64)
@@ -237,4 +239,6 @@ def test_the_docs_table_is_the_one_in_the_code():
     page = (Path(__file__).parents[2] / "docs/gpus.md").read_text().partition("\n## ")[0]
     rows = [line.strip("| ").split(" | ") for line in page.splitlines() if line.startswith("| ")]
     listed = [(name, *rest) for name, _, *rest in rows if name.split()[0] not in ("family", "---")]
-    assert listed == [(x.name, f"`{x.backend}`", x.features, x.state) for x in gpus.ARCHS]
+    assert listed == [
+        (x.name, f"`{default_backend(x)}`", describe_features(x), x.state) for x in arch.ARCHS
+    ]

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import sparge
-from sparge._attention import calls
+from sparge._attention import checks
 from tests.inputs import make_qkv
 
 E4M3 = torch.float8_e4m3fn
 
 
-def packed(bounds=(0, 40, 100), **changes):
+def varlen(bounds=(0, 40, 100), **changes):
     return {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds} | changes
 
 
@@ -43,21 +43,21 @@ def by_distance(score, batch, head, q_idx, kv_idx):
         ({"cu_seqlens_q": [0, 100]}, ValueError, "without cu_seqlens_k"),
         ({"cu_seqlens_k": [0, 100]}, ValueError, "without cu_seqlens_q"),
         ({"max_seqlen_k": 100}, ValueError, "needs cu_seqlens_k"),
-        (packed(kv_lens=5), ValueError, "kv_lens is given with cu_seqlens"),
-        (packed(key_padding_mask=np.ones((1, 100), bool)), ValueError, "mask is given with cu_"),
-        (packed([100]), ValueError, "has 1 values.*end of the last"),
-        (packed([60, 40]), ValueError, "falls from 60 to 40.*running sums"),
-        (packed([-1, 40]), ValueError, "falls from 0 to -1"),
-        (packed(cu_seqlens_k=[0, 40, 101]), ValueError, "ends at 101, but k has only 100"),
-        (packed(cu_seqlens_k=[0, 100]), ValueError, "has 3 values and cu_seqlens_k has 2"),
-        (packed(max_seqlen_q=59), ValueError, "is 59, but cu_seqlens_q has a sequence of 60"),
-        (packed(max_seqlen_q=-1), ValueError, "max_seqlen_q is -1"),
-        (packed(max_seqlen_k=60.0), TypeError, "max_seqlen_k must be an integer"),
-        (packed(max_seqlen_k=2**30), ValueError, "max_seqlen_k is .* too large"),
-        (packed(is_causal=True, q_offset=[1, 2, 3]), ValueError, "3 values.*2 sequences"),
-        (packed(blocks=sparge.Budget(dense_ranges=[(-9, None)])), ValueError, "negative bound"),
-        (packed(blocks=sparge.MeanSim(dense_ranges=[(0, -9)])), ValueError, "negative bound"),
-        (packed(blocks=sparge.MeanSim(as_spargeattn=True)), ValueError, "no rule for packed"),
+        (varlen(kv_lens=5), ValueError, "kv_lens is given with cu_seqlens"),
+        (varlen(key_padding_mask=np.ones((1, 100), bool)), ValueError, "mask is given with cu_"),
+        (varlen([100]), ValueError, "has 1 values.*end of the last"),
+        (varlen([60, 40]), ValueError, "falls from 60 to 40.*running sums"),
+        (varlen([-1, 40]), ValueError, "falls from 0 to -1"),
+        (varlen(cu_seqlens_k=[0, 40, 101]), ValueError, "ends at 101, but k has only 100"),
+        (varlen(cu_seqlens_k=[0, 100]), ValueError, "has 3 values and cu_seqlens_k has 2"),
+        (varlen(max_seqlen_q=59), ValueError, "is 59, but cu_seqlens_q has a sequence of 60"),
+        (varlen(max_seqlen_q=-1), ValueError, "max_seqlen_q is -1"),
+        (varlen(max_seqlen_k=60.0), TypeError, "max_seqlen_k must be an integer"),
+        (varlen(max_seqlen_k=2**30), ValueError, "max_seqlen_k is .* too large"),
+        (varlen(is_causal=True, q_offset=[1, 2, 3]), ValueError, "3 values.*2 sequences"),
+        (varlen(blocks=sparge.Budget(dense_ranges=[(-9, None)])), ValueError, "negative bound"),
+        (varlen(blocks=sparge.MeanSim(dense_ranges=[(0, -9)])), ValueError, "negative bound"),
+        (varlen(blocks=sparge.MeanSim(as_spargeattn=True)), ValueError, "no rule for varlen"),
         ({"softcap": -1}, ValueError, "softcap is -1.0, but must be positive"),
         ({"softcap": math.inf}, ValueError, "finite.*None"),
         ({"softcap": "50"}, TypeError, "softcap must be a number"),
@@ -100,16 +100,16 @@ def test_a_capture_refuses_fp8(tmp_path):
         sparge.save_capture(tmp_path / "x", *make_qkv("cpu", 100, dtype=E4M3))
 
 
-def test_the_shapes_of_packed_sequences():
+def test_the_shapes_of_varlen_sequences():
     q, k, v = make_qkv("cpu", 100, batch=2)
     with pytest.raises(ValueError, match=r"batch of 2.*pass kv_lens"):
-        sparge.attention(q, k, v, **packed())
+        sparge.attention(q, k, v, **varlen())
     with pytest.raises(ValueError, match="all have three axes, or all four"):
-        sparge.attention(q[0], k[:1], v[0], **packed())
+        sparge.attention(q[0], k[:1], v[0], **varlen())
     with pytest.raises(ValueError, match="Three serve only with cu_seqlens"):
         sparge.attention(q[0], k[0], v[0], kv_lens=5)
     with pytest.raises(ValueError, match="lengths are max_seqlen_q and max_seqlen_k"):
-        sparge.attention(q[:1], k[:1], v[:1], sparge.blockmap(q, k), **packed())
+        sparge.attention(q[:1], k[:1], v[:1], sparge.blockmap(q, k), **varlen())
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_the_shapes_of_packed_sequences():
     ],
     ids=lambda x: type(x).__name__,
 )
-def test_selectors_refuse_a_hook(selector):
+def test_selectors_refuse_a_score_mod(selector):
     with pytest.raises(ValueError, match=rf"{type(selector).__name__}, .*=sparge\.blockmap"):
         sparge.attention(*make_qkv("cpu", 100), selector, score_mod=by_distance)
 
@@ -134,7 +134,7 @@ def test_an_order_that_the_masks_rule_out():
         sparge.attention(*qkv, sparge.Budget(order=order), window_size=(9, 9))
     backwards = sparge.Budget(order=sparge.TokenOrder(order.q.flip(2), order.k))
     with pytest.raises(ValueError, match="each token from 0 to 59 once"):
-        sparge.attention(*qkv, backwards, **packed([0, 60], max_seqlen_q=100, max_seqlen_k=100))
+        sparge.attention(*qkv, backwards, **varlen([0, 60], max_seqlen_q=100, max_seqlen_k=100))
 
 
 def test_arrays_that_are_not_on_the_gpu(any_gpu):
@@ -148,14 +148,14 @@ def test_arrays_that_are_not_on_the_gpu(any_gpu):
 @pytest.mark.parametrize(
     ("limit", "blocks", "missing"),
     [
-        ("MOST_PADDED_ROWS", None, "max_seqlen_q"),
-        ("MOST_PADDED_BLOCKS", sparge.MeanSim(), "max_seqlen_k"),
+        ("MAX_PADDED_Q_BLOCKS", None, "max_seqlen_q"),
+        ("MAX_PADDED_ENTRIES", sparge.MeanSim(), "max_seqlen_k"),
     ],
 )
 def test_a_costly_default_for_max_seqlen_warns(any_gpu, monkeypatch, limit, blocks, missing):
-    monkeypatch.setattr(calls, limit, 3)
+    monkeypatch.setattr(checks, limit, 3)
     qkv, bounds = make_qkv(any_gpu, 100), torch.tensor([0, 40, 100], device=any_gpu)
-    options = packed(bounds, max_seqlen_q=60, max_seqlen_k=60, backend="host")
+    options = varlen(bounds, max_seqlen_q=60, max_seqlen_k=60, backend="host")
     sparge.attention(*qkv, blocks, **options)
     with pytest.warns(sparge.SlowPathWarning, match=missing):
         sparge.attention(*qkv, blocks, **options | {missing: None})

@@ -1,1 +1,23 @@
 """The main loops of attention: what each supports, its tile sizes and its launch."""
+
+from sparge._attention.kernels.sm90 import Sm90Loop
+from sparge._attention.kernels.triton import TritonLoop
+from sparge._attention.kernels.warp import WarpLoop
+from sparge._attention.problem import Problem
+from sparge._core.errors import UnsupportedError
+from sparge._runtime.arch import Arch, Kernel, first_supported, written_for
+
+KERNELS = Sm90Loop, WarpLoop, TritonLoop  # In order of preference
+
+
+def choose_kernel(arch: Arch, problem: Problem) -> type[Kernel]:
+    kernel = first_supported(arch, KERNELS, problem, "Attention")
+    if not problem.asks_for_triton:
+        return kernel
+    if not (support := TritonLoop.supports(arch, problem)):
+        raise UnsupportedError(f'{support} Or pass backend="{problem.backend}", which takes it.')
+    return TritonLoop
+
+
+def uses_triton(arch: Arch, is_asked_for: bool = False) -> bool:
+    return is_asked_for or written_for(arch, KERNELS)[0] is TritonLoop

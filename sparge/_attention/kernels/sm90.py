@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from host_ref.budget.blocks import BLKK
 from host_ref.geometry import count_blocks
 from sparge._attention.fields import padded_dim
 from sparge._attention.kernels.features import PLAIN, Features
 from sparge._attention.problem import Problem
+from sparge._runtime.arch import Arch, Kernel, Support, supports_fp8
 from sparge._runtime.device import Device
 from sparge._runtime.jit.source import Launch, Program
 from sparge._runtime.params import new_params
@@ -31,23 +31,23 @@ class Sm90Config:
     groups_per_sm: int
     tile_keys: int
     stages: int  # K and V tiles in shared memory
-    pv_width: int  # Columns of V in one product
-    q_in_registers: bool  # Spares the shared memory a read of Q for each tile
-    early_exps: int  # In 16 bits: those that a thread finds while the tile before is summed
-    pingpong: bool  # Whether two warpgroups take turns, as consumer.h describes
+    pv_width: int  # Columns of V in one wgmma
+    q_in_registers: bool  # Saves a read of Q from shared memory for each tile
+    early_exps: int  # In 16 bits: the exps that a thread takes under the previous tile's PV
+    pingpong: bool  # Whether two warpgroups take turns at the softmax
     producer_registers: int
     consumer_registers: int
     features: Features
 
     @property
     def shared_bytes(self) -> int:
-        """The notes are the rest of a Pipeline."""
+        """Those of a `Pipeline`: Q, the stages, and each stage's barriers and descriptions."""
         features = self.features
         q = self.warpgroups * 64 * self.qk_dim
-        slot = self.tile_keys * max(self.qk_dim, self.v_dim)
-        more = 2 * features.block_means + (features.element_bytes == 1)  # For each key
-        notes = count_blocks(self.stages * (more * self.tile_keys + 96) + 32, KIB) * KIB
-        return features.element_bytes * (q + self.stages * slot) + notes
+        stage = self.tile_keys * max(self.qk_dim, self.v_dim)
+        extra = 2 * features.block_means + (features.element_bytes == 1)  # For each key
+        metadata = count_blocks(self.stages * (extra * self.tile_keys + 96) + 32, KIB) * KIB
+        return features.element_bytes * (q + self.stages * stage) + metadata
 
     def fits(self) -> bool:
         return self.shared_bytes <= SHARED_PER_SM // self.groups_per_sm - SHARED_RESERVED
@@ -57,10 +57,10 @@ class Sm90Config:
         return self.features.program(file, dtype, self, shared_bytes=self.shared_bytes)
 
 
-def _count_early_exps(features: Features, gives_up_q: bool) -> int:
-    """As many as find registers beside 128 keys, with a head size of 128."""
+def _count_early_exps(features: Features, keeps_q_shared: bool) -> int:
+    """As many as fit in the registers beside a tile of 128 keys, with a head size of 128."""
     count = 4 if ("pvthreshd" in features.options) else 8 if features.block_means else 12
-    if gives_up_q:
+    if keeps_q_shared:
         count += 12 if features.masked or features.score_mod else 24
     return count
 
@@ -73,19 +73,18 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
     pv_width = 128 if v_dim % 128 == 0 and size == 2 else 64
     # An 8-bit softmax needs spare registers to overlap its steps, and a producer more for masks.
     producer = (24 if groups_per_sm == 2 or size == 1 else 40) + 16 * features.masked
-    most = 240 if size == 1 else 232
-    consumer = min((512 // groups_per_sm - producer) // warpgroups // 8 * 8, most)
+    limit = 240 if size == 1 else 232
+    consumer = min((512 // groups_per_sm - producer) // warpgroups // 8 * 8, limit)
     spare = SPARE_REGISTERS + SPARE_FOR_SCORE_MOD * bool(features.score_mod)
     if size == 1:
-        spare += pv_width // 2 + 8 * (
-            1 + ("pvthreshd" in features.options)
-        )  # A tile's own sum, and more state
-    # A lone warpgroup has no partner to hide its softmax, so Q's registers serve weights better.
-    gives_up_q = warpgroups == 1 and size == 2 and qk_dim == v_dim == 128
-    early_exps = 16 if qk_dim == v_dim == 64 else _count_early_exps(features, gives_up_q)
+        skips = "pvthreshd" in features.options
+        spare += pv_width // 2 + 8 * (1 + skips)  # A tile's own PV accumulator, and more state
+    # A lone warpgroup has no partner to hide its softmax, so Q's registers are better spent on P.
+    keeps_q_shared = warpgroups == 1 and size == 2 and qk_dim == v_dim == 128
+    early_exps = 16 if qk_dim == v_dim == 64 else _count_early_exps(features, keeps_q_shared)
 
     def config(tile_keys: int, stages: int) -> Sm90Config:
-        # A thread holds its share of the output, the scores, the weights and perhaps Q.
+        # A thread holds its share of O, S, P and perhaps Q.
         held = v_dim // 2 + tile_keys // 2 + size * (tile_keys + qk_dim) // 8
         return Sm90Config(
             qk_dim=qk_dim,
@@ -95,7 +94,7 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
             tile_keys=tile_keys,
             stages=stages,
             pv_width=pv_width,
-            q_in_registers=held + spare <= consumer and qk_dim <= 192 and not gives_up_q,
+            q_in_registers=held + spare <= consumer and qk_dim <= 192 and not keeps_q_shared,
             early_exps=early_exps if tile_keys == 128 else 4,
             pingpong=warpgroups == 2 and (size == 1 or max(qk_dim, v_dim) > 64),
             producer_registers=producer,
@@ -108,8 +107,14 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
     return next(filter(Sm90Config.fits, configs))
 
 
-class Sm90Loop:
+class Sm90Loop(Kernel):
     """`params` is the `AttentionParams` that the caller fills in."""
+
+    mma = ("wgmma",)
+
+    @classmethod
+    def supports(cls, arch: Arch, problem: Problem) -> Support:
+        return not problem.is_quantized or supports_fp8(arch, "q", problem.dtype)
 
     def __init__(self, device: Device, problem: Problem, blkq: int, blkk: int) -> None:
         self._device = device
@@ -124,9 +129,9 @@ class Sm90Loop:
         if not config.features.byte_elements:
             self._tensor_maps = [_tensor_map(whole, problem, side) for side in range(3)]
 
-    def bind(self, tickets: int) -> Launch:
+    def bind(self, work_items: int) -> Launch:
         threads = (self._config.warpgroups + 1) * WARPGROUP
-        grid = min(tickets, self.workers), threads, self._config.shared_bytes
+        grid = min(work_items, self.workers), threads, self._config.shared_bytes
         return self._device.bind(self._program, "attention", self._whole, *grid)
 
     def point_at(self, operands: Sequence[int]) -> None:
@@ -137,11 +142,10 @@ class Sm90Loop:
 def _tensor_map(params: Any, problem: Problem, side: int) -> Any:
     from sparge._runtime.cuda import TensorMap
 
-    strides, is_kv = problem.strides[side], side > 0
-    batch, heads, tokens = problem.order_shapes[is_kv]
-    if problem.packed and strides.is_varlen:
-        batch, tokens = 1, problem.packed[is_kv]
-    elif problem.block_means and is_kv:
-        tokens = count_blocks(tokens, BLKK) * (BLKK + 1)
+    strides, (batch, heads, tokens) = problem.strides[side], problem.token_shapes[side > 0]
+    if side > 0:
+        batch, tokens = problem.kv.batch, problem.kv.tokens
+    elif strides.is_varlen:
+        batch, _, tokens = problem.lse_shape
     shape = problem.v_dim if side == 2 else problem.dim, tokens, heads, batch
     return TensorMap(getattr(params, "qkv"[side]), shape, strides[2::-1], box=(64, 64, 1, 1))

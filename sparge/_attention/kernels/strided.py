@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from sparge._attention.fields import set_strides
 from sparge._attention.problem import Problem
+from sparge._runtime.arch import Kernel
 from sparge._runtime.params import field_writer, new_params
 
 PARAMS = "StridedAttentionParams"
 
 
-class StridedLoop:
+class StridedLoop(Kernel):
     """`params` is the `AttentionParams` that the caller fills in."""
 
     def __init__(self, problem: Problem, chiplets: int = 1) -> None:

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from sparge._attention.kernels.features import Features
 from sparge._attention.kernels.strided import PARAMS, StridedLoop
 from sparge._attention.problem import Problem
-from sparge._runtime.arch import arch_of
+from sparge._runtime.arch import Arch, Refusal, Support, arch_of
 from sparge._runtime.device import Device
 from sparge._runtime.jit import triton
 from sparge._runtime.jit.source import Launch, Prebuilt
 
-WAVES_ON_UNIT = 8  # As many as find registers
+WAVES_PER_UNIT = 8  # As many as the registers of a compute unit hold
 
 
 class Tiles(NamedTuple):
@@ -19,7 +19,7 @@ class Tiles(NamedTuple):
     keys: int
     waves: int
     stages: int  # Tiles of K and V in shared memory, or on their way there
-    registers: int | None = None  # The most for a thread
+    registers: int | None = None  # The limit for a thread
 
 
 class TritonKernel(NamedTuple):
@@ -34,17 +34,18 @@ class TritonKernel(NamedTuple):
 
 def choose_tiles(target: str, width: int, blkq: int, blkk: int, masked: bool) -> Tiles:
     """`width` is the greater head size. Hopper's tiles are timed, and the others spill little."""
-    queries = blkq if width <= 128 or target == "sm_90a" else 64
+    mma = arch_of(target).mma
+    queries = blkq if width <= 128 or mma == "wgmma" else 64
     waves = 8 if queries == 128 else 4
-    if target.startswith("gfx9"):  # Each wave takes 32 queries, as an MFMA does.
+    if mma == "mfma":  # Each wave takes 32 queries, as an MFMA does.
         return Tiles(queries, 64 if width <= 64 else 32, queries // 32, 1)
-    if target.startswith("gfx"):
+    if mma == "wmma":
         return Tiles(queries, 64 if width <= 64 else 32, waves if width <= 128 else 8, 1)
-    if target == "sm_90a" and width <= 64 and queries == 128 and not masked:
+    if mma == "wgmma" and width <= 64 and queries == 128 and not masked:
         return Tiles(queries, 64, 8, 4, 128)  # Two workgroups share an SM. Masks would spill.
     if width <= 64:
         return Tiles(queries, 64, 4, 3)
-    if target == "sm_90a" and width <= 128:
+    if mma == "wgmma" and width <= 128:
         return Tiles(queries, blkk if queries == 128 else 64, waves, 3)
     return Tiles(queries, 64 if queries == 128 or width <= 128 else 32, waves, 2)
 
@@ -96,14 +97,35 @@ def fitting_kernel(
 
 
 class TritonLoop(StridedLoop):
+    mma = "mfma", "wmma", "wgmma", "mma_sync"
+
+    @classmethod
+    def supports(cls, arch: Arch, problem: Problem) -> Support:
+        lacking = [name for name in problem.options if name != "softcap"]
+        if not lacking and not problem.is_fp8:
+            return True
+        what = "FP8 inputs" if problem.is_fp8 else lacking[0]
+        cure = "Cast them to 16 bits" if problem.is_fp8 else 'Leave it out, or pass backend="host"'
+        return Refusal(f"The Triton back end does not take {what} on {arch}. {cure}.")
+
     def __init__(self, device: Device, problem: Problem, blkq: int, blkk: int) -> None:
         shape = problem.dim, problem.v_dim, blkq, blkk
         kernel = fitting_kernel(device.target, problem.dtype, *shape, Features.of(problem))
-        self._device, self._kernel, self._in_row = device, kernel, blkq // kernel.tiles.queries
+        self._device, self._kernel, self._groups_per_q_block = (
+            device,
+            kernel,
+            blkq // kernel.tiles.queries,
+        )
         super().__init__(problem)
-        self.workers = device.compute_units * WAVES_ON_UNIT // (kernel.tiles.waves * self._in_row)
+        self.workers = (
+            device.compute_units * WAVES_PER_UNIT // (kernel.tiles.waves * self._groups_per_q_block)
+        )
 
-    def bind(self, tickets: int) -> Launch:
+    def bind(self, work_items: int) -> Launch:
         kernel = self._kernel
-        grid = tickets * self._in_row, kernel.tiles.waves * self._device.wave, kernel.shared_bytes
+        grid = (
+            work_items * self._groups_per_q_block,
+            kernel.tiles.waves * self._device.wave,
+            kernel.shared_bytes,
+        )
         return self._device.bind(kernel.code, "attention", self._whole, *grid)

@@ -1,4 +1,4 @@
-"""The CDNA main loop: its tile sizes, and its launch."""
+"""The warp-level main loop, which CDNA runs: its tile sizes, and its launch."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -7,15 +7,14 @@ from sparge._attention.fields import padded_dim
 from sparge._attention.kernels.features import PLAIN, Features
 from sparge._attention.kernels.strided import StridedLoop
 from sparge._attention.problem import MAX_HIP_TOKEN_STRIDE, Problem
+from sparge._runtime.arch import Arch, Support, supports_fp8
 from sparge._runtime.device import Device
 from sparge._runtime.jit.source import Launch, Program
 
-# The compute units of one chiplet (XCD). gfx90a is one die to a device.
-UNITS_IN_CHIPLET = {"gfx90a": 128, "gfx942": 38, "gfx950": 32}
 WAVE, SIMDS = 64, 4
 LDS_BYTES = 64 * 1024  # Of a compute unit. gfx950 has more, which goes unused.
 REGISTERS = 512  # For a lane of all the waves on a SIMD, handed out in eights
-SPARE_REGISTERS, SPARE_FOR_VARIANT = 40, 12  # Addresses, weights and the like
+SPARE_REGISTERS, SPARE_FOR_VARIANT = 40, 12  # Addresses, P and the like
 
 
 @dataclass(frozen=True)
@@ -27,9 +26,9 @@ class WarpConfig:
     waves: int  # In a workgroup, with 32 queries each
     waves_per_simd: int
     tile_keys: int
-    prefetch_depth: int  # Operands on their way from LDS
+    prefetch_depth: int  # MFMA operands in flight from LDS
     raise_priority: bool = True  # Whether a wave with MFMAs to issue goes first on its SIMD
-    q_blocks_per_chiplet: int = 32  # Neighbouring rows that go to one chiplet
+    q_blocks_per_chiplet: int = 32  # Neighbouring Q blocks that go to one chiplet
     features: Features = PLAIN
 
     @property
@@ -43,16 +42,10 @@ class WarpConfig:
     def fits(self) -> bool:
         features, threads = self.features, self.waves * WAVE
         size = features.element_bytes
-        staged = self.lds_bytes // 4 // threads  # With an address for every four
-        held = (
-            size * self.qk_dim // 8
-            + self.v_dim // 2
-            + self.tile_keys // 2
-            + 4 * self.prefetch_depth
-        )
-        held += SPARE_FOR_VARIANT * sum(
-            (size == 1, features.score_mod is not None, ("pvthreshd" in features.options))
-        )
+        staged = self.lds_bytes // 4 // threads  # Registers, and an address for every four
+        held = size * self.qk_dim // 8 + self.v_dim // 2 + self.tile_keys // 2  # Q, O and S
+        variants = size == 1, features.score_mod is not None, "pvthreshd" in features.options
+        held += 4 * self.prefetch_depth + SPARE_FOR_VARIANT * sum(variants)
         steps = [size * self.tile_keys * dim // (32 * 32) for dim in (self.qk_dim, self.v_dim)]
         return (
             held + staged + staged // 4 + SPARE_REGISTERS
@@ -86,11 +79,13 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
     return fitting_configs(dim, v_dim, blkq, features)[0]
 
 
-def count_chiplets(device: Device) -> int:
-    return -(-device.compute_units // UNITS_IN_CHIPLET[device.target])
-
-
 class WarpLoop(StridedLoop):
+    mma = ("mfma",)
+
+    @classmethod
+    def supports(cls, arch: Arch, problem: Problem) -> Support:
+        return not problem.is_quantized or supports_fp8(arch, "q", problem.dtype)
+
     def __init__(
         self,
         device: Device,
@@ -104,12 +99,12 @@ class WarpLoop(StridedLoop):
         self._program = config.program(problem.out_dtype)
         self.workers = device.compute_units * config.groups_per_unit
         for name, strides in zip("qkv", problem.strides, strict=True):
-            if strides.token > MAX_HIP_TOKEN_STRIDE:  # Even in a packed copy
+            if strides.token > MAX_HIP_TOKEN_STRIDE:  # Even in a contiguous copy
                 raise ValueError(
                     f"A token of {name} spans {strides.token:,} elements, but on AMD GPUs the "
                     f'limit is {MAX_HIP_TOKEN_STRIDE:,}. Split the heads, or pass layout="BHSD".'
                 )
-        super().__init__(problem, count_chiplets(device))
+        super().__init__(problem, device.arch.count_chiplets(device.compute_units))
 
-    def bind(self, tickets: int) -> Launch:
-        return self._device.bind(self._program, "attention", self._whole, tickets, self._threads)
+    def bind(self, work_items: int) -> Launch:
+        return self._device.bind(self._program, "attention", self._whole, work_items, self._threads)

@@ -1,20 +1,14 @@
-"""The plan for an order of tokens: their features, then one round of splits for each depth."""
+"""The plan for an order of tokens: their features, then a level of 2-means for each depth."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from host_ref.budget.blocks import BLKK, BLKQ
 from host_ref.budget.order import PROBES
 from host_ref.geometry import count_blocks
-from sparge._attention.fields import (
-    MASK_FIELDS,
-    Sent,
-    padded_dim,
-    set_geometry,
-    set_ranges,
-    set_strides,
-)
+from sparge._attention.fields import MASK_FIELDS, padded_dim, set_geometry, set_ranges, set_strides
+from sparge._attention.inputs import DeviceInputs
 from sparge._attention.problem import Problem
 from sparge._core.checks import DenseRanges
 from sparge._runtime.device import Device
@@ -43,7 +37,7 @@ class OrderPlan:
         set_geometry(p.geometry, problem, BLKQ, BLKK)
         p.dim = problem.dim
         sizes: dict[str, int] = {}
-        sides = zip(p.sides, problem.order_shapes, problem.strides, (BLKQ, BLKK), strict=False)
+        sides = zip(p.sides, problem.token_shapes, problem.strides, (BLKQ, BLKK), strict=False)
         for i, (side, (batch, heads, length), strides, block_rows) in enumerate(sides):
             set_strides(side.tokens, strides)
             side.heads, side.length, side.block_rows = heads, length, block_rows
@@ -79,15 +73,13 @@ class OrderPlan:
             self._launches.append(partial(_split_at, p, depth, launch))
 
     def launch(
-        self, stream: int, operands: Sequence[int], sent: Sent, order: Sequence[int], workspace: int
+        self, stream: int, inputs: DeviceInputs, order: Sequence[int], workspace: int
     ) -> None:
         """Writes the order of q and that of k."""
-        self._launcher.run(self._launches, stream, (*operands[:2], *order, *sent.masks), workspace)
+        values = *inputs.operands[:2], *order, *inputs.mask
+        self._launcher.run(self._launches, stream, values, workspace)
 
 
 def _split_at(params: Any, depth: int, launch: Launch, stream: int) -> None:
     params.depth = depth
     launch(stream)
-
-
-plan_order = lru_cache(maxsize=256)(OrderPlan)

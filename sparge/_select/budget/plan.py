@@ -1,17 +1,17 @@
-"""The plan for `Budget` and `Within`: arrange, rank, choose, and attend with stand-ins."""
+"""The plan for `Budget` and `Within`: order and copy the tokens, rank the blocks, and choose."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from host_ref.budget.blocks import BLKK, BLKQ
 from host_ref.budget.estimate import DENSITY_LEVELS, SAMPLES
 from host_ref.geometry import count_blocks
-from sparge._attention.args import Aim
+from sparge._attention.blocks import BlockLayout, SelectPlan, SparseBlocks
 from sparge._attention.fields import (
     MASK_FIELDS,
-    Sent,
+    POOL_THREADS,
     keys_are_ordered,
     means_pitch,
     padded_dim,
@@ -19,21 +19,24 @@ from sparge._attention.fields import (
     set_ranges,
     set_strides,
 )
-from sparge._attention.plan import AttentionPlan
+from sparge._attention.inputs import DeviceInputs
+from sparge._attention.kv import KvLayout
 from sparge._attention.problem import Problem
+from sparge._attention.quantize import WidenPlan
 from sparge._core.checks import DenseRanges
-from sparge._core.shapes import Strides, contiguous_strides
+from sparge._core.shapes import contiguous_strides
 from sparge._runtime.device import Device
 from sparge._runtime.jit.source import Program, constant
 from sparge._runtime.launcher import Launcher, Workspace, bind_all
 from sparge._runtime.params import new_params
-from sparge._select.budget.order import PRODUCT_WAVES
-from sparge._select.meansim.plan import POOL_THREADS
+from sparge._runtime.session import Session
+from sparge._select.budget.order import PRODUCT_WAVES, OrderPlan
 
+Aim = Literal["density", "rel_l1", "block_map"]
 HEAD_THREADS = constant("HEAD_THREADS")
 SUM_THREADS = constant("SUM_THREADS")
 MAX_BLOCKS_IN_HEAD = 2**30  # One workgroup counts them, in 32 bits.
-SWEEPS_ON_UNIT, MOST_SWEPT = 2, 32  # Workgroups on a compute unit, and K blocks for each
+GROUPS_PER_UNIT, MAX_BLOCKS_PER_SPLIT = 2, 32  # Of `score_keys`
 
 
 def budget_program(dtype: str, dim: int, v_dim: int) -> Program:
@@ -42,14 +45,23 @@ def budget_program(dtype: str, dim: int, v_dim: int) -> Program:
     )
 
 
-class BudgetPlan:
-    """Tokens are copied into a given order. If they keep theirs, K and V are copied as they are."""
+class BudgetPlan(SelectPlan):
+    """Tokens are copied into their order. If they keep theirs, K and V are copied as they are."""
 
     def __init__(
-        self, device: Device, problem: Problem, aim: Aim, dense_ranges: DenseRanges
+        self,
+        device: Device,
+        problem: Problem,
+        aim: Aim,
+        dense_ranges: DenseRanges,
+        finds_order: bool,
+        want_map: bool,
     ) -> None:
-        self.map_shape = batch, heads, nq, nk = problem.map_shape(BLKQ, BLKK)
-        rows, pitch = batch * heads * nq, means_pitch(nk)
+        # Block means need more bits than FP8 has.
+        self._widening = WidenPlan(device, problem) if problem.is_fp8 else None
+        problem = self._widening.problem if self._widening else problem
+        self._map_shape = batch, heads, nq, nk = problem.map_shape(BLKQ, BLKK)
+        q_blocks, pitch = batch * heads * nq, means_pitch(nk)
         if nq * pitch > MAX_BLOCKS_IN_HEAD:
             raise ValueError(
                 f"{problem.sq:,} queries and {problem.sk:,} keys make {nq * nk:,} blocks in a "
@@ -58,21 +70,19 @@ class BudgetPlan:
         p = new_params("BudgetParams")
         set_ranges(p.dense[0], dense_ranges, problem.sq)
         set_ranges(p.dense[1], dense_ranges, problem.sk)
-        p.scale, p.softcap, p.pitch = problem.scale, problem.softcap, pitch
+        p.scale, p.softcap, p.pitch = problem.scale, problem.options.get("softcap", 0), pitch
 
         space = Workspace()
-        strides = _lay_out_tokens(p, problem, space)
-        arranged = replace(problem, strides=strides, block_means=True)
+        arranged = _lay_out_tokens(p, problem, space)
         set_geometry(p.geometry, arranged, BLKQ, BLKK)
-        self._attention = AttentionPlan(device, arranged, batch, heads, BLKQ, BLKK, False)
         sizes = {
-            "sides.0.log_spread": 4 * rows,
+            "sides.0.log_spread": 4 * q_blocks,
             "sides.1.log_spread": 4 * batch * problem.kv_heads * nk,
-            "scores": 8 * rows * nk,
-            "priorities": 2 * rows * pitch,
-            "log_weights": 2 * rows * pitch,
-            "lut": 4 * rows * nk,
-            "valid_block_num": 4 * rows,
+            "scores": 8 * q_blocks * nk,
+            "priorities": 2 * q_blocks * pitch,
+            "log_weights": 2 * q_blocks * pitch,
+            "lut": 4 * q_blocks * nk,
+            "valid_block_num": 4 * q_blocks,
         }
         if keys_are_ordered(arranged):
             sizes["ordered_key_bits"] = 8 * batch * problem.kv_heads * nk
@@ -86,8 +96,11 @@ class BudgetPlan:
                 "head_errors": 4 * batch * heads * DENSITY_LEVELS,
             }
         space.offsets |= {name: space.reserve(size) for name, size in sizes.items()}
-        self._attention_offset = space.reserve(self._attention.workspace_bytes)
-        self.workspace_bytes = space.size
+        # Ordering is done before the other kernels start, so they share their memory.
+        self._ordering = OrderPlan(device, problem, dense_ranges) if finds_order else None
+        size = max(space.size, self._ordering.workspace_bytes if self._ordering else 0)
+        super().__init__(BlockLayout(arranged, batch, heads, BLKQ, BLKK), size)
+        self._want_map = want_map
 
         steps = _steps(p, device, problem, aim)
         given = (
@@ -101,48 +114,44 @@ class BudgetPlan:
 
     def launch(
         self,
-        stream: int,
-        operands: Sequence[int],
-        sent: Sent,
+        session: Session,
+        inputs: DeviceInputs,
         order: Sequence[int],
         goal: float,
-        given_map_and_map: tuple[int, int],
-        out_and_lse: tuple[int, int],
+        given_map: int,
         workspace: int,
-    ) -> None:
+    ) -> SparseBlocks:
         """Null orders leave the tokens as they lie, and with a null given map one is chosen."""
+        buffers = [session.empty(self._map_shape, "uint8")]
+        if self._widening:
+            inputs = self._widening.launch(session, inputs)
+        if self._ordering:
+            buffers += [session.empty(x, "int32") for x in self.layout.problem.token_shapes]
+            order = [x.data_ptr() for x in buffers[1:]]
+            self._ordering.launch(session.stream, inputs, order, workspace)
+
         at = {name: workspace + offset for name, offset in self._offsets.items()}
-        q, k, v = (
-            at.get("sides.0.copy.data", operands[0]),
-            at["sides.1.copy.data"],
-            at["sides.2.copy.data"],
-        )
-        *others, key_bits = sent.masks
-        sent = sent._replace(masks=(*others, at.get("ordered_key_bits", key_bits)))
-        values = *operands, *order, order[1], *sent.masks, key_bits, q, goal, *given_map_and_map
-        self._launcher.run(self._launches, stream, values, workspace)
-        workspace += self._attention_offset
-        self._attention.quantize(stream, (q, k, v), sent, workspace)
-        self._attention.launch(
-            stream,
-            (q, k, v),
-            sent,
-            (at["lut"], at["valid_block_num"]),
-            out_and_lse,
-            workspace,
-            (at["log_weights"], order[0]),
-        )
+        copies = [at.get(f"sides.{i}.copy.data", x) for i, x in enumerate(inputs.operands)]
+        *others, key_bits = inputs.mask
+        mask = *others, at.get("ordered_key_bits", key_bits)
+        maps = given_map, buffers[0].data_ptr()
+        values = *inputs.operands, *order, order[1], *mask, key_bits, copies[0], goal, *maps
+        self._launcher.run(self._launches, session.stream, values, workspace)
+        arrays = at["lut"], at["valid_block_num"], at["log_weights"], order[0], order[1]
+        chosen = tuple(map(session.deliver, buffers)) if self._want_map else ()
+        inputs = DeviceInputs(copies, mask, options=inputs.options)
+        return SparseBlocks(self.layout, inputs, *arrays, chosen)
 
 
-def _lay_out_tokens(p: Any, problem: Problem, space: Workspace) -> tuple[Strides, ...]:
-    """Places the copies and their means. Returns the strides with which attention reads q, k, v."""
+def _lay_out_tokens(p: Any, problem: Problem, space: Workspace) -> Problem:
+    """Places the copies and their means. Returns the problem as the forward pass finds it."""
     batch, q_heads, nq, nk = problem.map_shape(BLKQ, BLKK)
     shapes = (
-        (q_heads, nq, 0 if problem.keeps_order else nq * BLKQ, problem.dim),
+        (q_heads, nq, 0 if problem.is_positional else nq * BLKQ, problem.dim),
         (problem.kv_heads, nk, nk * BLKK, problem.dim),
         (problem.kv_heads, nk, nk * BLKK, problem.v_dim),
     )
-    offsets, read_with = space.offsets, []
+    offsets = space.offsets
     for i, (side, (heads, blocks, copied, dim)) in enumerate(zip(p.sides, shapes, strict=True)):
         strides = contiguous_strides((batch, heads, copied + blocks, dim), "BHSD")
         start = space.reserve(2 * batch * strides.batch)
@@ -153,29 +162,33 @@ def _lay_out_tokens(p: Any, problem: Problem, space: Workspace) -> tuple[Strides
         set_strides(side.source, problem.strides[i])
         set_strides(side.copy, strides)
         set_strides(side.means, strides)
-        read_with.append(strides if copied else problem.strides[i])
-    set_strides(p.queries, read_with[0])
-    return tuple(read_with)
+    q_strides = problem.q_strides
+    if not problem.is_positional:
+        q_strides = contiguous_strides((batch, q_heads, nq * (BLKQ + 1), problem.dim), "BHSD")
+    set_strides(p.queries, q_strides)
+    kv_shape = batch, problem.kv_heads, nk * (BLKK + 1)
+    kv = KvLayout.contiguous(kv_shape, problem.dim, problem.v_dim, has_means=True)
+    return replace(problem, q_strides=q_strides, kv=kv)
 
 
-def _blocks_in_part(groups: int, nk: int, at_once: int) -> int:
-    """How to cut a sweep, so that its workgroups fill whole rounds of the chip."""
+def _blocks_per_split(groups: int, nk: int, at_once: int) -> int:
+    """How to split the K blocks, so that the workgroups of `score_keys` fill whole rounds."""
 
     def time(blocks: int) -> int:
         rounds = count_blocks(groups * count_blocks(nk, blocks), at_once)
         return rounds * (blocks + 1)  # Starting costs about as much as a block.
 
-    return min(range(MOST_SWEPT, 0, -1), key=time)
+    return min(range(MAX_BLOCKS_PER_SPLIT, 0, -1), key=time)
 
 
 def _steps(p: Any, device: Device, problem: Problem, aim: Aim) -> list[tuple[str, int, int]]:
-    """Each kernel with its workgroups and threads. Tells `p` how the sweep is cut."""
+    """Each kernel with its workgroups and threads. Tells `p` how `score_keys` is split."""
     batch, q_heads, nq, nk = problem.map_shape(BLKQ, BLKK)
     heads, wave = batch * q_heads, device.wave
 
     rows = nq + SAMPLES * (aim == "rel_l1")
     groups = heads * count_blocks(rows, PRODUCT_WAVES * (32 if problem.dim <= 128 else 16))
-    p.blocks_per_split = _blocks_in_part(groups, nk, SWEEPS_ON_UNIT * device.compute_units)
+    p.blocks_per_split = _blocks_per_split(groups, nk, GROUPS_PER_UNIT * device.compute_units)
     estimate = [
         ("find_density_grid", heads, HEAD_THREADS),
         ("measure_samples", heads * SAMPLES, wave),

@@ -10,7 +10,7 @@ import torch
 import host_ref
 from sparge import mla
 from sparge._core.arrays import to_numpy
-from sparge._mla import calls
+from sparge._mla import forward
 from sparge._mla.plan import count_partitions
 from sparge._mla.problem import Inputs, Settings
 from tests.inputs import INTERPRETED
@@ -63,7 +63,7 @@ def test_the_device_writes_the_hosts_schedule(any_gpu, seed, request):
     table = torch.zeros(len(lengths), 100, dtype=torch.int32, device=any_gpu)
     q, cache = zeros.expand(len(lengths), 1, heads, -1), zeros.expand(1, 1000, 1, -1)
     inputs = Inputs(q, cache, None, None, table, table.new_tensor(lengths), None)
-    made = calls.schedule(inputs, Settings(1.0, False, False, False, "auto"))
+    made = forward.schedule(inputs, Settings(1.0, False, False, False, "auto"))
     assert len(made[0]) > 1
     for ours, hosts in zip(made, host_ref.mla.schedule(lengths, len(made[0]) - 1), strict=True):
         np.testing.assert_array_equal(to_numpy(ours), hosts)

@@ -1,16 +1,18 @@
 """The plan that describes each sequence on the device, from its lengths and its padding."""
 
 import ctypes
-from collections.abc import Sequence
 from functools import lru_cache
 
 from host_ref.geometry import count_blocks
-from sparge._attention.fields import SPAN, set_geometry, set_output, value_fields
+from sparge._attention.fields import SPAN, set_geometry, set_output
 from sparge._attention.problem import Problem
+from sparge._masks.spec import MaskSpec
 from sparge._runtime.device import Device
 from sparge._runtime.jit.source import constant
 from sparge._runtime.launcher import Launcher, Workspace
 from sparge._runtime.params import new_params, struct_types
+from sparge._runtime.sending import send, value_fields
+from sparge._runtime.session import Session
 from sparge._runtime.support import SUPPORT
 
 SEQUENCE_THREADS = constant("SEQUENCE_THREADS")
@@ -24,12 +26,11 @@ class SequencePlan:
         set_geometry(p.geometry, problem, SPAN, SPAN)
         set_output(p, problem)
         p.mask_stride = problem.sk if mask_batch > 1 else 0
-        p.total_tokens[:] = problem.packed or (0, 0)
+        p.total_tokens[:] = (problem.total_q, problem.kv.tokens) if problem.total_q else (0, 0)
         sizes = {"sequences": problem.batch * ctypes.sizeof(struct_types()["Sequence"])}
         if mask_batch:
             sizes["key_bits"] = 8 * problem.batch * count_blocks(problem.sk, SPAN)
         self._space = Workspace(sizes)
-        self.workspace_bytes = self._space.size
         lengths = value_fields("kv_lens", "cu_seqlens.0", "cu_seqlens.1")
         self._launcher = Launcher(p, (*lengths, "key_mask", "out.data", "lse"), self._space)
         self._launch = device.bind(
@@ -37,17 +38,28 @@ class SequencePlan:
         )
 
     def launch(
-        self,
-        stream: int,
-        lengths: Sequence[float],
-        key_mask: int,
-        out_and_lse: tuple[int, int],
-        workspace: int,
+        self, session: Session, values: tuple[float, ...], has_key_bits: bool
     ) -> tuple[int, int]:
-        """`lengths` is three `DeviceValues`, joined. Returns the sequences and the key bits."""
-        self._launcher.run([self._launch], stream, (*lengths, key_mask, *out_and_lse), workspace)
-        offsets = self._space.offsets
-        return workspace + offsets["sequences"], workspace + offsets["key_bits"] if key_mask else 0
+        workspace, offsets = session.scratch(self._space.size), self._space.offsets
+        self._launcher.run([self._launch], session.stream, values, workspace)
+        key_bits = workspace + offsets["key_bits"] if has_key_bits else 0
+        return workspace + offsets["sequences"], key_bits
 
 
 plan_sequences = lru_cache(maxsize=256)(SequencePlan)
+
+
+def describe_sequences(
+    session: Session, problem: Problem, mask: MaskSpec, out_and_lse: tuple[int, int]
+) -> tuple[int, int]:
+    """Returns the addresses of the sequences and of their key bits."""
+    padding = mask.key_padding_mask
+    plan = plan_sequences(session.device, problem, 0 if padding is None else padding.shape[0])
+    values = (
+        *send(session, mask.kv_lens, problem.batch, problem.sk),
+        *send(session, mask.cu_seqlens_q, problem.batch + 1),
+        *send(session, mask.cu_seqlens_k, problem.batch + 1),
+        0 if padding is None else session.address_of(padding),
+        *(out_and_lse if problem.total_q else (0, 0)),
+    )
+    return plan.launch(session, values, padding is not None)

@@ -1,12 +1,12 @@
-"""The whole method: reorder tokens, rank and choose blocks, and attend with block means."""
+"""Ranks the blocks of the ordered tokens, and chooses those to keep."""
 
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from host_ref.attention import Head, Results, attend, prepare_keys
-from host_ref.budget.blocks import BLKK, BLKQ, block_means, choose_highest
+from host_ref.attention import Head
+from host_ref.budget.blocks import BLKK, BLKQ, choose_highest
 from host_ref.budget.estimate import SAMPLES, blocks_to_keep, measure
 from host_ref.budget.rank import FORCED, HIDDEN, Ranking, rank_blocks
 from host_ref.geometry import Range, count_blocks, dense_tokens
@@ -14,7 +14,7 @@ from host_ref.mask import Mask, Masks, each_mask, only_kept
 
 
 @np.errstate(all="ignore")
-def attention(
+def select_blocks(
     q: NDArray,
     k: NDArray,
     v: NDArray,
@@ -27,10 +27,8 @@ def attention(
     masks: Masks = None,
     scale: float | None = None,
     softcap: float = 0.0,
-    precision: str | None = None,
-    pvthreshd: ArrayLike = np.inf,
-) -> tuple[NDArray, NDArray, NDArray]:
-    """The output, the LSE and the uint8 map of the ordered tokens' blocks.
+) -> tuple[NDArray, NDArray]:
+    """The uint8 map of the ordered tokens' blocks, and the `log2_weights` for `attention`.
 
     The blocks are those of `block_map` if it is given, else enough for `rel_l1`, else `density`.
     """
@@ -38,19 +36,17 @@ def attention(
     kv_heads, sk = k.shape[1:3]
     group = q_heads // kv_heads
     scale = dim**-0.5 if scale is None else scale
-    quantizes_p = precision is not None
-    heads = [Head(scale, softcap, x, quantizes_p) for x in np.broadcast_to(pvthreshd, q_heads)]
+    head = Head(scale, softcap)
     q_order, k_order = order or [np.broadcast_to(range(x.shape[2]), x.shape[:3]) for x in (q, k)]
     dense_q, dense_k = dense_tokens(dense_ranges, sq), dense_tokens(dense_ranges, sk)
-    out = np.empty((batch, q_heads, sq, v.shape[3]), q.dtype)
-    lse = np.empty(out.shape[:3], np.float32)
     kept = np.empty((batch, q_heads, count_blocks(sq, BLKQ), count_blocks(sk, BLKK)), np.uint8)
+    log2_weights = np.empty(kept.shape)
 
     def reordered(b: int, h: int, mask: Mask) -> tuple[list[NDArray], Head, Mask]:
         keys = k_order[b, h // group]
         flags = mask.kept[keys]
         kv = [only_kept(x[b, h // group, keys], flags) for x in (k, v)]
-        return [q[b, h, q_order[b, h]], *kv], heads[h], mask._replace(kept=flags)
+        return [q[b, h, q_order[b, h]], *kv], head, mask._replace(kept=flags)
 
     for b, mask in enumerate(each_mask(masks, q, k)):
         rankings = []
@@ -71,27 +67,9 @@ def attention(
         for h, ranking in enumerate(rankings):
             visible = ranking.priorities != HIDDEN
             kept[b, h] = visible & chosen[h] | ranking.partial
-            log_weights = np.where(visible & (kept[b, h] == 0), ranking.log_weight, -np.inf)
-            attended = _attend(*reordered(b, h, mask), kept[b, h], log_weights, precision)
-            for rows, results in attended:
-                out[b, h, q_order[b, h, rows]], lse[b, h, q_order[b, h, rows]] = results
-    return out, lse, kept
+            log2_weights[b, h] = np.where(visible & (kept[b, h] == 0), ranking.log_weight, -np.inf)
+    return kept, log2_weights
 
 
 def _choose(ranking: Ranking, count: int) -> NDArray:
     return choose_highest(ranking.priorities, max(count, int((ranking.priorities == FORCED).sum())))
-
-
-def _attend(
-    qkv: Sequence[NDArray],
-    head: Head,
-    mask: Mask,
-    kept: NDArray,
-    log_weights: NDArray,
-    precision: str | None,
-) -> Results:
-    q, k, v = qkv
-    means = block_means(k, BLKK, mask.kept), block_means(v, BLKK, mask.kept)
-    keys = prepare_keys(k, v, mask.kept, precision, means)
-    blocks = map(np.flatnonzero, kept)
-    return attend(q, keys, blocks, BLKQ, BLKK, mask, head, log_weights * np.log(2))

@@ -4,9 +4,10 @@ import numpy as np
 
 import host_ref.mla
 from host_ref.mla import SCHEDULE_FIELDS
-from sparge._core.arrays import Array, from_numpy, numpy_dtype, to_numpy
+from sparge._core.arrays import Array, from_numpy, numpy_dtype
+from sparge._mla import host
 from sparge._mla.plan import plan_mla
-from sparge._mla.problem import Inputs, MlaProblem, Settings, describe, result_shapes
+from sparge._mla.problem import Inputs, Settings, describe, result_shapes
 from sparge._runtime.session import Session, open_session
 
 Results = tuple[Array, ...]
@@ -35,7 +36,7 @@ def attend(inputs: Inputs, settings: Settings, partitions: Array | None) -> Resu
     if problem.is_empty:
         return tuple(from_numpy(np.empty(x, numpy_dtype(kind)), problem.place) for x, kind in kinds)
     if problem.backend == "host":
-        results = zip(_on_host(problem, inputs), shapes, strict=False)
+        results = zip(host.attend(problem, inputs), shapes, strict=False)
         return tuple(from_numpy(x.reshape(shape), problem.place) for x, shape in results)
 
     with open_session(problem.backend, problem.place) as session:
@@ -47,30 +48,11 @@ def attend(inputs: Inputs, settings: Settings, partitions: Array | None) -> Resu
             session.stream,
             addresses,
             [*(x.data_ptr() for x in buffers), 0][:3],
-            session.packed(partitions) if splits else 0,
+            session.address_of(partitions) if splits else 0,
             session.scratch(plan.workspace_bytes) if splits else 0,
         )
         return tuple(map(session.deliver, buffers))
 
 
 def _send(session: Session, *arrays: Array | None) -> list[int]:
-    return [0 if x is None else session.packed(x) for x in arrays]
-
-
-def _on_host(problem: MlaProblem, inputs: Inputs) -> Results:
-    q, cache = map(to_numpy, inputs[:2])
-    indices, topk_length, table, lengths, sinks = (
-        x if x is None else to_numpy(x) for x in inputs[2:]
-    )
-    q, cache = (q[:, None], cache[None]) if problem.is_prefill else (q, cache)
-    return host_ref.mla.attention(
-        q,
-        cache[:, :, 0],
-        problem.scale,
-        indices=indices,
-        topk_length=topk_length,
-        block_table=table,
-        lengths=lengths,
-        is_causal=problem.is_causal,
-        sinks=sinks,
-    )
+    return [0 if x is None else session.address_of(x) for x in arrays]

@@ -1,0 +1,44 @@
+"""The forward pass when it runs at once. `torch_ops` has the same function for torch to trace."""
+
+from collections.abc import Sequence
+
+from sparge._attention import host
+from sparge._attention.args import AttentionArgs
+from sparge._attention.blocks import Selector
+from sparge._attention.checks import describe_call
+from sparge._attention.inputs import send_inputs
+from sparge._attention.plan import plan_attention
+from sparge._core.arrays import Array
+from sparge._runtime.session import open_session
+
+Results = tuple[Array, Array | None, Sequence[Array]]  # The output, the LSE and what was chosen
+
+
+def attention(
+    operands: Sequence[Array],
+    selector: Selector,
+    args: AttentionArgs,
+    want_lse: bool,
+    want_map: bool,
+) -> Results:
+    problem = describe_call(operands, args)
+    selector.check(problem, args)
+    if problem.backend == "host":
+        host.require_memory(problem)
+        blocks = selector.on_host(problem, host.read_inputs(problem, operands, args), want_map)
+        return *host.forward(blocks, want_lse), blocks.chosen
+
+    with open_session(problem.backend, problem.place) as session:
+        # Planning comes first, so that a refusal comes before any allocation or launch.
+        selection = selector.plan(session.device, problem, want_map)
+        plan = plan_attention(session.device, selection.layout)
+        out = session.empty(problem.out_shape, problem.out_dtype)
+        lse = session.empty(problem.lse_shape, "float32") if want_lse else None
+        out_and_lse = out.data_ptr(), 0 if lse is None else lse.data_ptr()
+        inputs = send_inputs(session, problem, operands, args, out_and_lse)
+        # An allocation costs nearly as much as a launch, so one serves both plans.
+        size = plan.workspace_bytes + selection.workspace_bytes
+        workspace = session.scratch(size) if size else 0
+        blocks = selector.on_gpu(session, selection, inputs, workspace + plan.workspace_bytes)
+        plan.launch(session, blocks, out_and_lse, workspace)
+        return session.deliver(out), None if lse is None else session.deliver(lse), blocks.chosen

@@ -1,0 +1,104 @@
+"""The selector that chooses nothing: it passes on the caller's map, or keeps every block."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from sparge._attention.args import OPTIONS, AttentionArgs
+from sparge._attention.blocks import BlockLayout, SelectPlan, SparseBlocks
+from sparge._attention.checks import warn_of_padding
+from sparge._attention.inputs import DeviceInputs, HostInputs
+from sparge._attention.problem import MAX_HIP_TOKEN_STRIDE, Problem
+from sparge._core.arrays import Array, dtype_name, place_of, to_numpy
+from sparge._core.checks import as_block_size, check_place
+from sparge._core.shapes import Strides
+from sparge._runtime.device import Device
+from sparge._runtime.session import Session
+
+
+class GivenMap(NamedTuple):
+    lut: Array = None
+    counts: Array = None
+    blkq: int = 128
+    blkk: int = 128
+
+    def check(self, problem: Problem, args: AttentionArgs) -> None:
+        lut, counts, blkq, blkk = self
+        if lut is not None:
+            lut_kind = lut.shape, lut.dtype, place_of("lut", lut)
+            counts_kind = counts.shape, counts.dtype, place_of("valid_block_num", counts)
+            _check_map(problem, blkq, blkk, lut_kind, counts_kind)
+        if problem.total_q:
+            warn_of_padding(args.mask, problem.map_shape(blkq, blkk), selects=False)
+
+    def on_host(self, problem: Problem, inputs: HostInputs, want_map: bool) -> SparseBlocks:
+        if self.lut is None:
+            return SparseBlocks(BlockLayout(problem, 1, 1, self.blkq, self.blkk), inputs)
+        lut, counts = to_numpy(self.lut), to_numpy(self.counts)
+        layout = BlockLayout(problem, len(lut), lut.shape[1], self.blkq, self.blkk)
+        return SparseBlocks(layout, inputs, lut, counts)
+
+    def plan(self, device: Device, problem: Problem, want_map: bool) -> SelectPlan:
+        if self.lut is None:
+            return _plan_dense(problem)
+        batch, heads, _ = self.counts.shape
+        return _plan_map(problem, batch, heads, self.blkq, self.blkk)
+
+    def on_gpu(
+        self, session: Session, plan: SelectPlan, inputs: DeviceInputs, workspace: int
+    ) -> SparseBlocks:
+        if self.lut is None:
+            return SparseBlocks(plan.layout, inputs)
+        lut, counts = session.address_of(self.lut), session.address_of(self.counts)
+        return SparseBlocks(plan.layout, inputs, lut, counts)
+
+
+DENSE = GivenMap()
+
+
+@lru_cache(maxsize=256)
+def _plan_dense(problem: Problem) -> SelectPlan:
+    packed = _pack_gqa(problem) if problem.sq == 1 else problem
+    return SelectPlan(BlockLayout(packed, 1, 1, DENSE.blkq, DENSE.blkk, problem.is_uniform))
+
+
+@lru_cache(maxsize=256)
+def _plan_map(problem: Problem, batch: int, heads: int, blkq: int, blkk: int) -> SelectPlan:
+    return SelectPlan(BlockLayout(problem, batch, heads, blkq, blkk))
+
+
+def _pack_gqa(problem: Problem) -> Problem:
+    """For one query: the heads that share K and V become the queries of one Q block.
+
+    That needs a mask and options that are the same for all of them. The results keep their places.
+    """
+    group, q = problem.q_heads // problem.kv_heads, problem.q_strides
+    by_head = problem.is_fp8 or any(x == "score_mod" or OPTIONS[x].per for x in problem.options)
+    by_position = problem.is_positional or problem.total_q
+    if group == 1 or by_head or by_position or q.head > MAX_HIP_TOKEN_STRIDE:
+        return problem
+    strides = Strides(q.batch, q.head * group, q.head)
+    return replace(problem, q_heads=problem.kv_heads, sq=group, layout="BHSD", q_strides=strides)
+
+
+@lru_cache(maxsize=256)
+def _check_map(problem: Problem, blkq: int, blkk: int, *arrays: tuple[Any, ...]) -> None:
+    as_block_size("blkq", blkq)
+    as_block_size("blkk", blkk)
+    for _, dtype, place in arrays:
+        check_place("The block map", "blocks", place, problem.place)
+        if dtype_name(dtype) != "int32":
+            raise TypeError(f"A block map's LUT and counts must be int32, not {dtype_name(dtype)}.")
+    shape, counts_shape = (tuple(shape) for shape, _, _ in arrays)
+    batch, heads, nq, nk = needed = problem.map_shape(blkq, blkk)
+    if shape[2:] != (nq, nk) or shape[0] not in (1, batch) or shape[1] not in (1, heads):
+        raise ValueError(
+            f"The block map has shape {list(shape)}, but {problem.sq} queries and {problem.sk} "
+            f"keys in blocks of {blkq} x {blkk} need {list(needed)}, where the batch "
+            "and the heads may be 1. Check the map's blkq and blkk, and the layout."
+            + (" Those lengths are max_seqlen_q and max_seqlen_k." if problem.total_q else "")
+        )
+    if counts_shape != shape[:3]:
+        raise ValueError(
+            f"valid_block_num has shape {list(counts_shape)}, but the LUT needs {list(shape[:3])}."
+        )

@@ -1,0 +1,84 @@
+"""A call's q, k, v and options, in the form that each back end reads."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from sparge._attention.args import FP8_SCALES, OPTIONS, AttentionArgs
+from sparge._attention.problem import Problem
+from sparge._attention.sequences import describe_sequences
+from sparge._core.arrays import Array
+from sparge._core.checks import read_values
+from sparge._masks.spec import CAUSAL, NO_MASK
+from sparge._masks.visibility import SubBatch, Visibility
+from sparge._runtime.sending import send, value_fields
+from sparge._runtime.session import Session
+
+
+class HostInputs(NamedTuple):
+    operands: Sequence[NDArray]  # In BHSD
+    args: AttentionArgs
+
+    def sub_batches(self) -> Iterator[tuple[SubBatch, list[NDArray]]]:
+        """Those that have both queries and keys, each with its operands."""
+        q, *kv = self.operands
+        for sub_batch in Visibility.of(q, kv[0], "BHSD", self.args.mask).sub_batches():
+            arrays = [q[:, :, sub_batch.queries], *(x[:, :, sub_batch.keys] for x in kv)]
+            if all(x.size for x in arrays):
+                yield sub_batch, arrays
+
+    def options(self, *names: str) -> dict[str, Any]:
+        """Those of these options that are on, as arguments of `host_ref`."""
+        given = {name: getattr(self.args, name) for name in names if name in self.args.given}
+        return {name: read_values(x) if OPTIONS[name].per else x for name, x in given.items()}
+
+
+@dataclass(slots=True)
+class DeviceInputs:
+    """Each tuple holds the values of some fields of the kernels' parameters."""
+
+    operands: Sequence[int]
+    mask: tuple[float, ...] = (0, 0, 0, 0)  # For `MASK_FIELDS`
+    scales: tuple[float, ...] = (0, 1) * len(FP8_SCALES)  # `DeviceValues` for each
+    options: tuple[float, ...] = ()  # For `option_fields`
+    quantized: tuple[int, ...] = ()  # For `QUANTIZED_FIELDS`, once they are written
+
+
+def option_fields(problem: Problem) -> list[str]:
+    tables = [f"tables.{i}.data" for i in range(len(problem.table_shapes))]
+    return value_fields(*_sent_options(problem)) + tables
+
+
+def _sent_options(problem: Problem) -> list[str]:
+    return [name for name in problem.options if OPTIONS[name].is_param and OPTIONS[name].per]
+
+
+def send_inputs(
+    session: Session,
+    problem: Problem,
+    operands: Sequence[Array],
+    args: AttentionArgs,
+    out_and_lse: tuple[int, int] = (0, 0),
+) -> DeviceInputs:
+    """With no wait for the device. Also clears the results of queries outside all sequences."""
+    addresses, spec = session.operands(problem, operands), args.mask
+    if not args.given and (spec is NO_MASK or spec is CAUSAL):
+        return DeviceInputs(addresses)
+
+    def sent(names: Sequence[str], none: float) -> tuple[float, ...]:
+        values: tuple[float, ...] = ()
+        for name in names:
+            values += send(session, getattr(args, name), getattr(problem, OPTIONS[name].per), none)
+        return values
+
+    described = (
+        describe_sequences(session, problem, spec, out_and_lse) if spec.has_lengths else (0, 0)
+    )
+    mask = *send(session, spec.q_offset, problem.batch), *described
+    if not args.given:
+        return DeviceInputs(addresses, mask)
+    options = *sent(_sent_options(problem), math.nan), *map(session.address_of, args.tables)
+    return DeviceInputs(addresses, mask, sent(FP8_SCALES, 1), options)

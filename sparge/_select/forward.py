@@ -1,0 +1,39 @@
+"""A block map, when it is made at once. `torch_ops` has the same functions for torch to trace."""
+
+from collections.abc import Sequence
+
+import host_ref
+from sparge._attention import host
+from sparge._attention.args import AttentionArgs
+from sparge._attention.checks import describe_call
+from sparge._attention.inputs import send_inputs
+from sparge._core.arrays import Array, from_numpy, native_backend, place_of, to_numpy
+from sparge._runtime import support
+from sparge._runtime.session import open_session
+from sparge._select.meansim.rule import MeanSimRule
+from sparge._select.meansim.selector import MeanSimSelector
+
+
+def blockmap(operands: Sequence[Array], rule: MeanSimRule, args: AttentionArgs) -> Sequence[Array]:
+    """The map, the LUT and the counts."""
+    problem, selector = describe_call(operands, args), MeanSimSelector(rule)
+    selector.check(problem, args)
+    if problem.backend == "host":
+        return selector.on_host(problem, host.read_inputs(problem, operands, args), True).chosen
+    with open_session(problem.backend, problem.place) as session:
+        plan = selector.plan(session.device, problem, True)
+        inputs = send_inputs(session, problem, operands, args)
+        return selector.on_gpu(session, plan, inputs, session.scratch(plan.workspace_bytes)).chosen
+
+
+def encode_lut(block_map: Array) -> Sequence[Array]:
+    """The LUT and the counts."""
+    place = place_of("mask", block_map)
+    if (backend := native_backend(place)) == "host":
+        return tuple(from_numpy(x, place) for x in host_ref.encode_lut(to_numpy(block_map)))
+    with open_session(backend, place) as session:
+        lut = session.empty(block_map.shape, "int32")
+        counts = session.empty(block_map.shape[:-1], "int32")
+        addresses = session.address_of(block_map), lut.data_ptr(), counts.data_ptr()
+        support.encode_lut(session.device, session.stream, block_map.shape, *addresses)
+        return session.deliver(lut), session.deliver(counts)

@@ -1,0 +1,74 @@
+"""`MeanSim` as a `Selector`."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+import host_ref
+from sparge._attention.args import AttentionArgs
+from sparge._attention.blocks import BlockLayout, SparseBlocks
+from sparge._attention.host import map_of
+from sparge._attention.inputs import DeviceInputs, HostInputs
+from sparge._attention.problem import Problem
+from sparge._core.arrays import from_numpy
+from sparge._core.checks import check_count, read_values
+from sparge._core.memory import require_host_memory
+from sparge._runtime.device import Device
+from sparge._runtime.sending import send
+from sparge._runtime.session import Session
+from sparge._select.checks import check_varlen
+from sparge._select.meansim.plan import BlockMapPlan, plan_blockmap
+from sparge._select.meansim.rule import THRESHOLDS, MeanSimRule
+
+
+class MeanSimSelector(NamedTuple):
+    """It chooses the map, the LUT and the counts."""
+
+    rule: MeanSimRule
+
+    def check(self, problem: Problem, args: AttentionArgs) -> None:
+        rule = self.rule
+        if problem.total_q and rule.as_spargeattn:
+            raise ValueError(
+                "as_spargeattn is set, but SpargeAttn has no rule for varlen sequences. Leave it "
+                "out, or pass a padded batch."
+            )
+        if problem.total_q:
+            check_varlen(args, problem.map_shape(rule.blkq, rule.blkk), rule.dense_ranges)
+        for name in THRESHOLDS:
+            if (values := getattr(rule, name)) is not None and type(values) is not float:
+                check_count(name, values, problem.q_heads, "query heads", problem.place)
+
+    def on_host(self, problem: Problem, inputs: HostInputs, want_map: bool) -> SparseBlocks:
+        rule = self.rule
+        layout = BlockLayout(problem, problem.batch, problem.q_heads, rule.blkq, rule.blkk)
+        shape = problem.map_shape(rule.blkq, rule.blkk)
+        one_head = 16 * max(problem.sq, problem.sk) * max(problem.dim, problem.v_dim, 64)
+        require_host_memory(6 * math.prod(shape) + one_head, "The block map")
+        settings = vars(rule) | inputs.options("softcap", "scale_q", "scale_k")
+        settings.update({name: read_values(settings[name]) for name in THRESHOLDS})
+        block_map = np.zeros(shape, np.uint8)
+        for sub_batch, (q, k, *_) in inputs.sub_batches():
+            found = host_ref.blockmap(q, k, masks=sub_batch.masks, scale=problem.scale, **settings)
+            map_of(sub_batch, block_map, layout)[:] = found
+        lut, counts = host_ref.encode_lut(block_map)
+        chosen = [from_numpy(x, problem.place) for x in (block_map, lut, counts) if want_map]
+        return SparseBlocks(layout, inputs, lut, counts, chosen=tuple(chosen))
+
+    def plan(self, device: Device, problem: Problem, want_map: bool) -> BlockMapPlan:
+        rule = self.rule
+        is_topk = type(rule.topk) is float and rule.topk > 0 and rule.simthreshd1 is None
+        flags = rule.attention_sink, rule.smooth_k, rule.as_spargeattn, is_topk, want_map
+        return plan_blockmap(device, problem, rule.blkq, rule.blkk, rule.dense_ranges, *flags)
+
+    def on_gpu(
+        self, session: Session, plan: BlockMapPlan, inputs: DeviceInputs, workspace: int
+    ) -> SparseBlocks:
+        rule, heads = self.rule, plan.layout.map_heads
+        thresholds = (
+            send(session, rule.simthreshd1, heads)
+            + send(session, rule.cdfthreshd, heads)
+            + send(session, rule.topk, heads)
+        )
+        return plan.launch(session, inputs, thresholds, workspace)

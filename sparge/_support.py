@@ -1,0 +1,49 @@
+"""What sparge can do on a GPU, found by asking its kernels."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sparge._attention import kernels as attention
+from sparge._attention import problem as attention_problem
+from sparge._attention.kernels.features import FLAGS
+from sparge._gemm import plan as gemm
+from sparge._gemm import problem as gemm_problem
+from sparge._mla import plan as mla
+from sparge._mla import problem as mla_problem
+from sparge._runtime.arch import Arch, written_for
+
+
+def missing_features(arch: Arch, asks_for_triton: bool = False) -> list[str]:
+    """Those for which no kernel supports a small problem."""
+    x, fp8 = np.zeros((1, 1, 1, 576), np.float16), "float8_e4m3fn"
+    plain = attention_problem.describe([x[..., :64]] * 3, "BHSD", False, None, "host")
+    settings = mla_problem.Settings(1.0, False, False, False, "host")
+    latents = mla_problem.describe(mla_problem.Inputs(x, x, *[None] * 5), settings)
+    segments = gemm_problem.Segments((1,), None), gemm_problem.Settings(True, True, None, "host")
+    product = gemm_problem.describe(x[0, 0], x[0], None, *segments)
+
+    def lacks(kernels: Any, problem: Any) -> bool:
+        kernels = [x for x in kernels if x is attention.TritonLoop or not asks_for_triton]
+        return not any(kernel.supports(arch, problem) for kernel in written_for(arch, kernels))
+
+    problems = {"FP8 inputs": replace(plain, dtype=fp8)}
+    problems |= {name: replace(plain, option_items=((name, True),)) for name in FLAGS}
+    missing = [name for name, problem in problems.items() if lacks(attention.KERNELS, problem)]
+    missing += ["MLA"] * lacks(mla.KERNELS, latents)
+    if lacks(gemm.KERNELS, product):
+        return [*missing, "the segment GEMM"]
+    return missing + ["FP8 in the segment GEMM"] * lacks(gemm.KERNELS, replace(product, dtype=fp8))
+
+
+def describe_features(arch: Arch, asks_for_triton: bool = False) -> str:
+    if not (missing := missing_features(arch, asks_for_triton)):
+        return "all"
+    return "all but " + " and ".join(filter(None, [", ".join(missing[:-1]), missing[-1]]))
+
+
+def default_backend(arch: Arch) -> str:
+    if attention.uses_triton(arch):
+        return "triton"
+    return "hip" if arch.target.startswith("gfx") else "cuda"
