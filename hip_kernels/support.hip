@@ -14,15 +14,13 @@ KERNEL(encode_lut, EncodeLutParams, WAVE) {
   if (lane_index() == 0) p.valid_block_num[group_index()] = count;
 }
 
-// Carries a few host numbers to the device. Unlike a copy from pageable memory, a launch never
-// waits, and a captured graph holds the numbers itself.
+// Passes a few host numbers to the device as kernel arguments. Unlike a copy from pageable memory,
+// a launch never blocks, and a captured graph holds the numbers itself.
 KERNEL(store_values, StoreParams, WAVE) {
   for (int i = 0; i < p.count; ++i)
     if (lane_index() == 0) p.to[i] = p.values[i];
 }
 
-KERNEL(describe_sequences, SequenceParams, SEQUENCE_THREADS) {
-  describe_sequence(p, group_index());
-}
+KERNEL(describe_sequences, SequenceParams, SEQUENCE_THREADS) { write_sequence(p, group_index()); }
 
 KERNEL(schedule_q_blocks, AttentionParams, SCHEDULE_THREADS) { write_schedule(p); }

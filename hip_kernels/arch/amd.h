@@ -21,7 +21,7 @@ using LaneMask = u64;
 DEVICE LaneMask ballot(bool condition) { return __builtin_amdgcn_ballot_w64(condition); }
 #endif
 constexpr int WAVE = 8 * sizeof(LaneMask);
-enum { SHARED_KIB = 64 };  // Of one compute unit, at the least
+enum { SHARED_KIB = 64 };  // The least that a compute unit has
 #ifdef __gfx942__
 constexpr bool FP8_IS_FNUZ = true;
 #else
@@ -43,36 +43,36 @@ DEVICE void group_barrier() {
 DEVICE u32 shuffle(u32 x, int lane) { return __builtin_amdgcn_ds_bpermute(lane * 4, x); }
 DEVICE u32 shuffle_xor(u32 x, int mask) { return shuffle(x, (thread_index() % WAVE) ^ mask); }
 DEVICE bool any_lane(bool condition) { return ballot(condition) != 0; }
-DEVICE int count_lanes(LaneMask lanes) { return __builtin_popcountll(lanes); }
+
 DEVICE int highest_lane(LaneMask lanes) { return 63 - __builtin_clzll(lanes); }
-DEVICE int count_bits(u64 bits) { return __builtin_popcountll(bits); }
+DEVICE int popcount(u64 bits) { return __builtin_popcountll(bits); }
 DEVICE int atomic_add(int* x, int n) { return __atomic_fetch_add(x, n, __ATOMIC_RELAXED); }
 
 DEVICE u32 sum_lanes(u32 x) {
-  UNROLL for (int mask = 1; mask < WAVE; mask *= 2) x += shuffle_xor(x, mask);
+  UNROLL_FOR (int mask = 1; mask < WAVE; mask *= 2) x += shuffle_xor(x, mask);
   return x;
 }
 
-// Both give a scalar register, so that what follows from it costs no vector instructions.
+// Both results are in scalar registers, so arithmetic on them needs no vector instructions.
 DEVICE u32 read_lane(u32 x, int lane) { return __builtin_amdgcn_readlane(x, lane); }
-DEVICE u32 uniform(u32 x) { return __builtin_amdgcn_readfirstlane(x); }  // Where all lanes agree
+DEVICE u32 uniform(u32 x) { return __builtin_amdgcn_readfirstlane(x); }  // x is wave-uniform.
 
-// Hides where a value comes from, so that nothing made from it waits in a register outside a loop.
+// Hides x from the optimizer, so that nothing derived from it is hoisted out of a loop.
 DEVICE int opaque(int x) {
   asm volatile("" : "+v"(x));
   return x;
 }
 
-// Keeps later work from starting early, where its operands would use up the registers.
-DEVICE void end_batch() { __builtin_amdgcn_sched_barrier(0); }
+// No instruction is scheduled across this point. That limits register pressure.
+DEVICE void sched_barrier() { __builtin_amdgcn_sched_barrier(0); }
 
 DEVICE void memcpy(void* to, const void* from, u64 bytes) { __builtin_memcpy(to, from, bytes); }
 DEVICE float bits_to_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 float_to_bits(float x) { return __builtin_bit_cast(u32, x); }
 DEVICE float half_to_float(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 
-// `sum` plus the products of four pairs of signed bytes.
-DEVICE int dot_bytes(u32 a, u32 b, int sum) {
+// sum + dot(a, b), for vectors of four int8.
+DEVICE int dot4(u32 a, u32 b, int sum) {
 #ifdef SPARGE_RDNA
   return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
 #else
@@ -80,19 +80,19 @@ DEVICE int dot_bytes(u32 a, u32 b, int sum) {
 #endif
 }
 
-// Bytes 0 to 3 are those of `low`, and 4 to 7 those of `high`.
+// Gathers bytes A, B, C and D. Bytes 0 to 3 are in `low`, and 4 to 7 in `high`.
 template <int A, int B, int C, int D>
-DEVICE u32 pick_bytes(u32 low, u32 high) {
+DEVICE u32 byte_perm(u32 low, u32 high) {
   return __builtin_amdgcn_perm(high, low, A | B << 8 | C << 16 | D << 24);
 }
 
 // The lower (0) or upper (1) 16 bits of two words, as one word.
 DEVICE u32 join_halves(u32 first, u32 second, int half) {
-  return half ? pick_bytes<2, 3, 6, 7>(first, second) : pick_bytes<0, 1, 4, 5>(first, second);
+  return half ? byte_perm<2, 3, 6, 7>(first, second) : byte_perm<0, 1, 4, 5>(first, second);
 }
 
-// Rounds two numbers to the nearest elements. Before gfx950 no instruction does that for bfloat16.
-// ROUGH then takes one instruction for each: it rounds ties away from zero, and may lose a NaN.
+// Rounds two floats to 16 bits each. Only gfx950 has an instruction for bfloat16. Elsewhere ROUGH
+// takes one instruction per number: it rounds ties away from zero, and may lose a NaN.
 template <Element ELEMENT, bool ROUGH = false>
 DEVICE u32 pack(float first, float second) {
   if constexpr (ELEMENT == Element::F16)
@@ -119,26 +119,26 @@ DEVICE u32 pack_fp8(float a, float b, float c, float d) {
 #endif
 }
 
-// Two of four OCP e4m3 numbers, as float16. HALF is 0 for the first two. gfx942's own conversion
-// is for FNUZ. Moved into a float16, the bits mean 256 times less, and those of a NaN carry into
-// the top of the exponent.
+// Converts the first (HALF = 0) or last two of four OCP e4m3 numbers to float16. gfx942's own
+// conversion is for FNUZ, so this shifts the bits into a float16 and multiplies by 256. Adding 1 to
+// the magnitude carries into the top exponent bit only for a NaN.
 template <int HALF>
 DEVICE u32 e4m3_to_halves(u32 bytes) {
-  using Halves = _Float16 __attribute__((ext_vector_type(2)));
-  const u32 spread = pick_bytes<0, 2 * HALF, 0, 2 * HALF + 1>(bytes, bytes);
+  using Halves = Registers<_Float16, 2>;
+  const u32 spread = byte_perm<0, 2 * HALF, 0, 2 * HALF + 1>(bytes, bytes);
   const u32 size = spread >> 1 & 0x3f803f80;
   const u32 pair = (spread & 0x80008000) | size | ((size + 0x00800080) & 0x40004000);
   return __builtin_bit_cast(u32, __builtin_bit_cast(Halves, pair) * _Float16(256));
 }
 
-// Says that an address is not in LDS. Otherwise a wait for LDS might also wait for a load from it.
+// Marks an address as global. A flat load would also count in the waits for LDS.
 template <class T>
-DEVICE T* in_memory(T* x) {
+DEVICE T* as_global(T* x) {
   using Global = __attribute__((address_space(1))) T*;
   return (T*)Global(u64(x));
 }
 
-// For memory that nothing writes while the kernel runs, so that like loads may be merged.
+// For memory that nothing writes during the kernel, so that equal loads may be merged.
 template <class T>
 DEVICE T load_constant(const T* x) {
   using Constant = const __attribute__((address_space(4))) T*;
@@ -149,9 +149,9 @@ DEVICE T load_constant(const T* x) {
 DEVICE float round_down(float x) { return __builtin_floorf(x); }
 DEVICE float round_to_even(float x) { return __builtin_rintf(x); }
 DEVICE float square_root(float x) { return __builtin_sqrtf(x); }
-DEVICE double round_up(double x) { return __builtin_ceil(x); }
-DEVICE float fused_multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
-DEVICE float max_number(float a, float b) { return __builtin_fmaxf(a, b); }  // Ignores a NaN.
+DEVICE double ceil(double x) { return __builtin_ceil(x); }
+DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+DEVICE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }  // Ignores a NaN.
 
 // Approximate, so the block map's bits must not depend on them.
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
@@ -159,7 +159,7 @@ DEVICE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
 DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 DEVICE float fast_sine(float x) { return __builtin_amdgcn_sinf(x * 0.1591549431f); }  // -pi to pi
 
-// Near zero the first form would lose its digits to the subtraction.
+// tanh(x) = 1 - 2 / (exp(2x) + 1) cancels near zero, where a Taylor series replaces it.
 DEVICE float fast_tanh(float x) {
   const float far = 1 - 2 * fast_reciprocal(fast_exp2(x * 2.885390082f) + 1), square = x * x;
   const float near = x + x * square * (square * (2.f / 15) - 1.f / 3);

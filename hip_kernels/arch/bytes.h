@@ -1,10 +1,10 @@
-// Conversions of FP8, and transposes of the bytes in a thread's words.
+// 8-bit data: FP8 conversions, byte transposes, and the layout of an 8-bit matrix.
 #pragma once
 #include "arch/platform.h"
 
 namespace sparge {
 
-// An FP8 number's bits fit into a float16, where they mean a fixed power of two less or more.
+// Shifts the bits into a float16, and corrects for the difference of the exponent biases.
 template <Element ELEMENT>
 DEVICE float fp8_to_float(u32 byte) {
   constexpr float FACTOR = (is_e5m2(ELEMENT) ? 1.f : 256.f) / (is_fnuz(ELEMENT) ? 2 : 1);
@@ -15,18 +15,17 @@ DEVICE float fp8_to_float(u32 byte) {
   return half_to_float(is_e5m2(ELEMENT) ? byte << 8 : (byte + (byte & 0x80)) << 7) * FACTOR;
 }
 
-// FP8 as this GPU's matrix unit takes it. gfx942's is FNUZ, which reads the bits of an OCP number
-// as half of it. But it has no infinity, and no minus zero, whose bits are its only NaN.
+// Converts FP8 to the format of this GPU's matrix unit. gfx942's is FNUZ, where the bits of an OCP
+// number mean half its value. FNUZ has no infinity, and 0x80 (OCP's minus zero) is its only NaN.
 template <Element ELEMENT>
 struct NativeFp8 {
   static constexpr bool CONVERTS = FP8_IS_FNUZ && is_byte(ELEMENT) && !is_fnuz(ELEMENT);
-  static constexpr float SCALE = CONVERTS ? 2 : 1;  // Restores the values
+  static constexpr float SCALE = CONVERTS ? 2 : 1;  // value = SCALE * converted value
 
   template <int N>
   DEVICE static Vector<u32, N> of(Vector<u32, N> words) {
-    if constexpr (CONVERTS) {
-      UNROLL for (int i = 0; i < N; ++i) words[i] = as_fnuz(words[i]);
-    }
+    if constexpr (CONVERTS)
+      UNROLL_FOR (int i = 0; i < N; ++i) words[i] = as_fnuz(words[i]);
     return words;
   }
 
@@ -39,14 +38,23 @@ struct NativeFp8 {
   }
 };
 
-// `x` holds groups of four elements, of BYTES each. Word i of the result has every group's i-th.
+// Transposes groups of four BYTES-byte elements: word i gets element i of every group.
 template <int BYTES>
 DEVICE Vec128 transpose(Vec128 x) {
   if constexpr (BYTES == 1)
-    x = {pick_bytes<0, 4, 1, 5>(x[0], x[1]), pick_bytes<2, 6, 3, 7>(x[0], x[1]),
-         pick_bytes<0, 4, 1, 5>(x[2], x[3]), pick_bytes<2, 6, 3, 7>(x[2], x[3])};
-  return {pick_bytes<0, 1, 4, 5>(x[0], x[2]), pick_bytes<2, 3, 6, 7>(x[0], x[2]),
-          pick_bytes<0, 1, 4, 5>(x[1], x[3]), pick_bytes<2, 3, 6, 7>(x[1], x[3])};
+    x = {byte_perm<0, 4, 1, 5>(x[0], x[1]), byte_perm<2, 6, 3, 7>(x[0], x[1]),
+         byte_perm<0, 4, 1, 5>(x[2], x[3]), byte_perm<2, 6, 3, 7>(x[2], x[3])};
+  return {byte_perm<0, 1, 4, 5>(x[0], x[2]), byte_perm<2, 3, 6, 7>(x[0], x[2]),
+          byte_perm<0, 1, 4, 5>(x[1], x[3]), byte_perm<2, 3, 6, 7>(x[1], x[3])};
+}
+
+// An 8-bit matrix is made of wgmma's core matrices, 8 rows x 16 bytes each, in row-major order.
+// Both main loops read that from shared memory with no bank conflict.
+constexpr int VEC_BYTES = 16, CORE_ROWS = 8;
+
+template <int ROW_BYTES>
+DEVICE constexpr u32 core_matrix_index(u32 row, u32 vec) {
+  return (row / CORE_ROWS * (ROW_BYTES / VEC_BYTES) + vec) * CORE_ROWS + row % CORE_ROWS;
 }
 
 }  // namespace sparge

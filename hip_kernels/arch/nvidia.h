@@ -1,4 +1,4 @@
-// NVIDIA, from Ampere on. Built-in functions and PTX only: NVRTC comes without headers.
+// NVIDIA, from Ampere on: the primitives that arch/amd.h documents. NVRTC has no headers.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
@@ -15,12 +15,12 @@
 namespace sparge {
 
 constexpr int WAVE = 32;
-enum { SHARED_KIB = 100 };  // Of one SM, at the least
+enum { SHARED_KIB = 100 };  // The least that an SM has
 constexpr bool FP8_IS_FNUZ = false;
 using LaneMask = u32;
 constexpr LaneMask ALL_LANES = 0xffffffffu;
 
-// On Hopper a launch overlaps the end of the kernel before it. So every kernel starts with this.
+// Programmatic dependent launch: a kernel may start before the previous one ends, and waits here.
 DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -32,49 +32,43 @@ DEVICE int group_index() { return blockIdx.x; }
 DEVICE void group_barrier() { __syncthreads(); }
 
 DEVICE u32 shuffle(u32 x, int lane) { return __shfl_sync(ALL_LANES, x, lane); }
-DEVICE u32 read_lane(u32 x, int lane) { return shuffle(x, lane); }  // One lane for the whole wave
-DEVICE u32 uniform(u32 x) { return x; }  // For a value on which all lanes agree
+DEVICE u32 read_lane(u32 x, int lane) { return shuffle(x, lane); }
+DEVICE u32 uniform(u32 x) { return x; }
 DEVICE u32 shuffle_xor(u32 x, int mask) { return __shfl_xor_sync(ALL_LANES, x, mask); }
 DEVICE LaneMask ballot(bool condition) { return __ballot_sync(ALL_LANES, condition); }
 DEVICE bool any_lane(bool condition) { return __any_sync(ALL_LANES, condition); }
 DEVICE u32 sum_lanes(u32 x) { return __reduce_add_sync(ALL_LANES, x); }
-DEVICE int count_lanes(LaneMask lanes) { return __popc(lanes); }
+DEVICE int popcount(LaneMask lanes) { return __popc(lanes); }
 DEVICE int highest_lane(LaneMask lanes) { return 31 - __clz(lanes); }
-DEVICE int count_bits(u64 bits) { return __popcll(bits); }
+DEVICE int popcount(u64 bits) { return __popcll(bits); }
 DEVICE int atomic_add(int* x, int n) { return atomicAdd(x, n); }
 
-// Hides where a value comes from, so that nothing made from it waits in a register outside a loop.
 DEVICE int opaque(int x) {
   asm volatile("" : "+r"(x));
   return x;
 }
 
-DEVICE void end_batch() {}  // ptxas itself starts no more work than the registers hold.
+DEVICE void sched_barrier() {}  // ptxas limits register pressure by itself.
 
-// `sum` plus the products of four pairs of signed bytes.
-DEVICE int dot_bytes(u32 a, u32 b, int sum) {
+DEVICE int dot4(u32 a, u32 b, int sum) {
   asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
   return sum;
 }
 
-// Bytes 0 to 3 are those of `low`, and 4 to 7 those of `high`.
 template <int A, int B, int C, int D>
-DEVICE u32 pick_bytes(u32 low, u32 high) {
+DEVICE u32 byte_perm(u32 low, u32 high) {
   return __byte_perm(low, high, A | B << 4 | C << 8 | D << 12);
 }
 
-// Rounds two numbers to the nearest elements.
 template <Element ELEMENT>
 DEVICE u32 pack(float first, float second) {
   u32 pair;
   if constexpr (ELEMENT == Element::BF16)
     asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
-  else
-    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   return pair;
 }
 
-// Rounds to this GPU's e4m3. The numbers must lie within its range.
 DEVICE u32 pack_fp8(float a, float b, float c, float d) {
   u32 bytes;
   asm("{.reg .b16 low, high;\n"
@@ -84,24 +78,20 @@ DEVICE u32 pack_fp8(float a, float b, float c, float d) {
   return bytes;
 }
 
-// Two of four OCP e4m3 numbers, as float16. HALF is 0 for the first two.
 template <int HALF>
 DEVICE u32 e4m3_to_halves(u32 bytes) {
-  u16 parts[2];
+  u16 halves[2];
   u32 pair;
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(parts[0]), "=h"(parts[1]) : "r"(bytes));
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(parts[HALF]));
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(bytes));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[HALF]));
   return pair;
 }
 
 DEVICE u32 shared_address(const void* x) { return u32(__cvta_generic_to_shared(x)); }
 
-template <class T>
-DEVICE T* in_memory(T* x) { return x; }  // A hint that only CDNA needs
+template <class T> DEVICE T* as_global(T* x) { return x; }
 
-// For memory that nothing writes while the kernel runs, so that like loads may be merged.
-template <class T>
-DEVICE T load_constant(const T* x) { return __ldg(x); }
+template <class T> DEVICE T load_constant(const T* x) { return __ldg(x); }
 
 DEVICE float bits_to_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 float_to_bits(float x) { return __float_as_uint(x); }
@@ -112,29 +102,23 @@ DEVICE float half_to_float(u16 bits) {
   return x;
 }
 
-// Exact, or correctly rounded.
 DEVICE float round_down(float x) { return floorf(x); }
 DEVICE float round_to_even(float x) { return rintf(x); }
 DEVICE float square_root(float x) { return __fsqrt_rn(x); }
-DEVICE double round_up(double x) { return ceil(x); }
-DEVICE float fused_multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
-DEVICE float max_number(float a, float b) { return fmaxf(a, b); }  // Ignores a NaN.
+DEVICE double ceil(double x) { return ::ceil(x); }
+DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+DEVICE float fmax(float a, float b) { return fmaxf(a, b); }
 
-// Approximate, so the block map's bits must not depend on them.
-#define SPARGE_APPROXIMATE(NAME, INSTRUCTION)                       \
-  DEVICE float NAME(float x) {                                      \
-    asm(INSTRUCTION ".approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));  \
-    return x;                                                       \
+#define SPARGE_APPROXIMATE(NAME, INSTRUCTION)           \
+  DEVICE float NAME(float x) {                          \
+    asm(INSTRUCTION ".f32 %0, %1;" : "=f"(x) : "f"(x)); \
+    return x;                                           \
   }
-SPARGE_APPROXIMATE(fast_exp2, "ex2")
-SPARGE_APPROXIMATE(fast_log2, "lg2")
-SPARGE_APPROXIMATE(fast_reciprocal, "rcp")
-SPARGE_APPROXIMATE(fast_sine, "sin")  // From -pi to pi
+SPARGE_APPROXIMATE(fast_exp2, "ex2.approx.ftz")
+SPARGE_APPROXIMATE(fast_log2, "lg2.approx.ftz")
+SPARGE_APPROXIMATE(fast_reciprocal, "rcp.approx.ftz")
+SPARGE_APPROXIMATE(fast_sine, "sin.approx.ftz")
+SPARGE_APPROXIMATE(fast_tanh, "tanh.approx")
 #undef SPARGE_APPROXIMATE
-
-DEVICE float fast_tanh(float x) {
-  asm("tanh.approx.f32 %0, %1;" : "=f"(x) : "f"(x));
-  return x;
-}
 
 }  // namespace sparge

@@ -1,7 +1,7 @@
-// The primitives of the architecture being compiled for, and what is built from them alone.
+// The target's primitives, and the basic types and functions that every kernel uses.
 //
-// KERNEL(name, Params, THREADS[, GROUPS]) opens a kernel whose parameters are `p`. With GROUPS, an
-// NVIDIA workgroup may take up to its share of the registers where so many fill a compute unit.
+// KERNEL(name, Params, THREADS[, GROUPS]) opens a kernel whose parameters are `p`. On NVIDIA,
+// GROUPS is the number of workgroups that must fit on an SM, which sets the register limit.
 #pragma once
 
 using u8 = unsigned char;
@@ -11,8 +11,11 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 #define UNROLL _Pragma("unroll")
-#define SPARGE_PRAGMA(TEXT) _Pragma(#TEXT)
-#define UNROLL_BY(N) SPARGE_PRAGMA(unroll N)
+#define UNROLL_FOR UNROLL for
+#define UNROLL_1_FOR _Pragma("unroll 1") for
+#define UNROLL_2_FOR _Pragma("unroll 2") for
+#define UNROLL_4_FOR _Pragma("unroll 4") for
+#define UNROLL_8_FOR _Pragma("unroll 8") for
 
 namespace sparge {
 enum class Element { F16, BF16, INT8, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ };
@@ -34,9 +37,13 @@ DEVICE constexpr bool is_e5m2(Element x) { return x == Element::E5M2 || x == Ele
 constexpr float FP8_MAX = FP8_IS_FNUZ ? 240 : 448;
 constexpr float LOG_FP8_MAX = FP8_IS_FNUZ ? 7.906890596f : 8.807354922f;
 
-template <bool FIRST, class A, class B> struct Choice { using Type = A; };
-template <class A, class B> struct Choice<false, A, B> { using Type = B; };
-template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::Type;
+template <bool B, class T, class F> struct conditional {
+  using type = T;
+};
+template <class T, class F> struct conditional<false, T, F> {
+  using type = F;
+};
+template <bool B, class T, class F> using conditional_t = typename conditional<B, T, F>::type;
 
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
@@ -45,31 +52,41 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
   DEVICE const T& operator[](int i) const { return items[i]; }
 };
 
-constexpr int VEC_ELEMENTS = 8;  // Neighbouring 16-bit elements that a lane reads at once
+constexpr int VEC_ELEMENTS = 8;  // Adjacent 16-bit elements that a lane reads at once
 using Vec128 = Vector<u32, VEC_ELEMENTS / 2>;
+using Float2 = Vector<float, 2>;
+using Float4 = Vector<float, 4>;
+using Float8 = Vector<float, VEC_ELEMENTS>;
 
-constexpr int SPAN = 64;  // Keys. A block is one or two spans.
+constexpr int SPAN = 64;  // Keys are masked and loaded in spans. A block is one or two spans.
 
 constexpr float LOWEST_FLOAT = -0x1.fffffep127f;
 constexpr float LOG2_E = 1.442695041f, LN_2 = 0.6931471806f;
 
-template <class T> DEVICE T lesser(T a, T b) { return b < a ? b : a; }
-template <class T> DEVICE T greater(T a, T b) { return b > a ? b : a; }
-template <class T> DEVICE T clamp(T x, T low, T high) { return lesser(greater(x, low), high); }
-DEVICE float confine(float x, float low, float high) {  // A NaN becomes `low`.
-  return -max_number(-max_number(x, low), -high);
+template <class T> DEVICE constexpr T min(T a, T b) { return b < a ? b : a; }
+template <class T> DEVICE constexpr T max(T a, T b) { return b > a ? b : a; }
+template <class T> DEVICE T clamp(T x, T low, T high) { return min(max(x, low), high); }
+DEVICE float fclamp(float x, float low, float high) {  // A NaN becomes `low`.
+  return -fmax(-fmax(x, low), -high);
 }
-DEVICE float magnitude(float x) { return max_number(x, -x); }
+DEVICE float fabs(float x) { return fmax(x, -x); }
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE float minus_infinity() { return bits_to_float(0xff800000u); }
 
+// Rounds N numbers to 16 bits each.
+template <Element ELEMENT, int N>
+DEVICE Vector<u32, N / 2> pack(const Vector<float, N>& x) {
+  Vector<u32, N / 2> words;
+  UNROLL_FOR (int i = 0; i < N; i += 2) words[i / 2] = pack<ELEMENT>(x[i], x[i + 1]);
+  return words;
+}
+
 // The two 16-bit elements of a word, the one at the lower address first.
 template <Element ELEMENT>
-DEVICE Vector<float, 2> unpack(u32 pair) {
+DEVICE Float2 unpack(u32 pair) {
   if constexpr (ELEMENT == Element::BF16)
     return {bits_to_float(pair << 16), bits_to_float(pair & 0xffff0000u)};
-  else
-    return {half_to_float(u16(pair)), half_to_float(u16(pair >> 16))};
+  else return {half_to_float(u16(pair)), half_to_float(u16(pair >> 16))};
 }
 
 }  // namespace sparge

@@ -8,12 +8,12 @@ DEVICE int lane_index() { return thread_index() % WAVE; }
 
 DEVICE LaneMask lower_lanes() { return (LaneMask(1) << lane_index()) - 1; }
 
-// The value held by the lane whose index differs from ours in the bits of `mask`.
+// `shuffle_xor` for any type: the value of lane `lane_index() ^ mask`.
 template <class T>
 DEVICE T exchange(T x, int mask) {
   Vector<u32, sizeof(T) / 4> words;
   memcpy(&words, &x, sizeof(T));
-  UNROLL for (int i = 0; i < int(sizeof(T) / 4); ++i) words[i] = shuffle_xor(words[i], mask);
+  UNROLL_FOR (int i = 0; i < int(sizeof(T) / 4); ++i) words[i] = shuffle_xor(words[i], mask);
   memcpy(&x, &words, sizeof(T));
   return x;
 }
@@ -22,19 +22,19 @@ struct Sum {
   template <class T> DEVICE T operator()(T a, T b) const { return a + b; }
 };
 struct Max {
-  template <class T> DEVICE T operator()(T a, T b) const { return greater(a, b); }
+  template <class T> DEVICE T operator()(T a, T b) const { return max(a, b); }
 };
-struct Top {  // Ignores a NaN.
-  DEVICE float operator()(float a, float b) const { return max_number(a, b); }
+struct FMax {  // Ignores a NaN.
+  DEVICE float operator()(float a, float b) const { return fmax(a, b); }
 };
 struct Min {
-  template <class T> DEVICE T operator()(T a, T b) const { return lesser(a, b); }
+  template <class T> DEVICE T operator()(T a, T b) const { return min(a, b); }
 };
 
-// Combines each LANES lanes that lie STRIDE apart, in pairs, nearest first. All get the result.
+// A butterfly reduction over LANES lanes that lie STRIDE apart, nearest first. All get the result.
 template <class Op, int LANES = WAVE, int STRIDE = 1, class T>
 DEVICE T reduce(T x) {
-  UNROLL for (int mask = 1; mask < LANES; mask *= 2) x = Op{}(x, exchange(x, mask * STRIDE));
+  UNROLL_FOR (int mask = 1; mask < LANES; mask *= 2) x = Op{}(x, exchange(x, mask * STRIDE));
   return x;
 }
 
@@ -50,22 +50,21 @@ DEVICE T reduce_over_group(T x) {
   return x;
 }
 
-// The sum over all lanes, for terms below 2**52: in halves that 64 lanes cannot overflow.
+// For terms below 2**52. They are added in two halves, which 64 lanes cannot overflow.
 DEVICE u64 wave_sum(u64 x) {
   constexpr int HALF = 26;
   return (u64(sum_lanes(u32(x >> HALF))) << HALF) + sum_lanes(u32(x) & ((1 << HALF) - 1));
 }
 
-// Combines this lane and all lower ones.
 template <class Op>
-DEVICE u32 prefix(u32 x, Op op) {
-  UNROLL for (int distance = 1; distance < WAVE; distance *= 2) {
+DEVICE u32 inclusive_scan(u32 x, Op op) {
+  UNROLL_FOR (int distance = 1; distance < WAVE; distance *= 2) {
     const u32 lower = shuffle(x, (lane_index() - distance) & (WAVE - 1));
     if (lane_index() >= distance) x = op(x, lower);
   }
   return x;
 }
 
-DEVICE u32 prefix_sum(u32 x) { return prefix(x, Sum{}); }
+DEVICE u32 prefix_sum(u32 x) { return inclusive_scan(x, Sum{}); }
 
 }  // namespace sparge

@@ -1,4 +1,4 @@
-// Joins results over parts of the keys. Each is a weighted mean, and its LSE gives its share.
+// Combines the splits of split-KV attention: out = sum_i exp(lse_i - lse) * out_i.
 #pragma once
 #include "attention/epilogue.h"
 
@@ -6,64 +6,52 @@ namespace sparge {
 
 constexpr int COMBINE_THREADS = 256;
 
-struct Combined {
-  Vector<float, VEC_ELEMENTS> values;
-  float top, mass;
+struct PartialOutput {
+  Float8 values;
+  float row_max, row_sum;
 
-  DEVICE void add(const Vector<float, VEC_ELEMENTS>& others, float lse, float weight = 1) {
-    const float new_top = max_number(top, lse);
-    const float own = fast_exp2((top - new_top) * LOG2_E);
-    const float other = fast_exp2((lse - new_top) * LOG2_E);
-    UNROLL for (int i = 0; i < VEC_ELEMENTS; ++i) values[i] = values[i] * own + others[i] * other;
-    mass = mass * own + weight * other;
-    top = new_top;
+  DEVICE void add(const Float8& others, float lse, float other_sum = 1) {
+    const float new_max = fmax(row_max, lse);
+    const float keep = fast_exp2((row_max - new_max) * LOG2_E);
+    const float other = fast_exp2((lse - new_max) * LOG2_E);
+    UNROLL_FOR (int i = 0; i < VEC_ELEMENTS; ++i) values[i] = values[i] * keep + others[i] * other;
+    row_sum = row_sum * keep + other_sum * other;
+    row_max = new_max;
   }
 };
 
-// One workgroup joins the parts of one query, the first of which is at `first` in `split`.
-// `finish(share, lse)` may change the factor of the output, and the LSE.
+// One workgroup combines the splits of one query, the first of which is at index `first`.
+// `finish(out_scale, lse)` may change both before they are used.
 template <Element ELEMENT, int WIDEST, int THREADS, class Finish>
-DEVICE void combine_query(const Split& split, i64 first, int v_dim, const Destination& to,
+DEVICE void combine_query(const Split& split, i64 first, int v_dim, const Output& to,
                           Finish finish) {
-  constexpr int CHUNKS = WIDEST / VEC_ELEMENTS, TEAMS = THREADS / CHUNKS;
-  SHARED Combined of_team[TEAMS][CHUNKS];
-  const int chunk = thread_index() % CHUNKS, team = thread_index() / CHUNKS;
-  const bool has_columns = chunk * VEC_ELEMENTS < v_dim;
-  Combined own = {{}, LOWEST_FLOAT, 0};
-  UNROLL_BY(4) for (int part = team; has_columns && part < split.count; part += TEAMS) {
-    const i64 at = first + part * split.queries;
-    own.add(reinterpret_cast<const Vector<float, VEC_ELEMENTS>*>(split.out + at * v_dim)[chunk],
-            split.lse[at]);
+  constexpr int VECS = WIDEST / VEC_ELEMENTS, GROUPS = THREADS / VECS;
+  SHARED PartialOutput of_group[GROUPS][VECS];
+  const int vec = thread_index() % VECS, group = thread_index() / VECS;
+  const bool has_columns = vec * VEC_ELEMENTS < v_dim;
+  PartialOutput acc = {{}, LOWEST_FLOAT, 0};
+  UNROLL_4_FOR (int i = group; has_columns && i < split.count; i += GROUPS) {
+    const i64 at = first + i * split.queries;
+    acc.add(reinterpret_cast<const Float8*>(split.out + at * v_dim)[vec], split.lse[at]);
   }
-  if constexpr (TEAMS > 1) {
-    of_team[team][chunk] = own;
+  if constexpr (GROUPS > 1) {
+    of_group[group][vec] = acc;
     group_barrier();
   }
-  if (team > 0 || !has_columns) return;
+  if (group > 0 || !has_columns) return;
 
-  UNROLL for (int other = 1; other < TEAMS; ++other) {
-    const Combined x = of_team[other][chunk];
-    own.add(x.values, x.top, x.mass);
+  UNROLL_FOR (int other = 1; other < GROUPS; ++other) {
+    const PartialOutput x = of_group[other][vec];
+    acc.add(x.values, x.row_max, x.row_sum);
   }
-  float share = own.mass == 0 ? 0 : fast_reciprocal(own.mass);
-  float lse = own.top + fast_log2(own.mass) * LN_2;
-  finish(share, lse);
+  float out_scale = acc.row_sum == 0 ? 0 : fast_reciprocal(acc.row_sum);
+  float lse = acc.row_max + fast_log2(acc.row_sum) * LN_2;
+  finish(out_scale, lse);
   Vec128 words;
-  UNROLL for (int i = 0; i < VEC_ELEMENTS; i += 2)
-    words[i / 2] = pack<ELEMENT>(own.values[i] * share, own.values[i + 1] * share);
-  static_cast<Vec128*>(to.out)[chunk] = words;
-  if (to.lse && chunk == 0) *to.lse = lse;
-}
-
-template <class Config>
-DEVICE void combine_row_parts(const AttentionParams& p) {
-  const Split& split = p.split;
-  const int row = u32(group_index()) / split.queries, query = u32(group_index()) % split.queries;
-  const auto to = Destination::of<Config>(p, Row::at(p.geometry, row), query);
-  const i64 first = i64(row) * split.count * split.queries + query;
-  if (to.exists)
-    combine_query<Config::ELEMENT, 256, COMBINE_THREADS>(split, first, p.v_dim, to,
-                                                         [](float&, float&) {});
+  UNROLL_FOR (int i = 0; i < VEC_ELEMENTS; i += 2)
+    words[i / 2] = pack<ELEMENT>(acc.values[i] * out_scale, acc.values[i + 1] * out_scale);
+  static_cast<Vec128*>(to.out)[vec] = words;
+  if (to.lse && vec == 0) *to.lse = lse;
 }
 
 }  // namespace sparge

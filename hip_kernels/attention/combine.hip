@@ -1,6 +1,14 @@
-// Joins the parts of split rows. Config gives ELEMENT, MASKED and BLOCK_MEANS.
+// Combines the splits of each query. Config gives ELEMENT, MASKED and BLOCK_MEANS.
 #include "attention/combine.h"
 
 using namespace sparge;
 
-KERNEL(combine_splits, AttentionParams, COMBINE_THREADS) { combine_row_parts<Config>(p); }
+KERNEL(combine_splits, AttentionParams, COMBINE_THREADS) {
+  const Split& split = p.split;
+  const int index = u32(group_index()) / split.queries, query = u32(group_index()) % split.queries;
+  const auto to = Output::of<Config>(p, QBlock::at(p.geometry, index), query);
+  const i64 first = i64(index) * split.count * split.queries + query;
+  if (to.exists)
+    combine_query<Config::ELEMENT, 256, COMBINE_THREADS>(split, first, p.v_dim, to,
+                                                         [](float&, float&) {});
+}

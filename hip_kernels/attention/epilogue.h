@@ -1,46 +1,45 @@
-// Where a main loop's results go: to the caller, or as one part of a row to `combine_splits`.
+// Where a main loop's results go: to the caller, or to the buffers that `combine_splits` reads.
 #pragma once
-#include "attention/block_info.h"
-#include "attention/queue.h"
+#include "attention/scheduler.h"
 
 namespace sparge {
 
-// The memory for one query.
-struct Destination {
+// The addresses of one query's results.
+struct Output {
   bool exists;
   bool is_partial;  // Then `out` is float32.
   void* out;
   float* lse;  // Or null
 
   template <class Config>
-  DEVICE static Destination of(const AttentionParams& p, const Row& row, int query_in_row) {
+  DEVICE static Output of(const AttentionParams& p, const QBlock& q_block, int query) {
     const Geometry& g = p.geometry;
-    const Sequence sequence = sequence_of<Config::MASKED>(g, row.batch);
-    int token = row.first_query(g) + query_in_row;
+    const Sequence sequence = sequence_of<Config::MASKED>(g, q_block.batch);
+    int token = q_block.first_query(g) + query;
     const bool exists = token < sequence.sq;
     if (Config::BLOCK_MEANS && p.block_means.q_order && exists)
-      token = token_at(p.block_means.q_order + i64(row.batch * g.q_heads + row.head) * g.sq, token,
-                       sequence.sq);
-    const i64 head_start = row.batch * p.lse_batch_stride + row.head * p.lse_head_stride;
-    return {exists, false, token_address(p.out, row.batch, row.head, token, sequence.q_start),
+      token = token_at(p.block_means.q_order + i64(q_block.batch * g.q_heads + q_block.head) * g.sq,
+                       token, sequence.sq);
+    const i64 head_start = q_block.batch * p.lse_batch_stride + q_block.head * p.lse_head_stride;
+    return {exists, false,
+            token_address(p.out, q_block.batch, q_block.head, token, sequence.q_start),
             p.lse ? p.lse + head_start + sequence.q_start + token : nullptr};
   }
 
   template <class Config>
-  DEVICE static Destination of_part(const AttentionParams& p, Work work, const Row& row,
-                                    int query_in_row) {
+  DEVICE static Output of_split(const AttentionParams& p, Work work, const QBlock& q_block,
+                                int query) {
     const Split& split = p.split;
-    if (split.count == 1) return of<Config>(p, row, query_in_row);
-    const i64 at = i64(work.index) * split.queries + query_in_row;
-    return {query_in_row < split.queries, true, split.out + at * p.v_dim, split.lse + at};
+    if (split.count == 1) return of<Config>(p, q_block, query);
+    const i64 at = i64(work.id) * split.queries + query;
+    return {query < split.queries, true, split.out + at * p.v_dim, split.lse + at};
   }
 };
 
-// Those of the columns of an 8-bit V.
+// The scales of the columns of an 8-bit V.
 template <class Config>
-DEVICE const float* value_scales(const AttentionParams& p, const Row& row) {
-  const Geometry& g = p.geometry;
-  return p.quantized.v_scales + i64(row.batch * g.kv_heads + row.kv_head(g)) * Config::V_DIM;
+DEVICE const float* value_scales(const AttentionParams& p, const QBlock& q_block) {
+  return p.quantized.v_scales + q_block.batch_kv_head(p.geometry) * Config::V_DIM;
 }
 
 }  // namespace sparge

@@ -1,24 +1,26 @@
-// The way from a tile's dot products to its logits, with each variant that Config asks for.
+// Turns a tile of S = Q K^T into logits. The main loops' options of the logits all live here.
 // See softmax.h for Layout.
 #pragma once
-#include "quantize/fragments.h"
 #include "attention/tiles.h"
 
 namespace sparge {
 
 struct ScoreMod;  // With Config::HAS_SCORE_MOD, sparge/_score_mod generates it.
 
-// A thread's share of the scales of a tile of 8-bit keys.
+// The scales that one thread needs for a tile of 8-bit keys.
 template <class Config, class Layout>
 struct KeyScales {
-  using Neighbours = Vector<float, Layout::NEIGHBOURS>;
-  Neighbours of_run[Config::TILE_KEYS / SCALED_RUN];
+  static_assert(!is_byte(Config::QK_ELEMENT) ||
+                    Layout::column_of(Layout::ROWS * Layout::CONTIGUOUS) == SCALES_IN_RUN,
+                "The threads of a query must interleave every SCALES_IN_RUN columns.");
+  using Scales = Vector<float, Layout::CONTIGUOUS>;
+  Scales of_run[Config::TILE_KEYS / SCALED_RUN];
 
   DEVICE explicit KeyScales(const float* of_tile) {
     if constexpr (is_byte(Config::QK_ELEMENT)) {
-      const float* const own = of_tile + Layout::first_column();
-      UNROLL for (int run = 0; run < Config::TILE_KEYS / SCALED_RUN; ++run)
-        of_run[run] = *reinterpret_cast<const Neighbours*>(own + run * SCALES_IN_RUN);
+      const float* const first = of_tile + Layout::first_column();
+      UNROLL_FOR (int run = 0; run < Config::TILE_KEYS / SCALED_RUN; ++run)
+        of_run[run] = *reinterpret_cast<const Scales*>(first + run * SCALES_IN_RUN);
     }
   }
 
@@ -31,66 +33,70 @@ template <class Config, class Layout, class UserScoreMod = ScoreMod>
 class Logits {
   static constexpr bool QUANTIZED = is_byte(Config::QK_ELEMENT);
   static constexpr bool HAS_SOFTCAP = Config::HAS_SOFTCAP, HAS_SCORE_MOD = Config::HAS_SCORE_MOD;
-  // A positive factor keeps their order, so it is left to the softmax, which folds it into its
-  // exponent for free.
-  static constexpr bool LEAVES_FACTOR =
+  // A positive scale keeps the order of the scores, so the softmax can apply it in its FMA.
+  static constexpr bool DEFERS_SCALE =
       !HAS_SCORE_MOD && (HAS_SOFTCAP || QUANTIZED || Config::SCALE_IS_POSITIVE);
 
  public:
-  using Dot = Either<Config::QK_ELEMENT == Element::INT8, int, float>;
+  // Whether logits = scale * S, with scale > 0. Only then may a main loop bypass `transform`. Every
+  // option that changes the logits must turn this off.
+  static constexpr bool IS_PLAIN_SCALING =
+      Config::SCALE_IS_POSITIVE && !HAS_SOFTCAP && !HAS_SCORE_MOD;
+  using RawScore = conditional_t<Config::QK_ELEMENT == Element::INT8, int, float>;
 
   DEVICE explicit Logits(const AttentionParams& p) : p_(p) {}
 
-  DEVICE float scale_left() const { return LEAVES_FACTOR ? last_factor() : 1; }
+  DEVICE float softmax_scale() const { return DEFERS_SCALE ? last_factor() : 1; }
 
-  DEVICE void open_row(int index) {
+  DEVICE void begin_q_block(int index) {
     const Geometry& g = p_.geometry;
     if constexpr (HAS_SCORE_MOD) {
-      row_ = Row::at(g, index);
-      kv_head_ = row_.kv_head(g);
+      q_block_ = QBlock::at(g, index);
+      kv_head_ = q_block_.kv_head(g);
     }
     if constexpr (QUANTIZED) {
-      const auto* const factors = reinterpret_cast<const Vector<float, 2>*>(p_.quantized.q_factors);
-      UNROLL for (int row = 0; row < Layout::ROWS; ++row)
+      const auto* const factors = reinterpret_cast<const Float2*>(p_.quantized.q_factors);
+      UNROLL_FOR (int row = 0; row < Layout::ROWS; ++row)
         q_factors_[row] = factors[i64(index) * g.blkq + Layout::query(row)];
     }
   }
 
-  // An 8-bit dot times its key's scale and this factor, plus this shift, is the scaled product.
+  // In 8 bits: scale * S = raw * key_scale * factor + shift.
   DEVICE float factor(int row) const { return q_factors_[row][0]; }
   DEVICE float shift(int row) const { return q_factors_[row][1]; }
 
   template <int N>
-  DEVICE void transform(float (&scores)[N], const Dot (&dots)[N], const TileOf<Config>& tile,
+  DEVICE void transform(float (&scores)[N], const RawScore (&raw)[N], const TileOf<Config>& tile,
                         const KeyScales<Config, Layout>& key_scales) const {
     const float to_cap = first_factor() * fast_reciprocal(p_.softcap);
-    const int first_query = HAS_SCORE_MOD ? opaque(row_.first_query(p_.geometry)) : 0;
+    const int first_query = HAS_SCORE_MOD ? opaque(q_block_.first_query(p_.geometry)) : 0;
     const int first_column = HAS_SCORE_MOD ? opaque(Layout::first_column()) : 0;
-    UNROLL for (int i = 0; i < N; ++i) {
+    UNROLL_FOR (int i = 0; i < N; ++i) {
       const int row = Layout::row_of(i), column = Layout::column_of(i);
-      float score = dots[i];
+      float score = raw[i];
       if constexpr (QUANTIZED)
-        score = fused_multiply_add(score, factor(row) * key_scales.of_column(column), shift(row));
+        score = fma(score, factor(row) * key_scales.of_column(column), shift(row));
       if constexpr (HAS_SOFTCAP) score = fast_tanh(score * to_cap);
-      if constexpr (!LEAVES_FACTOR) score *= last_factor();
+      if constexpr (!DEFERS_SCALE) score *= last_factor();
       if constexpr (HAS_SCORE_MOD) {
         const int query = first_query + Layout::query(row);
         const int key = tile.first_key[column / SPAN] + first_column + column % SPAN;
-        score = UserScoreMod::apply(p_.tables, score, row_.batch, row_.head, query, key, kv_head_);
-        if (i % 8 == 7) end_batch();
+        score = UserScoreMod::apply(p_.tables, score, q_block_.batch, q_block_.head, query, key,
+                                    kv_head_);
+        if (i % 8 == 7) sched_barrier();
       }
       scores[i] = score;
     }
   }
 
  private:
-  DEVICE float first_factor() const { return QUANTIZED ? 1 : p_.scale; }  // Or it is in q_factors.
+  DEVICE float first_factor() const { return QUANTIZED ? 1 : p_.scale; }  // q_factors include it.
   DEVICE float last_factor() const { return HAS_SOFTCAP ? p_.softcap : first_factor(); }
 
   const AttentionParams& p_;
-  Row row_;
+  QBlock q_block_;
   int kv_head_;
-  Vector<float, 2> q_factors_[Layout::ROWS];
+  Float2 q_factors_[Layout::ROWS];
 };
 
 }  // namespace sparge

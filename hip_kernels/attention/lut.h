@@ -1,42 +1,42 @@
-// The LUT: each row's kept blocks as differences, then zeros. Mirrors host_ref/lut.py.
+// The LUT: each Q block's kept K blocks, delta-encoded, then zeros. Mirrors host_ref/lut.py.
 #pragma once
 #include "arch/wave.h"
 
 namespace sparge {
 
-// One wave writes a LUT row and returns its count. `is_kept(first)` tells each lane about block
-// `first + lane`, which may pass `nk`. It may read the row there: the writes never run ahead.
+// One wave writes a LUT row and returns its count. `is_kept(first)` answers for block
+// `first + lane`, which may exceed `nk`. It may still read the row's old entry for that block.
 template <class IsKept>
 DEVICE int write_lut_row(int* row, int nk, IsKept is_kept) {
   int count = 0, last_kept = 0;
   for (int start = 0; start < nk; start += 4 * WAVE) {
-    UNROLL for (int step = 0; step < 4; ++step) {
+    UNROLL_FOR (int step = 0; step < 4; ++step) {
       const int first = start + step * WAVE;
       const bool kept = is_kept(first);
       const LaneMask all = ballot(kept), before = all & lower_lanes();
       const int previous = before ? highest_lane(before) : last_kept - first;
-      int* entry = row + (count + count_lanes(before));
+      int* entry = row + (count + popcount(before));
       if (kept) *entry = lane_index() - previous;
       if (all) last_kept = first + highest_lane(all);
-      count += count_lanes(all);
+      count += popcount(all);
     }
   }
-  UNROLL_BY(4) for (int i = count + lane_index(); i < nk; i += WAVE) row[i] = 0;
+  UNROLL_4_FOR (int i = count + lane_index(); i < nk; i += WAVE) row[i] = 0;
   return count;
 }
 
-// A wave's walk along a LUT row. It ends at the first block that is not visible, so a damaged
-// LUT leads nowhere outside K and V.
+// One wave decodes a LUT row. It stops at the first block from `end_block` on, so a damaged LUT
+// causes no access outside K and V.
 class LutWalk {
  public:
   static constexpr int END = -1;
 
   // Takes `count` entries from `first` on, within the row. A null `row` lists every block.
-  DEVICE LutWalk(const int* row, int first, int count, int visible)
-      : row_(row ? row + first : row), count_(row ? count : first + count), visible_(visible),
+  DEVICE LutWalk(const int* row, int first, int count, int end_block)
+      : row_(row ? row + first : row), count_(row ? count : first + count), end_block_(end_block),
         position_(row ? 0 : first) {
     if (!row || !first) return;
-    UNROLL_BY(1) for (int at = lane_index(); at < first; at += WAVE) blocks_ += row[at];
+    UNROLL_1_FOR (int at = lane_index(); at < first; at += WAVE) blocks_ += row[at];
     blocks_ = sum_lanes(blocks_);
   }
 
@@ -50,14 +50,14 @@ class LutWalk {
       }
       block = read_lane(blocks_, position_ % WAVE);
     }
-    const bool visible = block < u32(visible_);
+    const bool visible = block < u32(end_block_);
     position_ = visible ? position_ + 1 : count_;
     return visible ? int(block) : END;
   }
 
  private:
   const int* row_;
-  int count_, visible_, position_;
+  int count_, end_block_, position_;
   u32 blocks_ = 0;  // The current WAVE entries as absolute indices, one in each lane
 };
 

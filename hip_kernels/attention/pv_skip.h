@@ -1,44 +1,45 @@
-// SpargeAttn's second stage: a tile whose scores all lie far below the running maximum is dropped.
+// SpargeAttn's second stage: skip a tile's PV if row_max - tile_max >= pvthreshd for all queries.
 #pragma once
 #include "attention/block_info.h"
+#include "attention/params.h"
 #include "attention/softmax.h"
 
 namespace sparge {
 
 template <class Config, class Layout>
-class TileJudge {
+class PvSkip {
  public:
-  // The softmax has yet to apply `scale`.
-  DEVICE void open_row(const AttentionParams& p, int index, float scale) {
+  // `scale` is the one that the softmax applies later.
+  DEVICE void begin_q_block(const AttentionParams& p, int index, float scale) {
     if constexpr (Config::HAS_PVTHRESHD) {
       const Geometry& g = p.geometry;
-      const Row row = Row::at(g, index);
-      const int queries = sequence_of<Config::MASKED>(g, row.batch).sq - row.first_query(g);
-      margin_ = float(value_at(p.pvthreshd, row.head)) * LN_2 * fast_reciprocal(scale);
-      UNROLL for (int r = 0; r < Layout::ROWS; ++r)  // Nothing matters to a query past the end.
-        peak_[r] = Layout::query(r) < queries ? LOWEST_FLOAT : -minus_infinity();
+      const QBlock q_block = QBlock::at(g, index);
+      const int queries = sequence_of<Config::MASKED>(g, q_block.batch).sq - q_block.first_query(g);
+      margin_ = float(value_at(p.pvthreshd, q_block.head)) * LN_2 * fast_reciprocal(scale);
+      UNROLL_FOR (int r = 0; r < Layout::ROWS; ++r)  // Queries past the end never need PV.
+        row_max_[r] = Layout::query(r) < queries ? LOWEST_FLOAT : -minus_infinity();
     }
   }
 
-  // For this thread's queries. A threshold that is infinite or NaN drops nothing.
+  // For this thread's queries. An infinite or NaN threshold skips nothing.
   template <int N>
-  DEVICE bool matters(const float (&scores)[N]) {
-    float top[Layout::ROWS];
-    find_own_maxima<Layout>(scores, top);
-    return maxima_matter(top);
+  DEVICE bool needs_pv(const float (&scores)[N]) {
+    float tile_max[Layout::ROWS];
+    thread_row_max<Layout>(scores, tile_max);
+    return max_needs_pv(tile_max);
   }
 
-  DEVICE bool maxima_matter(const float (&top)[Layout::ROWS]) {
+  DEVICE bool max_needs_pv(const float (&tile_max)[Layout::ROWS]) {
     bool any = false;
-    UNROLL for (int r = 0; r < Layout::ROWS; ++r) {
-      any |= !(top[r] - peak_[r] + margin_ <= 0);
-      peak_[r] = Layout::template across_row<Top>(max_number(top[r], peak_[r]));
+    UNROLL_FOR (int r = 0; r < Layout::ROWS; ++r) {
+      any |= !(tile_max[r] - row_max_[r] + margin_ <= 0);
+      row_max_[r] = Layout::template reduce_row<FMax>(fmax(tile_max[r], row_max_[r]));
     }
     return any;
   }
 
  private:
-  float margin_, peak_[Layout::ROWS];
+  float margin_, row_max_[Layout::ROWS];
 };
 
 }  // namespace sparge

@@ -1,80 +1,119 @@
-// The order in which workers take rows.
+// The order in which workers take Q blocks. It has no effect on the results.
 //
-// Rows go in memory order, so that the workers share one head's K and V in L2, with two exceptions.
-// The tail of the queue, enough work for two of the longest rows on every worker, goes longest
-// first, so that no long row is left for last. And where a head's K and V outgrow L2, workers share
-// only what they read at about the same time. Each window of rows then goes longest first too, so
-// that the workers start rows together and sweep K in step. The order has no effect on the results.
+// The default is memory order, so that the workers share one head's K and V in L2. The tail of the
+// queue, enough work for two of the longest Q blocks on every worker, goes longest first to balance
+// the end. If a head's K and V exceed L2, each window of Q blocks goes longest first too: workers
+// then start together, and read the same keys at about the same time.
 #pragma once
-#include "attention/queue.h"
+#include "arch/wave.h"
+#include "attention/block_info.h"
+#include "attention/params.h"
 
 namespace sparge {
 
+// A Q block's row in the block map, which may be broadcast over batch and heads.
+DEVICE int map_row(const AttentionParams& p, const QBlock& q_block) {
+  return q_block.batch * p.map_batch_stride + q_block.head * p.map_head_stride + q_block.m_block;
+}
+
+DEVICE int count_kept_blocks(const AttentionParams& p, const QBlock& q_block,
+                             const BlockInfo& info) {
+  if (!p.lut) return info.end_block - info.first_block;
+  return clamp(p.valid_block_num[map_row(p, q_block)], 0, info.end_block);
+}
+
+// One split of one Q block.
+struct Work {
+  u32 id;  // q_block * splits + split
+
+  DEVICE int q_block(const AttentionParams& p) const {
+    return p.split.count > 1 ? id / p.split.count : id;
+  }
+  DEVICE int split(const AttentionParams& p) const { return id - q_block(p) * p.split.count; }
+};
+
+DEVICE int count_work(const AttentionParams& p) {
+  return count_q_blocks(p.geometry) * p.split.count;
+}
+
+DEVICE Work scheduled_work(const AttentionParams& p, u32 work_index) {
+  const Work unsorted = {work_index};
+  if (!p.queue.order) return unsorted;
+  return {u32(p.queue.order[unsorted.q_block(p)] * p.split.count + unsorted.split(p))};
+}
+
+// A worker's first work index is its own index. One wave fetches each later one.
+DEVICE int next_work_index(const Queue& queue, int work_index) {
+  if (!queue.order) return work_index + queue.workers;
+  if (lane_index() == 0) work_index = atomic_add(queue.next_work_index, 1);
+  return shuffle(work_index, 0);
+}
+
 constexpr int SCHEDULE_THREADS = 512;
 
-// Opening and closing a row costs about as much as one block.
-DEVICE int row_cost(const AttentionParams& p, int index) {
-  const Row row = Row::at(p.geometry, index);
-  return row_length(p, row, BlockInfo::of(p.geometry, row)) + 1;
+// The prologue and epilogue of a Q block cost about as much as one K block.
+DEVICE int q_block_cost(const AttentionParams& p, int index) {
+  const QBlock q_block = QBlock::at(p.geometry, index);
+  return count_kept_blocks(p, q_block, BlockInfo::of(p.geometry, q_block)) + 1;
 }
 
 struct CostRange {
-  int least, most;
+  int low, high;
 };
 
 DEVICE CostRange cost_range(const AttentionParams& p, int first, int end) {
-  int least = 1 << 30, most = 0;
-  UNROLL_BY(4) for (int row = first + thread_index(); row < end; row += SCHEDULE_THREADS) {
-    const int cost = row_cost(p, row);
-    least = lesser(least, cost);
-    most = greater(most, cost);
+  int low = 1 << 30, high = 0;
+  UNROLL_4_FOR (int i = first + thread_index(); i < end; i += SCHEDULE_THREADS) {
+    const int cost = q_block_cost(p, i);
+    low = min(low, cost);
+    high = max(high, cost);
   }
-  return {reduce_over_group<Min, SCHEDULE_THREADS>(least),
-          reduce_over_group<Max, SCHEDULE_THREADS>(most)};
+  return {reduce_over_group<Min, SCHEDULE_THREADS>(low),
+          reduce_over_group<Max, SCHEDULE_THREADS>(high)};
 }
 
-// Orders these rows by a counting sort into one class of cost for each lane.
+// A counting sort of these Q blocks by cost, with one bucket for each lane.
 DEVICE void order_longest_first(const AttentionParams& p, int first, int end, CostRange range) {
-  SHARED int class_start[WAVE];
+  SHARED int bucket_start[WAVE];
   const int thread = thread_index();
-  const auto start_of_class = [&](int row) {
-    return &class_start[u32(range.most - row_cost(p, row)) * WAVE / (range.most - range.least + 1)];
+  const auto start_of_bucket = [&](int i) {
+    return &bucket_start[u32(range.high - q_block_cost(p, i)) * WAVE /
+                         (range.high - range.low + 1)];
   };
-  if (thread < WAVE) class_start[thread] = 0;
+  if (thread < WAVE) bucket_start[thread] = 0;
   group_barrier();
-  for (int row = first + thread; row < end; row += SCHEDULE_THREADS)
-    atomic_add(start_of_class(row), 1);
+  for (int i = first + thread; i < end; i += SCHEDULE_THREADS) atomic_add(start_of_bucket(i), 1);
   group_barrier();
   if (thread < WAVE) {
-    const int size = class_start[thread];
-    class_start[thread] = first + prefix_sum(size) - size;
+    const int size = bucket_start[thread];
+    bucket_start[thread] = first + prefix_sum(size) - size;
   }
   group_barrier();
-  for (int row = first + thread; row < end; row += SCHEDULE_THREADS)
-    p.queue.order[atomic_add(start_of_class(row), 1)] = row;
+  for (int i = first + thread; i < end; i += SCHEDULE_THREADS)
+    p.queue.order[atomic_add(start_of_bucket(i), 1)] = i;
 }
 
-// Workgroup 0 orders the tail, and each other one a window of SCHEDULE_THREADS rows before it.
-// Without those others, workgroup 0 leaves the rows before the tail in memory order.
+// Workgroup 0 sorts the tail, and each other one a window of SCHEDULE_THREADS Q blocks before it.
+// Without `sorts_windows`, workgroup 0 writes those in memory order.
 DEVICE void write_schedule(const AttentionParams& p) {
-  const int rows = count_rows(p.geometry), thread = thread_index();
-  const CostRange all = cost_range(p, 0, rows);
-  int tail_start = rows;
-  for (i64 work = 0; tail_start > 0 && work < i64(2) * all.most * p.queue.workers;) {
-    const int row = tail_start - 1 - thread;
-    work += reduce_over_group<Sum, SCHEDULE_THREADS, i64>(row >= 0 ? row_cost(p, row) : 0);
-    tail_start = greater(tail_start - SCHEDULE_THREADS, 0);
+  const int q_blocks = count_q_blocks(p.geometry), thread = thread_index();
+  const CostRange all = cost_range(p, 0, q_blocks);
+  int tail_start = q_blocks;
+  for (i64 work = 0; tail_start > 0 && work < i64(2) * all.high * p.queue.workers;) {
+    const int i = tail_start - 1 - thread;
+    work += reduce_over_group<Sum, SCHEDULE_THREADS, i64>(i >= 0 ? q_block_cost(p, i) : 0);
+    tail_start = max(tail_start - SCHEDULE_THREADS, 0);
   }
 
   if (group_index() > 0) {
     const int first = (group_index() - 1) * SCHEDULE_THREADS;
-    const int end = lesser(first + SCHEDULE_THREADS, tail_start);
+    const int end = min(first + SCHEDULE_THREADS, tail_start);
     if (first < end) order_longest_first(p, first, end, cost_range(p, first, end));
     return;
   }
-  order_longest_first(p, tail_start, rows, all);
+  order_longest_first(p, tail_start, q_blocks, all);
   if (!p.queue.sorts_windows)
-    for (int row = thread; row < tail_start; row += SCHEDULE_THREADS) p.queue.order[row] = row;
+    for (int i = thread; i < tail_start; i += SCHEDULE_THREADS) p.queue.order[i] = i;
   if (thread == 0) *p.queue.next_work_index = p.queue.workers;
 }
 

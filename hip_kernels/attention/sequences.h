@@ -1,8 +1,9 @@
-// Turns the masks that users pass into a `Sequence` and key bits for each sequence. No value in
-// them leads outside a tensor.
+// Turns the lengths and padding masks that users pass into a `Sequence` and key bits for each
+// sequence. All values are clamped, so none causes an access outside a tensor.
 #pragma once
-#include "attention/block_info.h"
 #include "arch/wave.h"
+#include "attention/block_info.h"
+#include "attention/params.h"
 
 namespace sparge {
 
@@ -12,37 +13,37 @@ struct Extent {
   int start, length;
 };
 
-DEVICE Extent packed_extent(const SequenceParams& p, int side, int batch) {
+DEVICE Extent varlen_extent(const SequenceParams& p, int side, int batch) {
   const auto edge = [&](int i) {
     return int(clamp<double>(value_at(p.cu_seqlens[side], i), 0, p.total_tokens[side]));
   };
-  const int start = edge(batch), most = side ? p.geometry.sk : p.geometry.sq;
-  return {start, clamp(edge(batch + 1) - start, 0, most)};
+  const int start = edge(batch), max_length = side ? p.geometry.sk : p.geometry.sq;
+  return {start, clamp(edge(batch + 1) - start, 0, max_length)};
 }
 
-// Gives packed queries that belong to no sequence the results of a query with no key.
+// For varlen queries that belong to no sequence: out = 0 and lse = -inf.
 DEVICE void clear_results(const SequenceParams& p, int first, int end) {
-  const u32 heads = p.geometry.q_heads, chunks = p.v_dim / VEC_ELEMENTS;
+  const u32 heads = p.geometry.q_heads, vecs = p.v_dim / VEC_ELEMENTS;
   for (int token = first + thread_index() / WAVE; token < end; token += SEQUENCE_THREADS / WAVE)
-    for (u32 i = lane_index(); i < heads * chunks; i += WAVE) {
-      const u32 head = i / chunks, chunk = i % chunks;
-      reinterpret_cast<Vec128*>(token_address(p.out, 0, head, token))[chunk] = {};
-      if (p.lse && chunk == 0) p.lse[i64(head) * p.total_tokens[0] + token] = minus_infinity();
+    for (u32 i = lane_index(); i < heads * vecs; i += WAVE) {
+      const u32 head = i / vecs, vec = i % vecs;
+      reinterpret_cast<Vec128*>(token_address(p.out, 0, head, token))[vec] = {};
+      if (p.lse && vec == 0) p.lse[i64(head) * p.total_tokens[0] + token] = minus_infinity();
     }
 }
 
 // One workgroup describes one sequence.
-DEVICE void describe_sequence(const SequenceParams& p, int batch) {
+DEVICE void write_sequence(const SequenceParams& p, int batch) {
   const Geometry& g = p.geometry;
   Extent q = {0, g.sq}, k = {0, int(clamp<double>(value_at(p.kv_lens, batch), 0, g.sk))};
   if (g.is_varlen) {
-    q = packed_extent(p, 0, batch);
-    k = packed_extent(p, 1, batch);
+    q = varlen_extent(p, 0, batch);
+    k = varlen_extent(p, 1, batch);
   }
   if (p.out.data) {
     if (batch == 0) clear_results(p, 0, q.start);
     const bool last = batch == g.batch - 1;
-    const int next = last ? p.total_tokens[0] : packed_extent(p, 0, batch + 1).start;
+    const int next = last ? p.total_tokens[0] : varlen_extent(p, 0, batch + 1).start;
     clear_results(p, q.start + q.length, next);
   }
 
@@ -56,18 +57,18 @@ DEVICE void describe_sequence(const SequenceParams& p, int batch) {
     for (int start = thread_index(); start < keys; start += IN_FLIGHT * SEQUENCE_THREADS) {
       const auto key = [&](int i) { return start + i * SEQUENCE_THREADS; };
       u32 flags[IN_FLIGHT];
-      UNROLL for (int i = 0; i < IN_FLIGHT; ++i) flags[i] = mask[lesser(key(i), g.sk - 1)];
-      UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
+      UNROLL_FOR (int i = 0; i < IN_FLIGHT; ++i) flags[i] = mask[min(key(i), g.sk - 1)];
+      UNROLL_FOR (int i = 0; i < IN_FLIGHT; ++i) {
         const bool kept = key(i) < k.length && flags[i];
         const LaneMask of_wave = ballot(kept);
         if (lane_index() == 0 && key(i) < keys) bits[u32(key(i)) / WAVE] = of_wave;
-        first = kept ? lesser(first, key(i)) : first;
+        first = kept ? min(first, key(i)) : first;
         end = kept ? key(i) + 1 : end;
         count += kept;
       }
     }
     end = reduce_over_group<Max, SEQUENCE_THREADS>(end);
-    first = lesser(reduce_over_group<Min, SEQUENCE_THREADS>(first), end);
+    first = min(reduce_over_group<Min, SEQUENCE_THREADS>(first), end);
     count = reduce_over_group<Sum, SEQUENCE_THREADS>(count);
   }
   if (thread_index() == 0) p.sequences[batch] = {q.start, k.start, q.length, first, end, count};

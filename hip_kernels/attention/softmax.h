@@ -1,178 +1,178 @@
 // Online softmax over tiles held in registers.
 //
-// A Layout says how an architecture spreads a tile over threads:
-//   ROWS                       the queries that a thread has a share of
-//   row_of(i)                  which of them register i belongs to
-//   query(row)                 that query's index within the Q block
-//   first_column() + column_of(i)   the column of register i; the second part is a constant
-//   NEIGHBOURS                 how many of a thread's columns lie side by side
-//   across_row<Op>(x)          combines x over the threads that share a query
+// A Layout says how a matrix instruction spreads a tile over threads:
+//   ROWS                            the number of queries that a thread holds a part of
+//   row_of(i)                       which of them register i belongs to
+//   query(row)                      that query's index within the Q block
+//   first_column() + column_of(i)   the column of register i; the second term is a constant
+//   CONTIGUOUS                      a thread's columns come in aligned groups of this many
+//   reduce_row<Op>(x)               reduces x over the threads that share a query
 #pragma once
 #include "arch/wave.h"
 
 namespace sparge {
 
-// Two chains for each row hide the latency of the comparison.
+// The maxima of this thread's columns. Two chains per row hide the latency of fmax.
 template <class Layout, int N>
-DEVICE void find_own_maxima(const float (&scores)[N], float (&top)[Layout::ROWS]) {
+DEVICE void thread_row_max(const float (&scores)[N], float (&tile_max)[Layout::ROWS]) {
   float chains[Layout::ROWS][2];
   bool started[Layout::ROWS][2] = {};
-  UNROLL for (int i = 0; i < N; ++i) {
+  UNROLL_FOR (int i = 0; i < N; ++i) {
     const int row = Layout::row_of(i);
     float& chain = chains[row][i % 2];
-    chain = started[row][i % 2] ? max_number(chain, scores[i]) : scores[i];
+    chain = started[row][i % 2] ? fmax(chain, scores[i]) : scores[i];
     started[row][i % 2] = true;
   }
-  UNROLL for (int row = 0; row < Layout::ROWS; ++row)
-    top[row] = max_number(chains[row][0], chains[row][1]);
+  UNROLL_FOR (int row = 0; row < Layout::ROWS; ++row)
+    tile_max[row] = fmax(chains[row][0], chains[row][1]);
 }
 
-// Weights are taken relative to a reference score, which follows a query's maximum only when that
-// has grown by much. Most tiles then need no exchange between lanes and no rescaling of the output.
-// A query's bits never depend on its neighbours.
+// P = exp2((S - row_max) * scale_log2), with lazy rescaling: row_max is updated only when P would
+// exceed 2**THRESHOLD. Most tiles then need no shuffle and no rescaling of the output. A query's
+// result never depends on other queries.
 //
-// FP8 has no range to spare for that. There the reference is each tile's own maximum, also where it
-// falls, so that the tiles after an attention sink do not round to zero.
-template <class Layout, bool FP8, int ROOM = 8>
+// FP8 has no range to spare for that. There row_max is each tile's own maximum, even if that is
+// lower, so that P does not round to zero in the tiles after an attention sink.
+template <class Layout, bool FP8, int THRESHOLD = 8>
 class OnlineSoftmax {
   static constexpr int ROWS = Layout::ROWS;
-  static constexpr float DEEPEST_FALL = 32;  // In base 2. The output grows by as much.
+  static constexpr float MAX_DROP = 32;  // In base 2: how far an FP8 row_max may fall
 
  public:
-  static constexpr float HEADROOM = ROOM;  // Weights stay below 2**HEADROOM.
-  // Past this, rounding the scaled reference would shift the weights, so it is subtracted first.
+  static constexpr float RESCALE_THRESHOLD = THRESHOLD;
+  // Past this, row_max * scale_log2 rounds too coarsely, so row_max is subtracted before scaling.
   static constexpr float HUGE_EXPONENT = 4096;
 
-  struct Totals {
+  struct RowStats {
     float inverse_sum[ROWS];  // 0 for a query with no key
     float lse[ROWS];
   };
 
-  // `scale` must be positive. Weights are raised by 2**log_gain, which `finish` undoes.
+  // `scale` must be positive. P is multiplied by 2**log_gain, which `finish` undoes.
   DEVICE explicit OnlineSoftmax(float scale, float log_gain = FP8 ? LOG_FP8_MAX : 0)
-      : to_exponent_(scale * LOG2_E), log_gain_(log_gain) { reset(); }
+      : scale_log2_(scale * LOG2_E), log_gain_(log_gain) {
+    reset();
+  }
 
-  // Then `weigh` each score, and `rescale` before adding the weights' product to the output.
+  // The first step for a tile. Then `exp` each score, and `rescale` the output before PV.
   template <int N>
-  DEVICE void follow_maxima(float (&scores)[N], float (&offset)[ROWS]) {
-    float top[ROWS];
-    find_own_maxima<Layout>(scores, top);
-    keep_references(offset);
+  DEVICE void update_max(float (&scores)[N], float (&offset)[ROWS]) {
+    float tile_max[ROWS];
+    thread_row_max<Layout>(scores, tile_max);
+    keep_max(offset);
     bool stale = false;
-    UNROLL for (int row = 0; row < ROWS; ++row) stale |= is_stale(top[row], row);
-    moved_ = FP8 || any_lane(stale);
-    if (moved_) {
-      move_references(top);
+    UNROLL_FOR (int row = 0; row < ROWS; ++row) stale |= is_stale(tile_max[row], row);
+    max_changed_ = FP8 || any_lane(stale);
+    if (max_changed_) {
+      advance_max(tile_max);
       find_offsets(scores, offset);
     }
   }
 
-  // In its place, for a caller that finds out by itself if the references must move.
-  DEVICE void keep_references(float (&offset)[ROWS]) {
-    UNROLL for (int row = 0; row < ROWS; ++row)
-      offset[row] = reference_[row] * to_exponent_ - log_gain_;
-    moved_ = false;
+  // Replaces `update_max`, for a caller that checks by itself whether row_max is stale.
+  DEVICE void keep_max(float (&offset)[ROWS]) {
+    UNROLL_FOR (int row = 0; row < ROWS; ++row)
+      offset[row] = row_max_[row] * scale_log2_ - log_gain_;
+    max_changed_ = false;
   }
 
-  // Whether they must follow each tile's maxima: before the first key, and where logits are huge.
-  DEVICE bool has_huge_references() const {
+  // True before the first key, and for huge logits. row_max must then be updated for every tile.
+  DEVICE bool has_huge_max() const {
     bool any = false;
-    UNROLL for (int row = 0; row < ROWS; ++row) any |= is_huge(reference_[row] * to_exponent_);
+    UNROLL_FOR (int row = 0; row < ROWS; ++row) any |= is_huge(row_max_[row] * scale_log2_);
     return any_lane(any);
   }
 
-  DEVICE void weigh(float& score, int row, const float (&offset)[ROWS]) {
-    score = add_weight(exponent(score, offset[row]), row);
+  DEVICE void exp(float& score, int row, const float (&offset)[ROWS]) {
+    score = exp2_and_sum(exponent(score, offset[row]), row);
   }
 
-  // The steps of those two, for a caller that has a shorter way to maxima and exponents.
-  DEVICE void move_references(const float (&own_top)[ROWS]) {
-    UNROLL for (int row = 0; row < ROWS; ++row) {
-      const float least = FP8 ? floor_[row] : reference_[row];
-      const float top = Layout::template across_row<Top>(max_number(own_top[row], least));
-      const float reference = FP8 || is_stale(top, row) ? top : reference_[row];
-      if (FP8) floor_[row] = max_number(least, top - DEEPEST_FALL * fast_reciprocal(to_exponent_));
-      correction_[row] = fast_exp2((reference_[row] - reference) * to_exponent_);
-      sum_[row] *= correction_[row];
-      reference_[row] = reference;
+  // The steps of `update_max` and `exp`, for a caller with its own maxima or exponents.
+  DEVICE void advance_max(const float (&thread_max)[ROWS]) {
+    UNROLL_FOR (int row = 0; row < ROWS; ++row) {
+      const float lower_bound = FP8 ? floor_[row] : row_max_[row];
+      const float tile_max = Layout::template reduce_row<FMax>(fmax(thread_max[row], lower_bound));
+      const float row_max = FP8 || is_stale(tile_max, row) ? tile_max : row_max_[row];
+      if (FP8) floor_[row] = fmax(lower_bound, tile_max - MAX_DROP * fast_reciprocal(scale_log2_));
+      correction_[row] = fast_exp2((row_max_[row] - row_max) * scale_log2_);
+      row_sum_[row] *= correction_[row];
+      row_max_[row] = row_max;
     }
   }
 
   DEVICE float exponent(float score, float offset) const {
-    return fused_multiply_add(score, to_exponent_, -offset);
+    return fma(score, scale_log2_, -offset);
   }
 
   DEVICE float exponent_in_row(float score, int row) const {
-    return fused_multiply_add(score - reference_[row], to_exponent_, log_gain_);
+    return fma(score - row_max_[row], scale_log2_, log_gain_);
   }
 
-  DEVICE float add_weight(float exponent, int row) {
-    const float weight = fast_exp2(exponent);
-    sum_[row] += weight;
-    return weight;
+  DEVICE float exp2_and_sum(float exponent, int row) {
+    const float p = fast_exp2(exponent);
+    row_sum_[row] += p;
+    return p;
   }
 
-  DEVICE void add_sum(float of_weights, int row) { sum_[row] += of_weights; }
-  DEVICE const auto& sums() const { return sum_; }
-  DEVICE bool must_rescale() const { return moved_; }
+  DEVICE void add_sum(float sum, int row) { row_sum_[row] += sum; }
+  DEVICE const auto& sums() const { return row_sum_; }
+  DEVICE bool must_rescale() const { return max_changed_; }
   DEVICE float correction(int row) const { return correction_[row]; }
 
-  // Brings the output of earlier tiles to the latest references.
+  // out *= exp2((old row_max - row_max) * scale_log2)
   template <int N>
   DEVICE void rescale(float (&out)[N]) const {
-    if (moved_) {
-      UNROLL for (int i = 0; i < N; ++i) out[i] *= correction_[Layout::row_of(i)];
-    }
+    if (max_changed_)
+      UNROLL_FOR (int i = 0; i < N; ++i) out[i] *= correction_[Layout::row_of(i)];
   }
 
   // Ends a Q block, and starts the next.
-  DEVICE Totals finish() {
-    Totals totals;
-    UNROLL for (int row = 0; row < ROWS; ++row) {
-      const float sum = Layout::template across_row<Sum>(sum_[row]);
-      totals.inverse_sum[row] = sum == 0 ? 0 : fast_reciprocal(sum);
-      totals.lse[row] = (reference_[row] * to_exponent_ + (fast_log2(sum) - log_gain_)) * LN_2;
+  DEVICE RowStats finish() {
+    RowStats stats;
+    UNROLL_FOR (int row = 0; row < ROWS; ++row) {
+      const float sum = Layout::template reduce_row<Sum>(row_sum_[row]);
+      stats.inverse_sum[row] = sum == 0 ? 0 : fast_reciprocal(sum);
+      stats.lse[row] = (row_max_[row] * scale_log2_ + (fast_log2(sum) - log_gain_)) * LN_2;
     }
     reset();
-    return totals;
+    return stats;
   }
 
  private:
   DEVICE void reset() {
-    UNROLL for (int row = 0; row < ROWS; ++row) {
-      // Finite, so that a masked score minus it is no NaN.
-      reference_[row] = floor_[row] = LOWEST_FLOAT;
-      sum_[row] = 0;
+    UNROLL_FOR (int row = 0; row < ROWS; ++row) {
+      // Finite, so that -inf - row_max is not NaN.
+      row_max_[row] = floor_[row] = LOWEST_FLOAT;
+      row_sum_[row] = 0;
     }
   }
 
-  DEVICE static bool is_huge(float offset) { return magnitude(offset) > HUGE_EXPONENT; }
+  DEVICE static bool is_huge(float offset) { return fabs(offset) > HUGE_EXPONENT; }
 
-  DEVICE bool is_stale(float top, int row) const {
-    const float offset = reference_[row] * to_exponent_;
-    return fused_multiply_add(top, to_exponent_, -offset) > HEADROOM || is_huge(offset);
+  DEVICE bool is_stale(float tile_max, int row) const {
+    const float offset = row_max_[row] * scale_log2_;
+    return fma(tile_max, scale_log2_, -offset) > RESCALE_THRESHOLD || is_huge(offset);
   }
 
   template <int N>
   DEVICE void find_offsets(float (&scores)[N], float (&offset)[ROWS]) const {
     float shift[ROWS];
     bool any_huge = false;
-    UNROLL for (int row = 0; row < ROWS; ++row) {
-      const float reference = reference_[row];
-      const bool huge = is_huge(reference * to_exponent_);
-      offset[row] = (huge ? 0 : reference * to_exponent_) - log_gain_;
-      shift[row] = huge ? reference : 0;
+    UNROLL_FOR (int row = 0; row < ROWS; ++row) {
+      const float row_max = row_max_[row];
+      const bool huge = is_huge(row_max * scale_log2_);
+      offset[row] = (huge ? 0 : row_max * scale_log2_) - log_gain_;
+      shift[row] = huge ? row_max : 0;
       any_huge |= huge;
     }
-    if (any_lane(any_huge)) {
-      UNROLL for (int i = 0; i < N; ++i) scores[i] -= shift[Layout::row_of(i)];
-    }
+    if (any_lane(any_huge))
+      UNROLL_FOR (int i = 0; i < N; ++i) scores[i] -= shift[Layout::row_of(i)];
   }
 
-  const float to_exponent_, log_gain_;
-  float floor_[ROWS];  // For FP8: how far the reference may fall
-  float reference_[ROWS], sum_[ROWS], correction_[ROWS];  // A sum covers this thread's columns.
-  bool moved_;
+  const float scale_log2_, log_gain_;
+  float floor_[ROWS];                                       // For FP8: the lower bound of row_max
+  float row_max_[ROWS], row_sum_[ROWS], correction_[ROWS];  // row_sum_ is per thread.
+  bool max_changed_;
 };
 
 }  // namespace sparge

@@ -1,17 +1,93 @@
-// Cuts the sequences into partitions of equal cost, as host_ref/mla.py does. One wave runs it.
+// Which rows and which keys a workgroup computes.
+//
+// The keys of all sequences, end to end, are cut into partitions. A split is the part of one
+// sequence in one partition. Each workgroup takes all splits of a partition, for one row group.
 #pragma once
-#include "mla/work.h"
+#include "arch/wave.h"
+#include "mla/params.h"
 
 namespace sparge::mla {
 
-constexpr int OPENING_COST = 1;  // Loading a piece's queries and storing its results, in tiles
+// A token is its latent, which also serves as its value, and then its RoPE.
+constexpr int V_DIM = 512, ROPE_DIM = 64, QK_DIM = V_DIM + ROPE_DIM;
+constexpr int GROUP_ROWS = 64, TILE_KEYS = 64;
+
+// Up to GROUP_ROWS of a sequence's [sq, heads], which see one list of keys.
+struct RowGroup {
+  int list, first, count;
+
+  // With indices each query has a list of its own.
+  DEVICE static RowGroup of(const MlaParams& p, u32 group) {
+    const u32 in_list = p.topk ? p.heads : p.sq * p.heads, groups = ceil_div(in_list, GROUP_ROWS);
+    const int list = group / groups, first = group % groups * GROUP_ROWS;
+    return {list, list * int(in_list) + first, min<int>(in_list - first, GROUP_ROWS)};
+  }
+};
+
+// The tokens of a sequence, as far as its row of the block table reaches.
+DEVICE int count_tokens(const MlaParams& p, int sequence) {
+  return clamp(load_constant(p.lengths + sequence), 0, p.table_width * p.page_size);
+}
+
+DEVICE int list_length(const MlaParams& p, int sequence) {
+  if (!p.topk) return count_tokens(p, sequence);
+  return p.topk_length ? clamp(load_constant(p.topk_length + sequence), 0, p.topk) : p.topk;
+}
+
+constexpr int NO_SLOT = -1;  // The slot of a sequence that is not split
+
+struct KeySplit {
+  int sequence, slot;
+  int first_key, end_key;  // Positions in the list. An empty split still takes one tile.
+};
+
+// The splits of a partition. Their ends follow the sequences' actual lengths, so a schedule that
+// was made for other lengths is only unbalanced, not wrong.
+class SplitIterator {
+ public:
+  DEVICE SplitIterator(const MlaParams& p, int partition)
+      : p_(p), partition_(partition),
+        sequence_(p.schedule ? load_constant(&start()->sequence) : partition) {}
+
+  DEVICE bool has_next() const {
+    if (u32(sequence_) >= u32(p_.batch)) return false;
+    return !p_.schedule || sequence_ < load_constant(&start()[1].sequence) + (end_tile() > 0);
+  }
+
+  DEVICE KeySplit next() {
+    KeySplit split = {sequence_, NO_SLOT, 0, list_length(p_, sequence_)};
+    if (p_.schedule) {
+      if (sequence_ == load_constant(&start()[1].sequence)) {
+        split.end_key = min(split.end_key, end_tile() * TILE_KEYS);
+        split.slot = load_constant(&start()[1].slot) - 1;
+      }
+      const int first_tile = load_constant(&start()->tile);
+      if (sequence_ == load_constant(&start()->sequence) && first_tile > 0) {
+        split.first_key = first_tile * TILE_KEYS;
+        split.slot = load_constant(&start()->slot);
+      }
+    }
+    sequence_ += p_.schedule ? 1 : p_.partitions;
+    return split;
+  }
+
+ private:
+  DEVICE const Partition* start() const { return p_.schedule + partition_; }
+  DEVICE int end_tile() const { return load_constant(&start()[1].tile); }
+
+  const MlaParams& p_;
+  const int partition_;
+  int sequence_;
+};
+
+constexpr int OPENING_COST = 1;  // The cost of a split's prologue and epilogue, in tiles
 
 DEVICE u32 sequence_cost(const MlaParams& p, int sequence) {
   if (sequence >= p.batch) return 0;
-  return OPENING_COST + greater(ceil_div(list_length(p, sequence), TILE_KEYS), 1);
+  return OPENING_COST + max(ceil_div(list_length(p, sequence), TILE_KEYS), 1);
 }
 
-// Gives each lane the sum over all earlier calls and lower lanes.
+// An exclusive prefix sum over the lanes, which continues from call to call.
 struct RunningSum {
   u32 total = 0;
 
@@ -22,40 +98,41 @@ struct RunningSum {
   }
 };
 
+// One wave cuts the sequences into partitions of equal cost, as host_ref/mla.py does.
 DEVICE void write_schedule(const MlaParams& p) {
   u32 total = 0;
   for (int first = 0; first < p.batch; first += WAVE)
     total += sum_lanes(sequence_cost(p, first + lane_index()));
-  const u32 share = greater(ceil_div(total, p.partitions), OPENING_COST + 1);
-  const auto partitions_before = [&](u32 cost) { return (cost + share - 1) / share; };
+  const u32 budget = max(ceil_div(total, p.partitions), OPENING_COST + 1);
+  const auto partitions_before = [&](u32 cost) { return (cost + budget - 1) / budget; };
 
-  RunningSum costs, pieces, splits;
+  RunningSum costs, splits, split_sequences;
   for (int first = 0; first < p.batch; first += WAVE) {
     const int sequence = first + lane_index();
     const u32 cost = sequence_cost(p, sequence), start = costs.before(cost);
     // A partition that would start before the end of the first tile starts with the sequence.
     const u32 first_tile = start + OPENING_COST, end = partitions_before(start + cost);
-    const u32 first_cut = lesser(partitions_before(first_tile + 1), end), cuts = end - first_cut;
-    const u32 earlier_pieces = pieces.before(cuts + 1), split = splits.before(cuts > 0);
-    const int first_slot = earlier_pieces - sequence + split;
+    const u32 first_cut = min(partitions_before(first_tile + 1), end), cuts = end - first_cut;
+    const u32 earlier_splits = splits.before(cuts + 1), listed = split_sequences.before(cuts > 0);
+    const int first_slot = earlier_splits - sequence + listed;
     for (u32 i = partitions_before(start); i < end; ++i) {
       Partition& partition = p.schedule[i];
       partition.sequence = sequence;
-      partition.tile = i < first_cut ? 0 : i * share - first_tile;
+      partition.tile = i < first_cut ? 0 : i * budget - first_tile;
       partition.slot = i < first_cut ? 0 : first_slot + 1 + i - first_cut;
     }
     if (cuts > 0) {
-      Partition& row = p.schedule[split];
+      Partition& row = p.schedule[listed];
       row.split_sequence = sequence, row.first_slot = first_slot, row.parts = cuts + 1;
     }
-    if (sequence < p.batch) p.num_splits[sequence + 1] = earlier_pieces + cuts + 1;
+    if (sequence < p.batch) p.num_splits[sequence + 1] = earlier_splits + cuts + 1;
   }
 
   if (lane_index() == 0) p.num_splits[0] = 0;
   for (u32 i = lane_index(); i <= u32(p.partitions); i += WAVE) {
     Partition& row = p.schedule[i];
     if (i >= partitions_before(total)) row.sequence = p.batch, row.tile = row.slot = 0;
-    if (i >= splits.total) row.split_sequence = row.first_slot = row.parts = 0;
+    if (i >= split_sequences.total) row.split_sequence = row.first_slot = row.parts = 0;
   }
 }
 

@@ -1,173 +1,173 @@
 // Writes Q, K and V in 8 bits, as a main loop reads them. 16-bit inputs become int8 and e4m3, with
 // the scales of host_ref/quantize.py. FP8 inputs keep their values.
 #pragma once
-#include "arch/bytes.h"
-#include "quantize/fragments.h"
-#include "arch/mma/layout.h"
-#include "select/pool.h"
+#include "arch/mma.h"
+#include "attention/kv.h"
 #include "quantize/head_stats.h"
+#include "select/pool.h"
 
 namespace sparge {
 
 using Bytes = Vector<u32, VEC_ELEMENTS / 4>;
 
 // Adding 1.5 * 2**23 leaves the nearest integer in the lowest bits.
-DEVICE Bytes to_int8(const Vector<float, VEC_ELEMENTS>& x, float factor) {
+DEVICE Bytes to_int8(const Float8& x, float factor) {
   constexpr float SHIFT = 0x1.8p23f;
-  const auto bits = [&](int i) { return float_to_bits(fused_multiply_add(x[i], factor, SHIFT)); };
-  const auto pair = [&](int i) { return pick_bytes<0, 4, 0, 0>(bits(i), bits(i + 1)); };
-  return {pick_bytes<0, 1, 4, 5>(pair(0), pair(2)), pick_bytes<0, 1, 4, 5>(pair(4), pair(6))};
+  const auto bits = [&](int i) { return float_to_bits(fma(x[i], factor, SHIFT)); };
+  const auto pair = [&](int i) { return byte_perm<0, 4, 0, 0>(bits(i), bits(i + 1)); };
+  return {byte_perm<0, 1, 4, 5>(pair(0), pair(2)), byte_perm<0, 1, 4, 5>(pair(4), pair(6))};
 }
 
-// The scale that brings the rows covered here into int8.
+// absmax / 127, over these rows.
 template <int DIM>
-DEVICE float int8_scale(const RowShare<DIM>* rows, int count) {
-  float range = LEAST_RANGE;
-  UNROLL for (int i = 0; i < count; ++i)
-    UNROLL for (const auto& chunk : rows[i].chunks)
-      UNROLL for (float x : chunk.items) range = max_number(range, magnitude(x));
-  return reduce<Max, ROW_LANES>(range) * (1.f / 127);
+DEVICE float int8_scale(const RowSlice<DIM>* rows, int count) {
+  float absmax = MIN_ABSMAX;
+  UNROLL_FOR (int i = 0; i < count; ++i)
+    UNROLL_FOR (const auto& vec : rows[i].vecs)
+      UNROLL_FOR (float x : vec.items) absmax = fmax(absmax, fabs(x));
+  return reduce<Max, ROW_LANES>(absmax) * (1.f / 127);
 }
 
-// K's and V's blocks, which with stand-ins go on into the means.
+// A block of K or V. The block means follow the last one, as more blocks.
 DEVICE Block kv_block(const QuantizeParams& p, int which, u32 index) {
   const Geometry& g = p.geometry;
   Block block = Block::at(g, p.sources[which], false, index, p.to.spans / (g.blkk / SPAN));
-  if (block.first_token >= first_mean(g))
-    block.kept[0] = bits_below(first_mean(g) + g.nk - block.first_token);
+  if (block.first_token >= KvLayout::first_mean(g))
+    block.kept[0] = bits_below(KvLayout::first_mean(g) + g.nk - block.first_token);
   return block;
 }
 
-// One workgroup takes one block of Q or K, and pools it too if there is room for the result.
+// One workgroup quantizes one block of Q or K, and also pools it if `p.pooled` is given.
 template <class Config, bool IS_Q>
 DEVICE void quantize_block(const QuantizeParams& p, u32 index) {
   constexpr Element ELEMENT = Config::ELEMENT;
   constexpr int DIM = Config::DIM, COUNT = SCALED_RUN / PARTIAL_SUMS;
   static_assert(SCALES_IN_RUN == PARTIAL_SUMS);
-  using Share = RowShare<DIM>;
-  using Rows = SlotRows<ELEMENT, DIM, COUNT>;
+  using Slice = RowSlice<DIM>;
+  using Rows = RowBatch<ELEMENT, DIM, COUNT>;
   const Geometry& g = p.geometry;
   const Block block = IS_Q ? Block::at(g, p.sources[0], true, index, g.nq) : kv_block(p, 1, index);
   const i64 first_row = i64(index) * block.rows;
-  Vec128* const cells = (IS_Q ? p.to.q : p.to.k) + first_row * (DIM / CELL_BYTES);
+  Vec128* const vecs = (IS_Q ? p.to.q : p.to.k) + first_row * (DIM / VEC_BYTES);
   const bool first_lane = thread_index() % ROW_LANES == 0;
 
-  const auto store_row = [&](int row, int chunk, Bytes bytes) {
-    const u32 column = Share::column(chunk);
-    Vec128* const cell = cells + cell_index<DIM>(row, column / CELL_BYTES);
-    reinterpret_cast<Bytes*>(cell)[column / VEC_ELEMENTS % 2] = bytes;
+  const auto store_row = [&](int row, int vec, Bytes bytes) {
+    const u32 column = Slice::column(vec);
+    Vec128* const to = vecs + core_matrix_index<DIM>(row, column / VEC_BYTES);
+    reinterpret_cast<Bytes*>(to)[column / VEC_ELEMENTS % 2] = bytes;
   };
   const auto store_scale = [&](int row, float scale, float shift) {
     if (IS_Q && first_lane)
-      reinterpret_cast<Vector<float, 2>*>(p.to.q_factors)[first_row + row] = {scale * p.scale,
-                                                                              shift * p.scale};
+      reinterpret_cast<Float2*>(p.to.q_factors)[first_row + row] = {scale * p.scale,
+                                                                    shift * p.scale};
     else if (first_lane)
-      p.to.k_scales[(first_row + row) / SCALED_RUN * SCALES_IN_RUN + row_slot()] = scale;
+      p.to.k_scales[(first_row + row) / SCALED_RUN * SCALES_IN_RUN + row_group()] = scale;
   };
 
   const u32 kv_head = IS_Q ? block.batch_head / u32(g.q_heads / g.kv_heads) : block.batch_head;
-  Share centre;
-  if (!is_byte(ELEMENT)) centre = Share::load(p.mean_key + i64(kv_head) * DIM);
+  Slice mean_key;
+  if (!is_byte(ELEMENT)) mean_key = Slice::load(p.mean_key + i64(kv_head) * DIM);
   Pooler<DIM> pooler;
   Rows::for_each(block, p.dims[!IS_Q], [&](const Rows& x) {
-    if (p.pooled[!IS_Q].rows) pooler.take(x);
+    if (p.pooled[!IS_Q].rows) pooler.add(x);
     if constexpr (is_byte(ELEMENT)) {
       const float scale = value_at(p.scales[!IS_Q], block.head) * NativeFp8<ELEMENT>::SCALE;
-      UNROLL for (int i = 0; i < COUNT; ++i) {
-        UNROLL for (int c = 0; c < Share::CHUNKS; ++c)
-          store_row(x.row(i), c, NativeFp8<ELEMENT>::of(x.rows[i].chunks[c]));
+      UNROLL_FOR (int i = 0; i < COUNT; ++i) {
+        UNROLL_FOR (int c = 0; c < Slice::VECS; ++c)
+          store_row(x.row(i), c, NativeFp8<ELEMENT>::of(x.rows[i].vecs[c]));
         if (IS_Q || i == 0) store_scale(x.row(i), scale, 0);
       }
     } else {
       constexpr int TOGETHER = IS_Q ? 1 : COUNT;  // Rows that share a scale
-      UNROLL for (int first = 0; first < COUNT; first += TOGETHER) {
-        Share rows[TOGETHER];
-        UNROLL for (int i = 0; i < TOGETHER; ++i)
-          rows[i] = x.to_float(first + i, IS_Q ? nullptr : &centre);
+      UNROLL_FOR (int first = 0; first < COUNT; first += TOGETHER) {
+        Slice rows[TOGETHER];
+        UNROLL_FOR (int i = 0; i < TOGETHER; ++i)
+          rows[i] = x.to_float(first + i, IS_Q ? nullptr : &mean_key);
         const float scale = int8_scale(rows, TOGETHER), factor = fast_reciprocal(scale);
-        UNROLL for (int i = 0; i < TOGETHER; ++i)
-          UNROLL for (int c = 0; c < Share::CHUNKS; ++c)
-            store_row(x.row(first + i), c, to_int8(rows[i].chunks[c], factor));
-        store_scale(x.row(first), scale, IS_Q ? rows[0].dot(centre) : 0);
+        UNROLL_FOR (int i = 0; i < TOGETHER; ++i)
+          UNROLL_FOR (int c = 0; c < Slice::VECS; ++c)
+            store_row(x.row(first + i), c, to_int8(rows[i].vecs[c], factor));
+        store_scale(x.row(first), scale, IS_Q ? rows[0].dot(mean_key) : 0);
       }
     }
   });
   if (p.pooled[!IS_Q].rows) pooler.finish(p.pooled[!IS_Q], index, block);
 }
 
-// One workgroup takes one span of V, in panels of 64 columns. A thread transposes 8 keys by 8
-// columns, and shared memory gathers them into whole lines.
+// One workgroup quantizes one span of V, in panels of 64 columns. Each thread transposes 8 keys x 8
+// columns, and shared memory coalesces the stores.
 template <class Config>
 DEVICE void quantize_values(const QuantizeParams& p, u32 span) {
   constexpr Element ELEMENT = Config::ELEMENT;
-  constexpr int PANEL = ROW_LANES * VEC_ELEMENTS, LANE_CELLS = VEC_ELEMENTS * SPAN / CELL_BYTES;
-  using Packed = PackedShare<ELEMENT, PANEL>;
-  SHARED Vec128 cells[ROW_LANES][LANE_CELLS + 1];  // The padding spreads the lanes over the banks.
+  constexpr int PANEL = ROW_LANES * VEC_ELEMENTS, LANE_VECS = VEC_ELEMENTS * SPAN / VEC_BYTES;
+  using Raw = RawSlice<ELEMENT, PANEL>;
+  SHARED Vec128 vecs[ROW_LANES][LANE_VECS + 1];  // Padded against bank conflicts
   const u32 spans_in_block = p.geometry.blkk / SPAN, first_row = span % spans_in_block * SPAN;
   const Block block = kv_block(p, 2, span / spans_in_block);
   const u64 kept = block.kept_from(first_row);
-  const u32 lane = thread_index() % ROW_LANES, slot = row_slot();
+  const u32 lane = thread_index() % ROW_LANES, group = row_group();
   float* const scales = p.to.v_scales + i64(block.batch_head) * Config::V_DIM;
   if (is_byte(ELEMENT) && block.first_token + first_row == 0)
     for (int column = thread_index(); column < Config::V_DIM; column += POOL_THREADS)
       scales[column] = value_at(p.scales[2], block.head) * NativeFp8<ELEMENT>::SCALE;
 
-  UNROLL_BY(1) for (int column = 0; column < Config::V_DIM; column += PANEL) {
-    Packed rows[VEC_ELEMENTS];
-    UNROLL for (int i = 0; i < VEC_ELEMENTS; ++i) {
-      const u32 key = key_in_operand(slot * VEC_ELEMENTS + i);
+  UNROLL_1_FOR (int column = 0; column < Config::V_DIM; column += PANEL) {
+    Raw rows[VEC_ELEMENTS];
+    UNROLL_FOR (int i = 0; i < VEC_ELEMENTS; ++i) {
+      const u32 key = key_in_operand(group * VEC_ELEMENTS + i);
       const u16* const row = block.data + (first_row + key) * block.token_stride;
       const int columns = kept >> key & 1 ? p.dims[2] - column : 0;
-      rows[i] = Packed::load(row + column * 2 / Packed::IN_WORD, columns);
+      rows[i] = Raw::load(row + column * 2 / Raw::IN_WORD, columns);
     }
     Bytes bytes[VEC_ELEMENTS];
     if constexpr (is_byte(ELEMENT)) {
-      UNROLL for (int i = 0; i < VEC_ELEMENTS; ++i) bytes[i] = NativeFp8<ELEMENT>::of(rows[i].chunks[0]);
+      UNROLL_FOR (int i = 0; i < VEC_ELEMENTS; ++i)
+        bytes[i] = NativeFp8<ELEMENT>::of(rows[i].vecs[0]);
     } else {
-      Vector<float, VEC_ELEMENTS> factors = RowShare<PANEL>::load(scales + column).chunks[0];
-      UNROLL for (float& x : factors.items) x = fast_reciprocal(x);
-      UNROLL for (int i = 0; i < VEC_ELEMENTS; ++i) {
-        Vector<float, VEC_ELEMENTS> x = rows[i].to_float().chunks[0];
-        UNROLL for (int j = 0; j < VEC_ELEMENTS; ++j) x[j] *= factors[j];
+      Float8 factors = RowSlice<PANEL>::load(scales + column).vecs[0];
+      UNROLL_FOR (float& x : factors.items) x = fast_reciprocal(x);
+      UNROLL_FOR (int i = 0; i < VEC_ELEMENTS; ++i) {
+        Float8 x = rows[i].to_float().vecs[0];
+        UNROLL_FOR (int j = 0; j < VEC_ELEMENTS; ++j) x[j] *= factors[j];
         bytes[i] = {pack_fp8(x[0], x[1], x[2], x[3]), pack_fp8(x[4], x[5], x[6], x[7])};
       }
     }
     Bytes of_column[VEC_ELEMENTS];
-    UNROLL for (int i = 0; i < VEC_ELEMENTS; i += 4)
-      UNROLL for (int word = 0; word < 2; ++word) {
+    UNROLL_FOR (int i = 0; i < VEC_ELEMENTS; i += 4)
+      UNROLL_FOR (int word = 0; word < 2; ++word) {
         const Vec128 keys = transpose<1>(
             {bytes[i][word], bytes[i + 1][word], bytes[i + 2][word], bytes[i + 3][word]});
-        UNROLL for (int j = 0; j < 4; ++j) of_column[4 * word + j][i / 4] = keys[j];
+        UNROLL_FOR (int j = 0; j < 4; ++j) of_column[4 * word + j][i / 4] = keys[j];
       }
 
     if (column > 0) group_barrier();
-    UNROLL for (int j = 0; j < VEC_ELEMENTS; ++j)
-      reinterpret_cast<Bytes*>(&cells[lane][cell_index<SPAN>(j, slot / 2)])[slot % 2] =
+    UNROLL_FOR (int j = 0; j < VEC_ELEMENTS; ++j)
+      reinterpret_cast<Bytes*>(&vecs[lane][core_matrix_index<SPAN>(j, group / 2)])[group % 2] =
           of_column[j];
     group_barrier();
-    Vec128* const to = p.to.v + (i64(span) * Config::V_DIM + column) * (SPAN / CELL_BYTES);
-    UNROLL for (int i = 0; i < ROW_LANES * LANE_CELLS; i += POOL_THREADS) {
+    Vec128* const to = p.to.v + (i64(span) * Config::V_DIM + column) * (SPAN / VEC_BYTES);
+    UNROLL_FOR (int i = 0; i < ROW_LANES * LANE_VECS; i += POOL_THREADS) {
       const u32 at = i + thread_index();
-      to[at] = cells[at / LANE_CELLS][at % LANE_CELLS];
+      to[at] = vecs[at / LANE_VECS][at % LANE_VECS];
     }
   }
 }
 
-// One workgroup writes the kept rows of one block of FP8 in 16 bits, with their scale applied.
+// One workgroup dequantizes the kept rows of one FP8 block to 16 bits.
 template <class Config, int DIM>
 DEVICE void widen_block(const QuantizeParams& p, int which, u32 index) {
-  using Rows = SlotRows<Config::ELEMENT, DIM>;
+  using Rows = RowBatch<Config::ELEMENT, DIM>;
   const Geometry& g = p.geometry;
   const Block block = Block::at(g, p.sources[which], which == 0, index, which ? g.nk : g.nq);
   const float scale = value_at(p.scales[which], block.head);
   Rows::for_each(block, p.dims[which], [&](const Rows& x) {
-    UNROLL for (int i = 0; i < Rows::SIZE; ++i) {
-      const RowShare<DIM> row = x.to_float(i);
-      PackedShare<Config::WIDE_ELEMENT, DIM> wide;
-      UNROLL for (int c = 0; c < row.CHUNKS; ++c)
-        UNROLL for (int j = 0; j < VEC_ELEMENTS; j += 2)
-          wide.chunks[c][j / 2] =
-              pack<Config::WIDE_ELEMENT>(row.chunks[c][j] * scale, row.chunks[c][j + 1] * scale);
+    UNROLL_FOR (int i = 0; i < Rows::SIZE; ++i) {
+      const RowSlice<DIM> row = x.to_float(i);
+      RawSlice<Config::WIDE_ELEMENT, DIM> wide;
+      UNROLL_FOR (int c = 0; c < row.VECS; ++c)
+        UNROLL_FOR (int j = 0; j < VEC_ELEMENTS; j += 2)
+          wide.vecs[c][j / 2] =
+              pack<Config::WIDE_ELEMENT>(row.vecs[c][j] * scale, row.vecs[c][j + 1] * scale);
       const int token = block.first_token + x.row(i);
       wide.store(token_address(p.widened[which], block.batch, block.head, token),
                  x.is_kept(i) ? p.dims[which] : 0);

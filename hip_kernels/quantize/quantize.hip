@@ -8,32 +8,33 @@ using namespace sparge;
 KERNEL(reduce_head_stats, QuantizeParams, POOL_THREADS) {
   if constexpr (!is_byte(Config::ELEMENT)) {
     const int v_index = group_index() - p.geometry.batch * p.geometry.kv_heads * p.splits;
-    if (v_index < 0) survey_part<Config::ELEMENT, Config::DIM, false>(p, group_index());
-    else survey_part<Config::ELEMENT, Config::V_DIM, true>(p, v_index);
+    if (v_index < 0) reduce_stats<Config::ELEMENT, Config::DIM, false>(p, group_index());
+    else reduce_stats<Config::ELEMENT, Config::V_DIM, true>(p, v_index);
   }
 }
 
 KERNEL(combine_head_stats, QuantizeParams, POOL_THREADS) {
   const int v_index = group_index() - p.geometry.batch * p.geometry.kv_heads;
-  if (v_index < 0) join_survey<Config::DIM, false>(p, group_index());
-  else join_survey<Config::V_DIM, true>(p, v_index);
+  if (v_index < 0) combine_stats<Config::DIM, false>(p, group_index());
+  else combine_stats<Config::V_DIM, true>(p, v_index);
 }
 
 // K comes first, then Q, and then V, whose short workgroups let the launch end evenly.
 KERNEL(quantize_blocks, QuantizeParams, POOL_THREADS) {
   const Geometry& g = p.geometry;
   const int spans = g.batch * g.kv_heads * p.to.spans;
-  const int q_index = group_index() - spans / (g.blkk / SPAN), v_index = q_index - count_rows(g);
+  const int q_index = group_index() - spans / (g.blkk / SPAN),
+            v_index = q_index - count_q_blocks(g);
   if (q_index < 0) quantize_block<Config, false>(p, group_index());
   else if (v_index < 0) quantize_block<Config, true>(p, q_index);
-  else quantize_values<Config>(p, spans - 1 - v_index);  // Attention starts with the first heads.
+  else quantize_values<Config>(p, spans - 1 - v_index);  // First heads last, to stay in L2
 }
 
-// In their place, for FP8 inputs to Budget and Within, whose means need more bits.
+// Dequantizes FP8 inputs for Budget and Within, whose block means need 16 bits.
 KERNEL(widen_blocks, QuantizeParams, POOL_THREADS) {
   if constexpr (is_byte(Config::ELEMENT)) {
-    constexpr int DIM = Config::DIM > Config::V_DIM ? Config::DIM : Config::V_DIM;
-    const BlockOfSide at = BlockOfSide::of_group(p.geometry);
+    constexpr int DIM = sparge::max(Config::DIM, Config::V_DIM);
+    const OperandBlock at = OperandBlock::of_group(p.geometry);
     widen_block<Config, DIM>(p, at.side, at.index);
   }
 }

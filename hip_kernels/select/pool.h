@@ -1,19 +1,20 @@
 // Pooled rows and self-similarity. host_ref/pooling.py does the same float32 operations in the
 // same order, which does not depend on the wave size. Change both or neither.
 #pragma once
+#include "select/params.h"
 #include "select/rows.h"
 
 namespace sparge {
 
 template <int DIM>
 class Pooler {
-  using Share = RowShare<DIM>;
+  using Slice = RowSlice<DIM>;
 
  public:
   template <Element ELEMENT, int COUNT>
-  DEVICE void take(const SlotRows<ELEMENT, DIM, COUNT>& rows, const Share* centre = nullptr) {
-    UNROLL for (int i = 0; i < COUNT; ++i) {
-      const Share row = rows.to_float(i, centre);
+  DEVICE void add(const RowBatch<ELEMENT, DIM, COUNT>& rows, const Slice* mean_key = nullptr) {
+    UNROLL_FOR (int i = 0; i < COUNT; ++i) {
+      const Slice row = rows.to_float(i, mean_key);
       row_sum_.add(row);
       direction_sum_.add_direction_of(row);
     }
@@ -21,14 +22,14 @@ class Pooler {
 
   DEVICE void finish(const PooledBlocks& to, u32 index, const Block& block) const {
     SHARED Vector<float, DIM> row_sums[PARTIAL_SUMS], direction_sums[PARTIAL_SUMS];
-    const int rows = greater(block.count(), 1);
-    row_sum_.store(row_sums[row_slot()].items);
-    direction_sum_.store(direction_sums[row_slot()].items);
+    const int rows = max(block.count(), 1);
+    row_sum_.store(row_sums[row_group()].items);
+    direction_sum_.store(direction_sums[row_group()].items);
     group_barrier();
 
     for (int column = thread_index(); column < DIM; column += POOL_THREADS) {
       float total = 0, direction = 0;
-      UNROLL for (int s = 0; s < PARTIAL_SUMS; ++s) {
+      UNROLL_FOR (int s = 0; s < PARTIAL_SUMS; ++s) {
         total += row_sums[s][column];
         direction += direction_sums[s][column];
       }
@@ -38,38 +39,38 @@ class Pooler {
     group_barrier();
 
     if (thread_index() < WAVE) {
-      const float cosine = Share::load(direction_sums[0].items).squared_norm() / float(rows * rows);
-      if (thread_index() == 0) to.similarity[index] = lesser(cosine, 1.f);
+      const float cosine = Slice::load(direction_sums[0].items).squared_norm() / float(rows * rows);
+      if (thread_index() == 0) to.similarity[index] = min(cosine, 1.f);
     }
   }
 
  private:
-  Share row_sum_ = {}, direction_sum_ = {};
+  Slice row_sum_ = {}, direction_sum_ = {};
 };
 
 // One workgroup pools block `index` of [batch, heads, blocks].
-template <class Config, bool CENTRE>
+template <class Config, bool SMOOTH>
 DEVICE void pool_block(const BlockMapParams& p, bool is_q, u32 index) {
   constexpr int DIM = Config::DIM;
   const Geometry& g = p.geometry;
   const Block block = Block::at(g, is_q ? p.q : p.k, is_q, index, is_q ? g.nq : g.nk);
-  RowShare<DIM> centre;
-  if (CENTRE) centre = centre.load(p.mean_key + i64(block.batch_head) * DIM);
+  RowSlice<DIM> mean_key;
+  if (SMOOTH) mean_key = mean_key.load(p.mean_key + i64(block.batch_head) * DIM);
   Pooler<DIM> pooler;
-  using Rows = SlotRows<Config::ELEMENT, DIM>;
-  Rows::for_each(block, p.dim, [&](const Rows& x) { pooler.take(x, CENTRE ? &centre : nullptr); });
+  using Rows = RowBatch<Config::ELEMENT, DIM>;
+  Rows::for_each(block, p.dim, [&](const Rows& x) { pooler.add(x, SMOOTH ? &mean_key : nullptr); });
   pooler.finish(is_q ? p.pooled_q : p.pooled_k, index, block);
 }
 
 // The blocks of Q come first, and then those of K.
 template <class Config, bool SMOOTH_K>
 DEVICE void pool_q_or_k(const BlockMapParams& p) {
-  const int k_index = group_index() - count_rows(p.geometry);
+  const int k_index = group_index() - count_q_blocks(p.geometry);
   if (k_index < 0) pool_block<Config, false>(p, true, group_index());
   else pool_block<Config, SMOOTH_K>(p, false, k_index);
 }
 
-// One workgroup averages VEC_ELEMENTS columns of one head's pooled keys, weighted by their rows.
+// One workgroup finds VEC_ELEMENTS columns of a head's mean key, from its pooled blocks.
 template <class Config>
 DEVICE void average_keys(const BlockMapParams& p) {
   constexpr int DIM = Config::DIM;
@@ -77,22 +78,22 @@ DEVICE void average_keys(const BlockMapParams& p) {
   SHARED double partial_sums[PARTIAL_SUMS][VEC_ELEMENTS];
   const Geometry& g = p.geometry;
   const i64 batch_head = group_index() / (DIM / VEC_ELEMENTS);
-  const int slot = thread_index() / VEC_ELEMENTS, i = thread_index() % VEC_ELEMENTS;
+  const int group = thread_index() / VEC_ELEMENTS, i = thread_index() % VEC_ELEMENTS;
   const int column = group_index() % (DIM / VEC_ELEMENTS) * VEC_ELEMENTS + i;
 
   const u32 batch = u32(batch_head) / g.kv_heads;
   const KeptTokens keys = KeptTokens::keys(g, batch, 0);
   double sum = 0;
-  for (int block = slot; block < g.nk; block += PARTIAL_SUMS) {
+  for (int block = group; block < g.nk; block += PARTIAL_SUMS) {
     const double mean = p.pooled_k.rows[(batch_head * g.nk + block) * DIM + column];
     sum += mean * keys.count_in_block(block, g.blkk);
   }
-  partial_sums[slot][i] = sum;
+  partial_sums[group][i] = sum;
   group_barrier();
 
-  if (slot == 0) {
+  if (group == 0) {
     for (int s = 1; s < PARTIAL_SUMS; ++s) sum += partial_sums[s][i];
-    const int count = greater(sequence_of(g, batch).kept_keys, 1);
+    const int count = max(sequence_of(g, batch).kept_keys, 1);
     p.mean_key[batch_head * DIM + column] = float(sum / count);
   }
 }

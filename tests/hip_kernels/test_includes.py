@@ -1,4 +1,4 @@
-"""The kernel sources' includes run one way: from an architecture to `common/`."""
+"""Includes run one way: between folders, and from a target's code to portable code."""
 
 import re
 from graphlib import TopologicalSorter
@@ -6,54 +6,87 @@ from graphlib import TopologicalSorter
 import pytest
 
 from sparge._runtime.jit import nvrtc
-from sparge._runtime.jit.source import Program, kernel_files
+from sparge._runtime.jit.source import Program, included_files, kernel_files
 from tests.compilers import run_clang
 
-# The only files of common/ that may know which architecture is being compiled for
-SELECTORS = {"arch/platform.h", "arch/mma/layout.h", "select/budget/products.h"}
-VENDORS = {"cdna": "amd", "rdna": "amd", "hopper": "nvidia"}
+# The other folders that each folder may include
+USES = {
+    "arch": set(),
+    "common": {"arch"},
+    "gemm": {"arch", "common"},
+    "attention": {"arch", "common"},
+    "mla": {"arch", "common", "attention"},
+    "select": {"arch", "common", "attention"},
+    "quantize": {"arch", "common", "attention", "select"},
+}
+# A folder or a file with one of these names is for one vendor. All others are portable.
+VENDORS = {
+    "amd": {"amd", "cdna", "warp", "mfma", "wmma", "buffer_load"},
+    "nvidia": {"nvidia", "sm90", "mma_sync", "wgmma", "cp_async", "tma"},
+}
+# The only portable files that may know which target is being compiled for
+DISPATCHERS = {"arch/platform.h", "arch/mma.h", "select/budget/tile_mma.h"}
 CODE = {name: re.sub("//.*", "", text) for name, text in kernel_files().items()}
 INCLUDES = {name: re.findall(r'#include "(.*)"', code) for name, code in CODE.items()}
+EDGES = [(name, included) for name in CODE for included in INCLUDES[name]]
 
 
 def folder(name):
-    """The entry files at the top are as portable as common/."""
-    return name.split("/")[0] if "/" in name else "common"
+    return "attention" if name == "support.hip" else name.split("/")[0]
 
 
-def headers(*folders):
-    return [name for name in CODE if name.endswith(".h") and folder(name) in folders]
+def vendor(name):
+    words = set(re.split("[/.]", name))
+    return next((vendor for vendor, names in VENDORS.items() if names & words), None)
 
 
-def test_a_file_includes_only_its_own_folder_its_vendors_and_common():
-    strays = [
-        (name, included)
-        for name in CODE.keys() - SELECTORS
-        for included in INCLUDES[name]
-        if folder(included) not in (folder(name), VENDORS.get(folder(name)), "common")
-    ]
-    assert not strays
+def headers(*vendors):
+    return [name for name in CODE if name.endswith(".h") and vendor(name) in vendors]
+
+
+def test_a_folder_includes_only_the_folders_below_it():
+    TopologicalSorter(USES).prepare()
+    assert not [(a, b) for a, b in EDGES if folder(b) not in {folder(a), *USES[folder(a)]}]
+
+
+def test_a_file_includes_only_portable_code_and_its_own_vendors():
+    strays = [(a, b) for a, b in EDGES if vendor(b) not in (vendor(a), None)]
+    assert not [(a, b) for a, b in strays if a not in DISPATCHERS]
 
 
 def test_includes_form_no_cycle():
     TopologicalSorter(INCLUDES).prepare()
 
 
+def test_the_selectors_share_only_masks_and_the_lut_with_attention():
+    """So a change to a main loop or to its parameters does not recompile them."""
+    source = "".join(CODE[name] for name in CODE if folder(name) == "select")
+    shared = {name for name in included_files(source) if folder(name) == "attention"}
+    assert shared == {"attention/block_info.h", "attention/lut.h"}
+
+
+def test_only_logits_h_knows_the_options_of_the_logits():
+    flags = set(re.findall(r"Config::HAS_\w+", CODE["attention/logits.h"]))
+    assert "Config::HAS_SOFTCAP" in flags
+    assert [name for name in CODE if any(x in CODE[name] for x in flags)] == ["attention/logits.h"]
+
+
 def test_portable_code_has_no_builtins_assembly_or_tests_of_the_target():
     found = {
         name: words
-        for name in CODE.keys() - SELECTORS
-        if folder(name) == "common"
-        and (words := re.findall(r"\b__\w+|\basm\b|#\s*if\w*", CODE[name]))
+        for name in CODE.keys() - DISPATCHERS
+        if not vendor(name) and (words := re.findall(r"\b__\w+|\basm\b|#\s*if\w*", CODE[name]))
     }
     assert not found
 
 
-@pytest.mark.parametrize("name", headers("common", "cdna"))
-def test_a_header_includes_what_it_needs_for_cdna(amd_tools, name):
-    run_clang(f'#include "{name}"', "--offload-arch=gfx942", "-std=c++17", "-fsyntax-only")
+# amd.h and nvidia.h are parts of platform.h, which gives them their types.
+@pytest.mark.parametrize("name", [x for x in headers(None, "amd") if x != "arch/amd.h"])
+def test_a_header_includes_what_it_needs_for_amd(amd_tools, name):
+    target = "gfx1100" if name == "arch/mma/wmma.h" else "gfx942"
+    run_clang(f'#include "{name}"', f"--offload-arch={target}", "-std=c++17", "-fsyntax-only")
 
 
-@pytest.mark.parametrize("name", headers("hopper"))
-def test_a_header_includes_what_it_needs_for_hopper(name):
+@pytest.mark.parametrize("name", [x for x in headers("nvidia") if x != "arch/nvidia.h"])
+def test_a_header_includes_what_it_needs_for_nvidia(name):
     nvrtc.build(Program(name), "sm_90a")

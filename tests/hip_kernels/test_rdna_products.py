@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 
 from sparge._runtime.jit.source import ROOT
+from tests.compilers import run_clang
 
 WAVE_HEADER = """
 #define DEVICE inline
-#define UNROLL
+#define UNROLL_FOR for
 using u32 = unsigned;
 extern "C" {
 int (*lane_index)();
@@ -23,7 +24,7 @@ u32 (*shuffle)(u32, int);
 void (*wmma)(const void*, const void*, void*);
 }
 enum class Element { F16, BF16 };
-template <bool, class, class Half> using Either = Half;
+template <bool, class, class Half> using conditional_t = Half;
 template <class T, int N> using Registers = T __attribute__((ext_vector_type(N)));
 using Vec128 = Registers<u32, 4>;
 inline u32 float_to_bits(float x) { return __builtin_bit_cast(u32, x); }
@@ -32,7 +33,7 @@ inline float exchange(float x, int mask) {
   return bits_to_float(shuffle(float_to_bits(x), lane_index() ^ mask));
 }
 inline u32 opaque(u32 x) { return x; }
-inline void end_batch() {}
+inline void sched_barrier() {}
 template <class T, class Sums> Sums played(T a, T b, Sums c) { return wmma(&a, &b, &c), c; }
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32 played
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12 played
@@ -42,7 +43,7 @@ template <class T, class Sums> Sums played(T a, T b, Sums c) { return wmma(&a, &
 MAIN = """
 #include "arch/mma/wmma.h"
 extern "C" void multiply(float (&sums)[4][2], const Vec128 (&x)[4], const Vec128& y) {
-  sparge::multiply_strip<Element::F16>(sums, x, y);
+  sparge::mma_strip<Element::F16>(sums, x, y);
 }
 """
 
@@ -78,7 +79,7 @@ class Wave:
 
 @pytest.mark.parametrize("generation", [11, 12])
 def test_each_lane_gets_its_products(amd_tools, tmp_path, generation):
-    (tmp_path / "common").mkdir()
+    (tmp_path / "arch").mkdir()
     (tmp_path / "arch/wave.h").write_text(WAVE_HEADER)
     command = ["clang-22", "-x", "c++", "-std=c++17", "-shared", "-fPIC", "-nostdlib", "-O1"]
     command += ["-fuse-ld=lld", f"-D__GFX{generation}__", f"-I{tmp_path}", f"-I{ROOT}"]
@@ -99,11 +100,44 @@ def test_each_lane_gets_its_products(amd_tools, tmp_path, generation):
     expected = 1 + x.astype(np.float32) @ y.astype(np.float32).T
 
     def play(lane):
-        wave.own.lane, (quarter, slot) = lane, divmod(lane, 8)
-        chunk, sums = slice(8 * quarter, 8 * quarter + 8), np.ones((4, 2), np.float32)
-        arrays = sums, x[:, slot, chunk].copy(), y[slot, chunk].copy()
+        wave.own.lane, (quarter, row) = lane, divmod(lane, 8)
+        columns, sums = slice(8 * quarter, 8 * quarter + 8), np.ones((4, 2), np.float32)
+        arrays = sums, x[:, row, columns].copy(), y[row, columns].copy()
         library.multiply(*(pointer(array.ctypes.data) for array in arrays))
-        np.testing.assert_array_equal(sums, expected[:, slot, 2 * quarter : 2 * quarter + 2])
+        np.testing.assert_array_equal(sums, expected[:, row, 2 * quarter : 2 * quarter + 2])
 
     with ThreadPoolExecutor(32) as lanes:
         list(lanes.map(play, range(32)))
+
+
+LAYOUT_USES = """
+#include "attention/logits.h"
+#include "attention/mask.h"
+using namespace sparge;
+struct Config {
+  static constexpr int TILE_KEYS = 64;
+  static constexpr auto QK_ELEMENT = Element::%s;
+};
+struct Layout {
+  static constexpr int ROWS = 1, N = %d, CONTIGUOUS = N;
+  DEVICE static constexpr int column_of(int i) { return i / N * 2 * N + i %% N; }
+  DEVICE static int first_column() { return thread_index() / 16 * N; }
+};
+DEVICE void use(float (&scores)[8]) {
+  KeyScales<Config, Layout> scales(nullptr);
+  add_log_weights<Layout>(scores, nullptr, 1);
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("element", "contiguous", "refusal"),
+    [("F16", 1, "read in pairs"), ("INT8", 8, "must interleave")],
+    ids=["RDNA 3", "RDNA 4"],
+)
+def test_attention_refuses_a_layout_that_it_would_misread(amd_tools, element, contiguous, refusal):
+    """Each half of a wave has every second group of columns: 4 for MFMA, but 1 or 8 for WMMA."""
+    flags = "--offload-arch=gfx1201", "-std=c++17", "-fsyntax-only"
+    run_clang(LAYOUT_USES % (element, 4), *flags)
+    with pytest.raises(AssertionError, match=refusal):
+        run_clang(LAYOUT_USES % (element, contiguous), *flags)

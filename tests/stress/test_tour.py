@@ -20,7 +20,7 @@ def test_it_reaches_every_kernel(gfx942):
         found = KERNEL.findall(text := path.read_text())
         assert len(found) == len(re.findall(r"KERNEL\(|ENTRY\(|MAIN_LOOP\(", text)), path
         named.update(found)
-    families = [name for name in tour.ARCHS if name != "triton"]
+    families = [name for name in tour.FAMILIES if name != "triton"]
     assert set().union(*(tour.visit(name, gfx942, is_dry=True) for name in families)) == named
 
 
@@ -30,7 +30,7 @@ def test_the_orderings_for_racecheck_match_the_sources():
 
 @pytest.mark.parametrize("culprit", [None, "memcheck mla", "racecheck gemm"])
 def test_the_script_fails_on_any_error(tmp_path, culprit):
-    """With stand-ins for Python and the sanitizer"""
+    """With mocks for Python and the sanitizer"""
     programs = {
         "python": '[ "$3" != --list ] || echo mla gemm',
         "compute-sanitizer": f'echo "ran $2 ${{@: -1}}"; [ "$2 ${{@: -1}}" != "{culprit}" ]',

@@ -20,24 +20,24 @@ from tests.sparge.mla.cases import Decoding
 from tests.stress.spy import gpu_of, watching
 from tests.variant_inputs import alibi, as_fp8, make_mask
 
-COMPUTE_UNITS = 6  # Plans then queue a few rows, and give each worker several.
-PACKED = {"cu_seqlens_q": [0, 9, 9, 130], "cu_seqlens_k": [0, 70, 75, 199]}
+COMPUTE_UNITS = 6  # Plans then queue a few Q blocks, and give each worker several.
+VARLEN = {"cu_seqlens_q": [0, 9, 9, 130], "cu_seqlens_k": [0, 70, 75, 199]}
 # racecheck misses two orderings: that of a warp's lanes where one of them arrives for all, and that
 # of copies which arrive by themselves.
 ORDERINGS = [
-    ("arch/sm90/ring.h", "init(consumer_warps)", "init(consumer_warps * WAVE)"),
-    ("arch/sm90/ring.h", "if (lane_index() == 0) released", "released"),
+    ("arch/sm90.h", "init(consumer_warps)", "init(consumer_warps * WAVE)"),
+    ("arch/sm90.h", "if (lane_index() == 0) empty", "empty"),
     (
         "gemm/sm90/pipeline.h",
         "< Config::CLUSTER)",
         "< Config::CLUSTER) for (int lane = 0; lane < WAVE; ++lane)",
     ),
-    ("mla/sm90/pipeline.h", "weighed.init(WARPS)", "weighed.init(WARPGROUP)"),
-    ("mla/sm90/qk_warpgroup.h", "to_tell_ = lane_index() == 0 ?", "to_tell_ = true ?"),
+    ("mla/sm90/pipeline.h", "p_ready.init(WARPS)", "p_ready.init(WARPGROUP)"),
+    ("mla/sm90/qk_warpgroup.h", "pending_ = lane_index() == 0 ?", "pending_ = true ?"),
     (
         "mla/sm90/producer.h",
-        "filled.arrive_after_copies()",
-        "(commit_copies(), await_copies<0>(), filled.arrive())",
+        "full.cp_async_arrive()",
+        "(cp_async_commit(), cp_async_wait<0>(), full.arrive())",
     ),
 ]
 
@@ -48,7 +48,7 @@ def blockmap(device):
     yield sparge.blockmap(q, k, topk=[0.3, 0.6], blkq=64, is_causal=True).lut
     yield sparge.blockmap(q, k, smooth_k=True, simthreshd1=-1, dense_ranges=[(0, 5)], **masks).lut
     yield sparge.blockmap(q, k, as_spargeattn=True, simthreshd1=-1, blkk=128).lut
-    yield sparge.blockmap(q[:1], k[:1], **PACKED).lut
+    yield sparge.blockmap(q[:1], k[:1], **VARLEN).lut
     yield random_map(q, k).lut
     yield sparge.blockmap(*make_qkv(device, 1, 8300, heads=3)[:2], topk=0.5).lut  # Long rows
 
@@ -65,9 +65,9 @@ def attention(device, **options):
 def masks(device, **options):
     qkv = make_qkv(device, 130, 330, batch=2, kv_heads=1)
     yield sparge.attention(*qkv, **make_mask("all at once", device, *qkv[:2]), **options)
-    yield sparge.attention(*(x[:1] for x in qkv), is_causal=True, **PACKED, **options)
+    yield sparge.attention(*(x[:1] for x in qkv), is_causal=True, **VARLEN, **options)
     qkv = make_qkv(device, 1, 2100, kv_heads=1)
-    yield sparge.attention(*qkv, kv_lens=2077, **options)  # In two parts
+    yield sparge.attention(*qkv, kv_lens=2077, **options)  # In two splits
 
 
 def variants(device):
@@ -129,7 +129,7 @@ def triton(device):
     yield sparge.attention(*qkv, sparge.Budget(0.5), is_causal=True, q_offset=200, backend="triton")
 
 
-ARCHS = {
+FAMILIES = {
     family.__name__: family
     for family in (
         blockmap,
@@ -152,7 +152,7 @@ def visit(name, device, *, is_dry=False):
         mock.patch.object(gpu_of(device), "compute_units", COMPUTE_UNITS),
         watching(device, is_dry=is_dry) as seen,
     ):
-        for index, result in enumerate(ARCHS[name](device)):
+        for index, result in enumerate(FAMILIES[name](device)):
             assert is_dry or result.cpu().isfinite().all(), f"Result {index} of {name}"
     return seen.kernels
 
@@ -169,13 +169,13 @@ def main(names):
         names = names[1:]
         spell_out_orderings()
     if names == ["--list"]:
-        print(*ARCHS)
+        print(*FAMILIES)
         return
-    if unknown := [name for name in names if name not in ARCHS]:
-        sys.exit(f"There is no family {unknown[0]}. Choose from {', '.join(ARCHS)}.")
+    if unknown := [name for name in names if name not in FAMILIES]:
+        sys.exit(f"There is no family {unknown[0]}. Choose from {', '.join(FAMILIES)}.")
     if not torch.cuda.is_available():
         sys.exit("The tour needs a GPU, and torch finds none.")
-    for name in names or ARCHS:
+    for name in names or FAMILIES:
         open_device.cache_clear()  # So that no family launches through another's plans
         print(f"{name}:", *sorted(visit(name, "cuda")), flush=True)
 

@@ -1,43 +1,42 @@
-// Loads that the hardware checks against a range, so that ragged edges cost no instructions.
+// Buffer loads, whose bounds the hardware checks, so that tails cost no instructions.
 #pragma once
 #include "arch/mma/mfma.h"
-#include "attention/block_info.h"
 
 namespace sparge {
 
 // Named by its LLVM intrinsic, since the builtin is missing from LLVM 18.
-__attribute__((device)) Cell load_from_buffer(Registers<u32, 4> descriptor, u32 offset,
-                                              u32 scalar_offset, int cache_policy)
-    __asm("llvm.amdgcn.raw.buffer.load.v4i32");
+__attribute__((device)) Fragment
+buffer_load(Registers<u32, 4> descriptor, u32 offset, u32 scalar_offset,
+            int cache_policy) __asm("llvm.amdgcn.raw.buffer.load.v4i32");
 
-// The tokens of one head of Q, K or V. Whatever lies past its last token or column reads as zeros.
-// Offsets within a run of tokens have 31 bits, which limits the stride: MAX_HIP_TOKEN_STRIDE.
-class Head {
+// Consecutive tokens of a HeadBuffer.
+struct BufferSlice {
+  Registers<u32, 4> descriptor;
+  u64 kept;  // A bit for each token
+
+  DEVICE Fragment load(u32 offset) const { return buffer_load(descriptor, offset, 0, 0); }
+};
+
+// One head of Q, K or V. Anything past its last token or column reads as zeros. Offsets within a
+// slice have 31 bits, which limits the token stride to MAX_HIP_TOKEN_STRIDE.
+class HeadBuffer {
  public:
-  // Some tokens in a row.
-  struct Run {
-    Registers<u32, 4> descriptor;
-    u64 kept;  // A bit for each token
-
-    DEVICE Cell load(u32 offset) const { return load_from_buffer(descriptor, offset, 0, 0); }
-  };
-
   static constexpr u32 OUT_OF_RANGE = 1u << 31;
 
   // The stride and the head size count 16-bit words.
-  DEVICE Head(const void* start, u32 stride, int tokens, int dim)
+  DEVICE HeadBuffer(const void* start, u32 stride, int tokens, int dim)
       : start_(u64(start)), stride_(stride * sizeof(u16)), tokens_(tokens), dim_(dim) {}
 
-  // Where a cell lies in any run.
+  // The byte offset of an element within a slice.
   DEVICE u32 offset(u32 token, u32 column) const {
     return column < dim_ ? token * stride_ + column * u32(sizeof(u16)) : OUT_OF_RANGE;
   }
 
   // All lanes must agree on `first`. A descriptor in vector registers would make each load a loop.
-  DEVICE Run run(int first, int length, u64 kept = ~u64(0)) const {
+  DEVICE BufferSlice slice(int first, int length, u64 kept = ~u64(0)) const {
     constexpr u32 UNTYPED_WORDS = 0x20000;  // The data format that plain loads need
     const u64 address = start_ + u64(u32(first)) * stride_;
-    const int last = lesser(length, tokens_ - first) - 1;
+    const int last = min(length, tokens_ - first) - 1;
     const u32 bytes = last < 0 ? 0 : last * stride_ + dim_ * u32(sizeof(u16));
     return {{uniform(address), uniform(address >> 32 & 0xffff), uniform(bytes), UNTYPED_WORDS},
             kept};

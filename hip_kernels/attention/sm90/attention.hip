@@ -1,4 +1,4 @@
-// Sparse attention on Hopper. Workgroups stay on the chip and take rows from the queue.
+// Sparse attention on Hopper. Persistent workgroups take Q blocks from the queue.
 // sparge/_attention/kernels/sm90.py describes the fields of Config and chooses them.
 #include "attention/sm90/consumer.h"
 #include "attention/sm90/producer.h"
@@ -16,10 +16,10 @@ KERNEL(attention, Sm90AttentionParams, THREADS, Config::GROUPS_PER_SM) {
   // The shuffle tells the compiler that a warp's lanes agree.
   const int warp = shuffle(thread_index() / WAVE, 0), warpgroup = warp / (WARPGROUP / WAVE);
   if (warpgroup == Config::WARPGROUPS) {
-    shrink_registers<Config::PRODUCER_REGISTERS>();
+    setmaxnreg_dec<Config::PRODUCER_REGISTERS>();
     if (warp % (WARPGROUP / WAVE) == 0) Producer<Config>(p, *pipeline).run();
   } else {
-    grow_registers<Config::CONSUMER_REGISTERS>();
+    setmaxnreg_inc<Config::CONSUMER_REGISTERS>();
     Consumer<Config>(p.common, *pipeline, warpgroup).run();
   }
 }

@@ -1,198 +1,189 @@
-// The way of K and V from memory, through registers, into LDS, and out again as MFMA operands.
+// Staging of K and V: from memory through registers into LDS, and from there as MFMA operands.
 //
-// A KeyTile or ValueTile has one tile in LDS and the next in registers. Its CHORES, done in order,
-// move that one into LDS and start to load the one after. Its STEPS are the operands in LDS.
-// LDS serves 128 bytes a cycle, so lanes that go together must reach different banks.
+// A KeyTile or ValueTile has one tile in LDS and the next in registers. Its COPY_STEPS, in order,
+// store that next tile to LDS and load the one after it. LDS holds STEPS operands. It serves 128
+// bytes a cycle, so the lanes of one cycle must use different banks.
 #pragma once
+#include "arch/bytes.h"
 #include "arch/copy/buffer_load.h"
-#include "quantize/fragments.h"
 
 namespace sparge {
 
-constexpr int PANEL = 64;  // Columns that neighbouring lanes load together: one cache line
-constexpr int PANEL_CELLS = PANEL / CELL;
+constexpr int PANEL = 64;  // Columns that adjacent lanes load together: one cache line
+constexpr int PANEL_VECS = PANEL / VEC_ELEMENTS;
 
-// A thread's share of a tile: pieces of ROWS keys by one cell. With SCRUB, hidden keys are zeros.
-template <class Config, int DIM, int ROWS, bool SCRUB = false>
-struct Share {
+// A thread's loads of a tile: COPIES times ROWS keys x 16 bytes. ZERO_MASKED zeros masked keys.
+template <class Config, int DIM, int ROWS, bool ZERO_MASKED = false>
+struct TileCopy {
   static constexpr int THREADS = Config::WAVES * WAVE, GROUPS = Config::TILE_KEYS / ROWS;
-  static constexpr int PIECES = GROUPS * DIM / CELL / THREADS;
-  static_assert(PIECES * THREADS == GROUPS * DIM / CELL);
+  static constexpr int COPIES = GROUPS * DIM / VEC_ELEMENTS / THREADS;
+  static_assert(COPIES * THREADS == GROUPS * DIM / VEC_ELEMENTS);
 
-  u32 offsets[PIECES][ROWS], first_key[PIECES];
-  Cell cells[PIECES][ROWS];
+  u32 offsets[COPIES][ROWS], first_key[COPIES];
+  Fragment vecs[COPIES][ROWS];
 
-  DEVICE static u32 cell_in_panel() { return thread_index() % PANEL_CELLS; }
-  DEVICE static u32 first_row(int piece) { return line(piece) % GROUPS * ROWS; }
-  DEVICE static u32 panel(int piece) { return line(piece) / GROUPS; }
+  DEVICE static u32 vec_in_panel() { return thread_index() % PANEL_VECS; }
+  DEVICE static u32 first_row(int copy) { return line(copy) % GROUPS * ROWS; }
+  DEVICE static u32 panel(int copy) { return line(copy) / GROUPS; }
 
   template <class KeyOfRow>
-  DEVICE Share(const Head& head, KeyOfRow key_of_row) {
-    UNROLL for (int piece = 0; piece < PIECES; ++piece) {
-      first_key[piece] = key_of_row(first_row(piece));
-      UNROLL for (int i = 0; i < ROWS; ++i)
-        offsets[piece][i] =
-            head.offset(first_key[piece] + i, panel(piece) * PANEL + cell_in_panel() * CELL);
+  DEVICE TileCopy(const HeadBuffer& head, const BufferSlice& first, KeyOfRow key_of_row) {
+    UNROLL_FOR (int copy = 0; copy < COPIES; ++copy) {
+      first_key[copy] = key_of_row(first_row(copy));
+      UNROLL_FOR (int i = 0; i < ROWS; ++i)
+        offsets[copy][i] =
+            head.offset(first_key[copy] + i, panel(copy) * PANEL + vec_in_panel() * VEC_ELEMENTS);
     }
+    UNROLL_FOR (int copy = 0; copy < COPIES; ++copy) load(copy, first);
   }
 
-  DEVICE void load(int piece, const Head::Run& keys) {
-    const u32 hidden = SCRUB ? ~keys.kept >> first_key[piece] : 0;
-    UNROLL for (int i = 0; i < ROWS; ++i)
-      cells[piece][i] = keys.load(offsets[piece][i] | (hidden >> i & 1) * Head::OUT_OF_RANGE);
-  }
-
-  DEVICE void load(const Head::Run& keys) {
-    UNROLL for (int piece = 0; piece < PIECES; ++piece) load(piece, keys);
+  DEVICE void load(int copy, const BufferSlice& keys) {
+    const u32 masked = ZERO_MASKED ? ~keys.kept >> first_key[copy] : 0;
+    UNROLL_FOR (int i = 0; i < ROWS; ++i)
+      vecs[copy][i] = keys.load(offsets[copy][i] | (masked >> i & 1) * HeadBuffer::OUT_OF_RANGE);
   }
 
  private:
-  DEVICE static u32 line(int piece) {
-    return piece * (THREADS / PANEL_CELLS) + thread_index() / PANEL_CELLS;
+  DEVICE static u32 line(int copy) {
+    return copy * (THREADS / PANEL_VECS) + thread_index() / PANEL_VECS;
   }
 };
 
 template <class Config>
 class KeyTile {
   static constexpr int KEYS = Config::TILE_KEYS, DIM = Config::QK_DIM;
-  using Own = Share<Config, DIM, 1>;
+  using Copy = TileCopy<Config, DIM, 1>;
 
  public:
-  static constexpr int GROUPS = KEYS / MMA_SIDE;  // Of keys: each has an accumulator
-  static constexpr int STEPS = GROUPS * DIM / MMA_DEPTH, CHORES = Own::PIECES;
+  static constexpr int GROUPS = KEYS / MMA_SIDE;  // Groups of keys, with an accumulator each
+  static constexpr int STEPS = GROUPS * DIM / MMA_DEPTH, COPY_STEPS = Copy::COPIES;
 
-  DEVICE KeyTile(const Head& head, const Head::Run& first)
-      : own_(head, [](u32 row) { return row; }) {
-    own_.load(first);
-  }
+  DEVICE KeyTile(const HeadBuffer& head, const BufferSlice& first)
+      : copy_(head, first, [](u32 row) { return row; }) {}
 
-  DEVICE void do_chore(int piece, const Head::Run& next) {
-    panels()[own_.panel(piece)][swizzled(own_.first_row(piece), own_.cell_in_panel())] =
-        own_.cells[piece][0];
-    own_.load(piece, next);
+  DEVICE void copy_step(int copy, const BufferSlice& next) {
+    panels()[copy_.panel(copy)][swizzled(copy_.first_row(copy), copy_.vec_in_panel())] =
+        copy_.vecs[copy][0];
+    copy_.load(copy, next);
   }
 
   // Step `depth * GROUPS + group` has that group's keys, and 16 columns from `16 * depth` on.
-  DEVICE static Cell operand(int step) {
-    const int group = step % GROUPS, cell = step / GROUPS * 2;
-    const u32 in_group = swizzled(mma_row(), cell % PANEL_CELLS + mma_half());
-    return (panels()[cell / PANEL_CELLS] + group * MMA_SIDE)[in_group];
+  DEVICE static Fragment operand(int step) {
+    const int group = step % GROUPS, vec = step / GROUPS * 2;
+    const u32 in_group = swizzled(mma_row(), vec % PANEL_VECS + mma_half());
+    return (panels()[vec / PANEL_VECS] + group * MMA_SIDE)[in_group];
   }
 
  private:
   DEVICE static auto& panels() {
-    SHARED Cell cells[DIM / PANEL][PANEL_CELLS * KEYS];
-    return cells;
+    SHARED Fragment vecs[DIM / PANEL][PANEL_VECS * KEYS];
+    return vecs;
   }
 
-  // A store covers 8 cells of a key, and a read one cell of 8 keys. XOR spreads both.
-  DEVICE static u32 swizzled(u32 key, u32 cell) { return cell * KEYS + (key ^ cell); }
+  // A store covers 8 vectors of one key, and a read one vector of 8 keys. XOR avoids conflicts.
+  DEVICE static u32 swizzled(u32 key, u32 vec) { return vec * KEYS + (key ^ vec); }
 
-  Own own_;
+  Copy copy_;
 };
 
-// A cell of an operand runs along the sum, so V is transposed on its way into LDS.
+// A fragment runs along the keys, which PV sums over, so V is transposed on its way into LDS.
 template <class Config>
 class ValueTile {
   static constexpr int KEYS = Config::TILE_KEYS, DIM = Config::V_DIM;
-  // Keys in a piece: four make for wider stores, where there are enough for every thread.
-  static constexpr int ROWS = KEYS * DIM / CELL % (4 * Config::WAVES * WAVE) ? 2 : 4;
-  static constexpr int WORDS = CELL / 2;
-  using Own = Share<Config, DIM, ROWS, Config::MASKED>;  // A weight of 0 would not hide a NaN.
+  // Keys in one copy. Four make for wider stores, if the tile has that many for every thread.
+  static constexpr int ROWS = KEYS * DIM / VEC_ELEMENTS % (4 * Config::WAVES * WAVE) ? 2 : 4;
+  static constexpr int WORDS = VEC_ELEMENTS / 2;
+  using Copy = TileCopy<Config, DIM, ROWS, Config::MASKED>;  // P = 0 does not cancel a NaN.
 
  public:
-  static constexpr int GROUPS = DIM / MMA_SIDE;  // Of columns: each has an accumulator
-  static constexpr int STEPS = GROUPS * KEYS / MMA_DEPTH, CHORES = Own::PIECES * WORDS;
+  static constexpr int GROUPS = DIM / MMA_SIDE;  // Groups of columns, with an accumulator each
+  static constexpr int STEPS = GROUPS * KEYS / MMA_DEPTH, COPY_STEPS = Copy::COPIES * WORDS;
 
-  // Rows are in the order in which lanes hold their weights, which then stay where they are. Of
-  // each 16 keys, one half of the wave has 0-3 and 8-11, and the other has 4-7 and 12-15.
-  DEVICE ValueTile(const Head& head, const Head::Run& first)
-      : own_(head, [](u32 row) { return (row & ~12) | (row & 4) << 1 | (row & 8) >> 1; }) {
-    own_.load(first);
-  }
+  // The keys are permuted into the order of P in registers, so that P needs no shuffle. Of every 16
+  // keys, one half of the wave has 0-3 and 8-11, and the other has 4-7 and 12-15.
+  DEVICE ValueTile(const HeadBuffer& head, const BufferSlice& first)
+      : copy_(head, first, [](u32 row) { return (row & ~12) | (row & 4) << 1 | (row & 8) >> 1; }) {}
 
-  // Stores the two columns that lie in one word of a piece's cells.
-  DEVICE void do_chore(int chore, const Head::Run& next) {
-    const int piece = chore / WORDS, word = chore % WORDS;
-    const u32 row = own_.first_row(piece);
-    const Cell* cells = own_.cells[piece];
-    Cell* first = &columns()[row / CELL][own_.panel(piece) * PANEL + own_.cell_in_panel()];
-    UNROLL for (int half = 0; half < 2; ++half) {
+  // Stores two columns: one word of each vector of a copy.
+  DEVICE void copy_step(int step, const BufferSlice& next) {
+    const int copy = step / WORDS, word = step % WORDS;
+    const u32 row = copy_.first_row(copy);
+    const Fragment* vecs = copy_.vecs[copy];
+    Fragment* first =
+        &columns()[row / VEC_ELEMENTS][copy_.panel(copy) * PANEL + copy_.vec_in_panel()];
+    UNROLL_FOR (int half = 0; half < 2; ++half) {
       Vector<u32, ROWS / 2> keys;
-      UNROLL for (int i = 0; i < ROWS; i += 2)
-        keys[i / 2] = join_halves(cells[i][word], cells[i + 1][word], half);
-      Cell* to = first + (2 * word + half) * PANEL_CELLS;
-      reinterpret_cast<decltype(keys)*>(to)[row % CELL / ROWS] = keys;
+      UNROLL_FOR (int i = 0; i < ROWS; i += 2)
+        keys[i / 2] = join_halves(vecs[i][word], vecs[i + 1][word], half);
+      Fragment* to = first + (2 * word + half) * PANEL_VECS;
+      reinterpret_cast<decltype(keys)*>(to)[row % VEC_ELEMENTS / ROWS] = keys;
     }
-    if (word == WORDS - 1) own_.load(piece, next);
+    if (word == WORDS - 1) copy_.load(copy, next);
   }
 
   // Step `depth * GROUPS + group` has that group's columns, and 16 keys from `16 * depth` on.
-  DEVICE static Cell operand(int step) {
+  DEVICE static Fragment operand(int step) {
     return columns()[step / GROUPS * 2 + mma_half()][step % GROUPS * MMA_SIDE + mma_row()];
   }
 
-  // Column `8 * a + b` of a panel lies at `8 * b + a`, which spreads the stores. It also leaves a
-  // lane with 32 neighbouring columns of each panel of the product, here in their own order.
-  static constexpr int NEIGHBOURS = CELL;
+  // Column `8 * a + b` of a panel lies at `8 * b + a`, which avoids bank conflicts in the stores. A
+  // lane then gets 32 consecutive columns of each panel of the output, which these describe.
+  static constexpr int CONTIGUOUS = VEC_ELEMENTS;
   DEVICE static int first_column() { return mma_half() * (PANEL / 2); }
   DEVICE static constexpr int column_of(int i) { return i / (PANEL / 2) * PANEL + i % (PANEL / 2); }
 
   DEVICE static constexpr int register_of(int i) {
-    return i / (PANEL / 2) * (PANEL / 2) + i % CELL * 4 + i % (PANEL / 2) / CELL;
+    return i / (PANEL / 2) * (PANEL / 2) + i % VEC_ELEMENTS * 4 + i % (PANEL / 2) / VEC_ELEMENTS;
   }
 
  private:
   DEVICE static auto& columns() {
-    SHARED Cell cells[KEYS / CELL][DIM];
-    return cells;
+    SHARED Fragment vecs[KEYS / VEC_ELEMENTS][DIM];
+    return vecs;
   }
 
-  Own own_;
+  Copy copy_;
 };
 
-// A span of an 8-bit K or V, which lies in memory as it does in LDS. IS_V gives each of the two
-// LDS of its own where their shapes are the same.
-template <class Config, int ROWS, int ROW_BYTES, bool IS_V>
-class ByteTile {
-  static constexpr int THREADS = Config::WAVES * WAVE, CELLS = ROWS * ROW_BYTES / CELL_BYTES;
-  static_assert(Config::TILE_KEYS == SPAN && CELLS % THREADS == 0);
+// A span of an 8-bit K or V, which has the same layout in memory and in LDS. IS_V gives K and V
+// separate LDS where their shapes are the same.
+template <class Config, int HEIGHT, int ROW_BYTES, bool IS_V>
+class ByteTile : public AccumulatorLayout {
+  static constexpr int THREADS = Config::WAVES * WAVE, VECS = HEIGHT * ROW_BYTES / VEC_BYTES;
+  static_assert(Config::TILE_KEYS == SPAN && VECS % THREADS == 0);
 
  public:
-  static constexpr int GROUPS = ROWS / MMA_SIDE, CHORES = CELLS / THREADS;
-  static constexpr int STEPS = GROUPS * ROW_BYTES / (2 * CELL_BYTES);
+  static constexpr int GROUPS = HEIGHT / MMA_SIDE, COPY_STEPS = VECS / THREADS;
+  static constexpr int STEPS = GROUPS * ROW_BYTES / (2 * VEC_BYTES);
 
-  DEVICE ByteTile(const Head&, const Head::Run& first) {
-    UNROLL for (int piece = 0; piece < CHORES; ++piece) load(piece, first);
+  DEVICE ByteTile(const HeadBuffer&, const BufferSlice& first) {
+    UNROLL_FOR (int copy = 0; copy < COPY_STEPS; ++copy) load(copy, first);
   }
 
-  DEVICE void do_chore(int piece, const Head::Run& next) {
-    cells()[piece * THREADS + thread_index()] = own_[piece];
-    load(piece, next);
+  DEVICE void copy_step(int copy, const BufferSlice& next) {
+    vecs()[copy * THREADS + thread_index()] = staged_[copy];
+    load(copy, next);
   }
 
-  DEVICE static Cell operand(int step) {
-    const u32 first = cell_index<ROW_BYTES>(step % GROUPS * MMA_SIDE, step / GROUPS * 2);
-    return (cells() + first)[cell_index<ROW_BYTES>(mma_row(), mma_half())];
+  DEVICE static Fragment operand(int step) {
+    const u32 first = core_matrix_index<ROW_BYTES>(step % GROUPS * MMA_SIDE, step / GROUPS * 2);
+    return (vecs() + first)[core_matrix_index<ROW_BYTES>(mma_row(), mma_half())];
   }
 
-  // As in ValueTile, for the columns of the product
-  static constexpr int NEIGHBOURS = AccumulatorLayout::NEIGHBOURS;
-  DEVICE static int first_column() { return AccumulatorLayout::first_column(); }
-  DEVICE static constexpr int column_of(int i) { return AccumulatorLayout::column_of(i); }
+  // As in ValueTile. The output's columns are in the accumulator's own order.
   DEVICE static constexpr int register_of(int i) { return i; }
 
  private:
-  DEVICE void load(int piece, const Head::Run& span) {
-    own_[piece] = span.load((piece * THREADS + thread_index()) * CELL_BYTES);
+  DEVICE void load(int copy, const BufferSlice& span) {
+    staged_[copy] = span.load((copy * THREADS + thread_index()) * VEC_BYTES);
   }
 
-  DEVICE static auto& cells() {
-    SHARED Cell of_span[CELLS];
+  DEVICE static auto& vecs() {
+    SHARED Fragment of_span[VECS];
     return of_span;
   }
 
-  Cell own_[CHORES];
+  Fragment staged_[COPY_STEPS];
 };
 
 }  // namespace sparge

@@ -1,16 +1,16 @@
-// Segment GEMM on CDNA. Workgroups stay on the chip and take tiles in turn.
+// Segment GEMM on CDNA. Persistent workgroups take tiles round-robin.
 // sparge/_gemm/plan.py chooses the fields of Config.
+#include "arch/cdna.h"
 #include "gemm/warp/main_loop.h"
-#include "arch/cdna/launch.h"
 
 using namespace sparge;
 
 MAIN_LOOP(gemm::THREADS, 2) segment_gemm(const GemmParams p) {
   gemm::TileWalk<gemm::TILE_SIDE, gemm::TILE_SIDE, gemm::BAND> walk(p);
-  const u32 first = own_ticket(p.workers, p.chiplets, ceil_div(p.workers, p.chiplets));
-  for (u32 ticket = first;; ticket += p.workers) {
-    const gemm::Tile tile = walk.find(ticket);
+  const u32 first = chiplet_work_index(p.workers, p.chiplets, ceil_div(p.workers, p.chiplets));
+  for (u32 work_index = first;; work_index += p.workers) {
+    const gemm::Tile tile = walk.find(work_index);
     if (!tile.rows) return;
-    gemm::TileProduct<Config>(read_again<GemmParams>(), tile).run();
+    gemm::TileProduct<Config>(reload_params<GemmParams>(), tile).run();
   }
 }

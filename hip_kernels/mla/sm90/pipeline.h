@@ -1,58 +1,57 @@
-// The shared memory through which MLA's warpgroups pass their work on.
+// The shared memory through which MLA's warpgroups communicate.
 //
-// A piece's queries, and then its tiles of keys, go round two rings. One has the halves of their
-// latents, since three whole ones would not fit. The other has their RoPE and their notes. The
-// gatherer fills them. The scorer multiplies a tile, and puts the weights in the place of its RoPE,
-// which has then served. Each summer adds one half of the weighted values, and releases it. By the
-// time that the gatherer has a tile's first half, both summers have left the tile three before it,
-// so the second ring needs no release.
+// The producer sends a split's queries, and then its key tiles, through two rings. One holds half
+// latents, since three whole tiles would not fit. The other holds RoPE and a TileInfo. The QK
+// warpgroup computes P and overwrites the tile's RoPE with it. Each PV warpgroup multiplies P by
+// one half of the latent, and releases that half. When the producer acquires a tile's first half,
+// both have finished the third tile before it, so the RoPE ring needs no empty barriers.
 #pragma once
-#include "mla/work.h"
-#include "arch/sm90/ring.h"
 #include "arch/mma/wgmma.h"
+#include "arch/sm90.h"
+#include "mla/scheduler.h"
 
 namespace sparge::mla {
 
-using Matrix = SharedMatrix<TILE_KEYS>;
-constexpr int HALVES = 2, HALF = V_DIM / HALVES, HALF_SLOTS = 5, ROPE_SLOTS = 3;
+using Matrix = SwizzledMatrix<TILE_KEYS>;
+constexpr int HALVES = 2, HALF = V_DIM / HALVES, HALF_STAGES = 5, ROPE_STAGES = 3;
 constexpr int WARPS = WARPGROUP / WAVE, WARP_ROWS = MMA_ROWS / WARPS;
 static_assert(GROUP_ROWS == MMA_ROWS && TILE_KEYS == MMA_ROWS);
 
-enum Ending { NOTHING, PIECE, PARTITION };
+enum TileEnd { NOT_LAST, ENDS_SPLIT, ENDS_PARTITION };
 
-struct alignas(16) Notes {
-  u16 found[WARPS];  // A bit for each key
-  int room;          // See KeyList
-  Ending ends;
+struct alignas(16) TileInfo {
+  u16 valid[WARPS];  // A bit for each key
+  int causal_end;    // See KeyList
+  TileEnd ends;
   int sequence, slot;
-  // For the two rows of each four lanes: the factor of the output so far, and that of the whole
-  Vector<float, 2> corrections[GROUP_ROWS / 2], shares[GROUP_ROWS / 2];
-  Barrier weighed[HALVES];
+  // For each pair of rows: the rescaling of the output for this tile, and its final factor
+  Float2 corrections[GROUP_ROWS / 2], out_scales[GROUP_ROWS / 2];
+  Mbarrier p_ready[HALVES];
 
-  DEVICE u64 all_found() const { return *reinterpret_cast<const u64*>(found); }
+  DEVICE u64 valid_bits() const { return *reinterpret_cast<const u64*>(valid); }
 };
 
 struct alignas(1024) Pipeline {
-  u16 half_data[HALF_SLOTS][TILE_KEYS * HALF];
-  u16 rope_data[ROPE_SLOTS][TILE_KEYS * ROPE_DIM];
-  u16 q_data[GROUP_ROWS * (HALF + ROPE_DIM)];  // What the scorer's registers do not hold
-  Notes notes[ROPE_SLOTS];
-  Handover halves[HALF_SLOTS];
+  u16 half_data[HALF_STAGES][TILE_KEYS * HALF];
+  u16 rope_data[ROPE_STAGES][TILE_KEYS * ROPE_DIM];
+  u16 q_data[GROUP_ROWS * (HALF + ROPE_DIM)];  // The columns of Q that are not in registers
+  TileInfo info[ROPE_STAGES];
+  StageBarriers halves[HALF_STAGES];
   RowGroup rows;
 
-  DEVICE Matrix half(int slot) const { return {shared_address(half_data[slot])}; }
-  DEVICE Matrix rope(int slot) const { return {shared_address(rope_data[slot])}; }
+  DEVICE Matrix half(int stage) const { return {shared_address(half_data[stage])}; }
+  DEVICE Matrix rope(int stage) const { return {shared_address(rope_data[stage])}; }
   DEVICE Matrix q() const { return {shared_address(q_data)}; }
 
-  DEVICE void init(const RowGroup& own_rows) {
-    UNROLL for (Handover& slot : halves) slot.init(WARPS, WARPGROUP + WARPS);
-    UNROLL for (Notes& slot : notes)
-      UNROLL for (Barrier& weighed : slot.weighed) weighed.init(WARPS);
-    rows = own_rows;
+  DEVICE void init(const RowGroup& row_group) {
+    UNROLL_FOR (StageBarriers& stage : halves) stage.init(WARPS, WARPGROUP + WARPS);
+    UNROLL_FOR (TileInfo& stage : info)
+      UNROLL_FOR (Mbarrier& p_ready : stage.p_ready) p_ready.init(WARPS);
+    rows = row_group;
   }
 };
 
-// Every warpgroup has the same rows, so each warp counts from its own warpgroup's first.
+// All warpgroups hold the same rows, so rows are counted within the warpgroup.
 struct Layout : AccumulatorLayout {
   DEVICE static int first_row() { return thread_index() % WARPGROUP / WAVE * WARP_ROWS; }
   DEVICE static int query(int row) { return first_row() + row * 8 + lane_index() / LANES_IN_ROW; }

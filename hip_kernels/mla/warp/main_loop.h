@@ -1,12 +1,12 @@
-// MLA's main loop on CDNA. A workgroup computes one piece for one group of rows.
+// MLA's main loop on CDNA. A workgroup computes one split for one group of rows.
 //
-// A wave could not hold the whole queries and outputs of 32 rows. So two waves share them: each has
-// half of the columns of both. They add their dot products through LDS, and take the same softmax.
+// One wave cannot hold Q and the output for 32 rows. So two waves share the rows, with half the
+// columns of both each. They add their partial S through LDS, and compute the same softmax.
 #pragma once
-#include "arch/cdna/launch.h"
-#include "mla/warp/staging.h"
+#include "arch/cdna.h"
 #include "attention/warp/output.h"
 #include "mla/epilogue.h"
+#include "mla/warp/staging.h"
 
 namespace sparge::mla {
 
@@ -19,28 +19,26 @@ template <class Config>
 class MainLoop {
   static constexpr Element ELEMENT = Config::ELEMENT;
   static constexpr int Q_STEPS = QK_DIM / 2 / MMA_DEPTH;
-  using Softmax = OnlineSoftmax<Layout, false>;
   using Tile = Tokens<Config>;
   using Scores = float[MMA_REGISTERS];
 
  public:
-  DEVICE MainLoop(const MlaParams& params, const RowGroup& rows, const Piece& piece)
-      : p_(params), rows_(rows), piece_(piece),
-        softmax_(params.scale, LOG_GAIN_FOR<ELEMENT>) {}
+  DEVICE MainLoop(const MlaParams& params, const RowGroup& rows, const KeySplit& split)
+      : p_(params), rows_(rows), split_(split), softmax_(params.scale, LOG_GAIN_FOR<ELEMENT>) {}
 
-  // While a tile is multiplied, three loads are on their way: the next tile's tokens, the pages of
-  // the one after it, and the entries of the one after that. So a turn waits for memory only once.
+  // While tile i is multiplied, three loads are in flight: the tokens of tile i + 1, the pages of
+  // tile i + 2 and the entries of tile i + 3. So an iteration waits for memory only once.
   DEVICE void run() {
-    const KeyList keys(p_, piece_, rows_.list);
-    const auto entry_in = [&](int first) { return keys.entry(first + Tile::own_key()); };
+    const KeyList keys(p_, split_, rows_.list);
+    const auto entry_in = [&](int first) { return keys.entry(first + Tile::lane_key()); };
     const bool has_rows = Layout::first_row() < rows_.count;
-    const int first_entry = entry_in(piece_.first_key);
-    int entry = entry_in(piece_.first_key + KEYS), later = entry_in(piece_.first_key + 2 * KEYS);
+    const int first_entry = entry_in(split_.first_key);
+    int entry = entry_in(split_.first_key + KEYS), later = entry_in(split_.first_key + 2 * KEYS);
     int page = keys.page(entry);
     Tile tile;
     tile.load(keys.find(first_entry));
     load_queries();
-    for (int first = piece_.first_key; first < piece_.end_key; first += KEYS) {
+    for (int first = split_.first_key; first < split_.end_key; first += KEYS) {
       tile.store();
       const u8* const token = keys.token(entry, page);
       entry = opaque(later);
@@ -49,101 +47,101 @@ class MainLoop {
       tile.load(token);
       group_barrier();
       Scores scores;
-      if (has_rows) multiply_keys(scores);
+      if (has_rows) qk(scores);
       group_barrier();
       if (has_rows) {
         add_partner(scores);
-        add_values(scores, keys.room(first));
+        softmax_and_pv(scores, keys.causal_end(first));
       }
       group_barrier();
     }
-    store(read_again<MlaParams>());
+    store(reload_params<MlaParams>());
   }
 
  private:
   DEVICE static int half() { return uniform(thread_index() / WAVE) % 2; }
   DEVICE static int first_depth() { return half() * QK_DIM / 2; }
 
-  DEVICE static auto& partial_dots() {
-    SHARED Vector<float, 4> of_threads[MMA_REGISTERS / 4][THREADS];
+  DEVICE static auto& partial_scores() {
+    SHARED Float4 of_threads[MMA_REGISTERS / 4][THREADS];
     return of_threads;
   }
 
   // A row past the group's end repeats the last.
   DEVICE void load_queries() {
-    const int row = lesser(Layout::query(0), rows_.count - 1);
-    const Cell* const cells =
-        reinterpret_cast<const Cell*>(query_address(p_, piece_.sequence, rows_.first + row));
-    UNROLL for (int step = 0; step < Q_STEPS; ++step)
-      q_[step] = in_memory(cells + first_depth() / CELL + mma_half())[2 * step];
-    // Waited for in the loop, they would take the next tile's loads along in every turn.
-    UNROLL for (Cell& cell : q_) asm volatile("" : "+v"(cell));
+    const int row = min(Layout::query(0), rows_.count - 1);
+    const Fragment* const vecs =
+        reinterpret_cast<const Fragment*>(query_address(p_, split_.sequence, rows_.first + row));
+    UNROLL_FOR (int step = 0; step < Q_STEPS; ++step)
+      q_[step] = as_global(vecs + first_depth() / VEC_ELEMENTS + mma_half())[2 * step];
+    // Wait for Q here. In the loop, that wait would also cover the next tile's loads every time.
+    UNROLL_FOR (Fragment& vec : q_) asm volatile("" : "+v"(vec));
   }
 
-  DEVICE void multiply_keys(Scores& scores) const {
-    constexpr int AHEAD = 4;  // Operands on their way from LDS
+  DEVICE void qk(Scores& scores) const {
+    constexpr int PREFETCH = 4;  // LDS reads in flight
     Accumulator sums = {};
-    Cell keys[AHEAD];
-    UNROLL for (int step = -AHEAD; step < Q_STEPS; ++step) {
-      Cell& operand = keys[(step + AHEAD) % AHEAD];
-      if (step >= 0) multiply_add<ELEMENT>(sums, operand, q_[step]);
-      if (step + AHEAD < Q_STEPS) operand = Tile::keys(first_depth(), step + AHEAD);
-      end_batch();
+    Fragment keys[PREFETCH];
+    UNROLL_FOR (int step = -PREFETCH; step < Q_STEPS; ++step) {
+      Fragment& operand = keys[(step + PREFETCH) % PREFETCH];
+      if (step >= 0) mfma_32x32<ELEMENT>(sums, operand, q_[step]);
+      if (step + PREFETCH < Q_STEPS) operand = Tile::keys(first_depth(), step + PREFETCH);
+      sched_barrier();
     }
-    UNROLL for (int i = 0; i < MMA_REGISTERS; ++i)
-      partial_dots()[i / 4][thread_index()][i % 4] = scores[i] = sums[i];
+    UNROLL_FOR (int i = 0; i < MMA_REGISTERS; ++i)
+      partial_scores()[i / 4][thread_index()][i % 4] = scores[i] = sums[i];
   }
 
   DEVICE static void add_partner(Scores& scores) {
-    UNROLL for (int i = 0; i < MMA_REGISTERS; ++i)
-      scores[i] += partial_dots()[i / 4][thread_index() ^ WAVE][i % 4];
+    UNROLL_FOR (int i = 0; i < MMA_REGISTERS; ++i)
+      scores[i] += partial_scores()[i / 4][thread_index() ^ WAVE][i % 4];
   }
 
-  DEVICE void add_values(Scores& scores, int room) {
-    if (const u32 found = Tile::found(); ~found || room < KEYS)
-      mask<Layout>(scores, found, room, rows_.first, p_.heads);
-    float top[1], offset[1];
-    find_own_maxima<Layout>(scores, top);
-    top_ = max_number(top_, top[0]);
-    softmax_.follow_maxima(scores, offset);
+  DEVICE void softmax_and_pv(Scores& scores, int causal_end) {
+    if (const u32 valid = Tile::valid(); ~valid || causal_end < KEYS)
+      mask<Layout>(scores, valid, causal_end, rows_.first, p_.heads);
+    float tile_max[1], offset[1];
+    thread_row_max<Layout>(scores, tile_max);
+    max_score_ = fmax(max_score_, tile_max[0]);
+    softmax_.update_max(scores, offset);
     if (softmax_.must_rescale()) rescale_accumulators<true>(out_, softmax_);
-    UNROLL for (int key = 0; key < KEYS; key += MMA_DEPTH) {
-      Cell values[GROUPS], weights;
+    UNROLL_FOR (int key = 0; key < KEYS; key += MMA_DEPTH) {
+      Fragment values[GROUPS], p;
       Tile::read_values(values, key, half() * HALF);
-      UNROLL for (int i = 0; i < CELL; i += 2) {
+      UNROLL_FOR (int i = 0; i < VEC_ELEMENTS; i += 2) {
         float* const x = scores + key / 2 + i;
-        softmax_.weigh(x[0], 0, offset), softmax_.weigh(x[1], 0, offset);
-        weights[i / 2] = pack<ELEMENT, true>(x[0], x[1]);  // The sum keeps any NaN.
+        softmax_.exp(x[0], 0, offset), softmax_.exp(x[1], 0, offset);
+        p[i / 2] = pack<ELEMENT, true>(x[0], x[1]);  // row_sum keeps any NaN.
       }
-      UNROLL for (int group = 0; group < GROUPS; ++group)
-        multiply_add<ELEMENT>(out_[group], values[group], weights);
+      UNROLL_FOR (int group = 0; group < GROUPS; ++group)
+        mfma_32x32<ELEMENT>(out_[group], values[group], p);
     }
   }
 
   DEVICE void store(const MlaParams& p) {
-    const auto totals = softmax_.finish();
+    const auto stats = softmax_.finish();
     const int row = rows_.first + Layout::query(0);
     const bool exists = Layout::query(0) < rows_.count;
-    const float share = store_totals(p, piece_.sequence, piece_.slot, row,
-                                     exists && half() == 0 && mma_half() == 0,
-                                     totals.inverse_sum[0], totals.lse[0],
-                                     Layout::across_row<Top>(top_));
-    const Destination to = destination(p, piece_.sequence, piece_.slot, row, exists);
+    const float out_scale =
+        store_stats(p, split_.sequence, split_.slot, row, exists && half() == 0 && mma_half() == 0,
+                    stats.inverse_sum[0], stats.lse[0], Layout::reduce_row<FMax>(max_score_));
+    const Output to = output_of(p, split_.sequence, split_.slot, row, exists);
     if (!exists) return;
-    UNROLL for (int i = 0; i < MMA_REGISTERS; ++i) {
-      const int chunk = half() * HALF / CELL + Layout::first_column() + Layout::column_of(i);
-      Vector<float, CELL> values;
-      UNROLL for (int group = 0; group < GROUPS; ++group) values[group] = out_[group][i] * share;
-      store_columns<ELEMENT>(to, chunk * CELL, values);
+    UNROLL_FOR (int i = 0; i < MMA_REGISTERS; ++i) {
+      const int vec = half() * HALF / VEC_ELEMENTS + Layout::first_column() + Layout::column_of(i);
+      Float8 values;
+      UNROLL_FOR (int group = 0; group < GROUPS; ++group)
+        values[group] = out_[group][i] * out_scale;
+      store_columns<ELEMENT>(to, vec * VEC_ELEMENTS, values);
     }
   }
 
   const MlaParams& p_;
   const RowGroup rows_;
-  const Piece piece_;
-  Softmax softmax_;
-  float top_ = minus_infinity();
-  Cell q_[Q_STEPS];
+  const KeySplit split_;
+  OnlineSoftmax<Layout, false> softmax_;
+  float max_score_ = minus_infinity();
+  Fragment q_[Q_STEPS];
   Accumulator out_[GROUPS] = {};
 };
 

@@ -1,14 +1,13 @@
 // MLA on CDNA, with one workgroup on each compute unit.
-#include "arch/cdna/launch.h"
-#include "mla/warp/main_loop.h"
 #include "mla/helpers.hip"
+#include "mla/warp/main_loop.h"
 
 using namespace sparge;
 
 MAIN_LOOP(mla::THREADS, 1) attend_to_latents(const MlaParams p) {
-  const u32 tickets = p.partitions * p.row_groups;
-  const u32 ticket = own_ticket(tickets, p.chiplets, ceil_div(tickets, p.chiplets));
-  const auto rows = mla::RowGroup::of(p, ticket % p.row_groups);
-  for (mla::Pieces pieces(p, ticket / p.row_groups); pieces.any_left();)
-    mla::MainLoop<Config>(read_again<MlaParams>(), rows, pieces.take()).run();
+  const u32 count = p.partitions * p.row_groups;
+  const u32 work_index = chiplet_work_index(count, p.chiplets, ceil_div(count, p.chiplets));
+  const auto rows = mla::RowGroup::of(p, work_index % p.row_groups);
+  for (mla::SplitIterator splits(p, work_index / p.row_groups); splits.has_next();)
+    mla::MainLoop<Config>(reload_params<MlaParams>(), rows, splits.next()).run();
 }

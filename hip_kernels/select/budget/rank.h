@@ -1,16 +1,16 @@
-// How much error each block would leave if its means stood in for it.
+// Ranks blocks by the error expected from replacing each with its block means.
 // Mirrors host_ref/budget/rank.py, which gives the reasons.
 #pragma once
 #include "select/budget/arrange.h"
-#include "select/budget/sweep.h"
+#include "select/budget/block_softmax.h"
 
 namespace sparge {
 
-constexpr int LEVELS = 4096, HIDDEN = 0, FORCED = LEVELS - 1;
+constexpr int PRIORITIES = 4096, HIDDEN = 0, FORCED = PRIORITIES - 1;
 
-// A pooled query against one K block.
+// A Q block's mean query against one K block.
 struct alignas(8) BlockScore {
-  float log_mass;
+  float lse;
   u32 halves;  // Two float16
 
   DEVICE float log_unevenness() const { return unpack<Element::F16>(halves)[0]; }
@@ -18,70 +18,70 @@ struct alignas(8) BlockScore {
   DEVICE u16 log_weight_bits() const { return halves >> 16; }
 };
 
-DEVICE BlockScore score_block(const Geometry& g, const BlockWeights& block) {
-  constexpr float BONUS_SHARE = 0.75f, MOST_BONUS = 8, EXPLAINED = 0.9f;
+DEVICE BlockScore score_block(const Geometry& g, const BlockSoftmax& block) {
+  constexpr float BONUS_SHARE = 0.75f, MAX_BONUS = 8, EXPLAINED = 0.9f;
   float squares = 0;
-  UNROLL for (float weight : block.weights) squares = fused_multiply_add(weight, weight, squares);
-  squares = across_quarters<Sum>(squares) * block.inverse_mass * block.inverse_mass;
+  UNROLL_FOR (float x : block.p) squares = fma(x, x, squares);
+  squares = reduce_quarters<Sum>(squares) * block.inverse_sum * block.inverse_sum;
   const float log_keys = fast_log2(block.keys);
-  const float shortfall = block.log_mass - block.mean_logit - log_keys;
+  const float shortfall = block.lse - block.mean_logit - log_keys;
   const float log_unevenness = fast_log2(squares - EXPLAINED * fast_reciprocal(block.keys)) / 2;
-  const float bonus = confine(BONUS_SHARE * shortfall, 0, MOST_BONUS);
+  const float bonus = fclamp(BONUS_SHARE * shortfall, 0, MAX_BONUS);
   const u32 halves = g.is_causal ? pack<Element::F16>(0, log_keys)
                                  : pack<Element::F16>(log_unevenness, log_keys + bonus);
-  return {block.log_mass, halves};
+  return {block.lse, halves};
 }
 
 template <class Config>
-DEVICE void score_pooled_queries(const BudgetParams& p, const Sweep<Config>& sweep) {
+DEVICE void score_pooled_queries(const BudgetParams& p, const KeyLoop<Config>& loop) {
   const Geometry& g = p.geometry;
-  const Row& head = sweep.head;
-  const Row first = {head.batch, head.head, sweep.first_row_of_group()};
-  const auto pooled_query = [&](int own) {
-    return token_address(p.sides[0].means, head.batch, head.head, lesser(sweep.row(own), g.nq - 1));
+  const QBlock& head = loop.head;
+  const QBlock first = {head.batch, head.head, loop.first_row_of_group()};
+  const auto pooled_query = [&](int r) {
+    return token_address(p.sides[0].means, head.batch, head.head, min(loop.row(r), g.nq - 1));
   };
-  BlockScore* const scores = p.scores + i64(sweep.batch_head) * g.nq * g.nk;
-  sweep.run(pooled_query, [&](int) { return KeyRange{0, g.sk}; },
-            BlockInfo::of(g, first, Sweep<Config>::Rows::IN_GROUP),
-            [&](int block, const typename Sweep<Config>::Results& results) {
-    UNROLL for (int own = 0; own < Sweep<Config>::Rows::OWN; ++own) {
-      const BlockScore score = score_block(g, results[own]);
-      const int row = sweep.row(own);
-      if (own_quarter() == 0 && row < g.nq) scores[row * g.nk + block] = score;
+  BlockScore* const scores = p.scores + i64(loop.batch_head) * g.nq * g.nk;
+  const BlockInfo info = BlockInfo::of(g, first, KeyLoop<Config>::Rows::IN_GROUP);
+  const auto all_keys = [&](int) { return KeyRange{0, g.sk}; };
+  loop.run(pooled_query, all_keys, info, [&](int block, const auto& results) {
+    UNROLL_FOR (int r = 0; r < KeyLoop<Config>::Rows::LANE_ROWS; ++r) {
+      const BlockScore score = score_block(g, results[r]);
+      const int row = loop.row(r);
+      if (lane_quarter() == 0 && row < g.nq) scores[row * g.nk + block] = score;
     }
   });
 }
 
-// One wave gives each block of a row its level.
-DEVICE void rank_row(const BudgetParams& p, int index) {
-  constexpr float LEVELS_IN_OCTAVE = 32, LEVEL_OF_ONE = 3072;
+// One wave gives each K block of one Q block its priority.
+DEVICE void rank_q_block(const BudgetParams& p, int index) {
+  constexpr float STEPS_IN_OCTAVE = 32, PRIORITY_OF_ONE = 3072;
   const Geometry& g = p.geometry;
-  const Row row = Row::at(g, index);
-  const BlockInfo sight = BlockInfo::of(g, row);
+  const QBlock q_block = QBlock::at(g, index);
+  const BlockInfo info = BlockInfo::of(g, q_block);
   const BlockScore* const scores = p.scores + i64(index) * g.nk;
-  const float* const log_spreads =
-      p.sides[1].log_spread + i64(row.batch * g.kv_heads + row.kv_head(g)) * g.nk;
-  const bool dense_row = p.sides[0].log_spread[index] == HOLDS_DENSE;
-  u16* const levels = p.priorities + i64(index) * p.pitch;
-  const float total = log_total(g, scores, sight);
+  const float* const log_spreads = p.sides[1].log_spread + q_block.batch_kv_head(g) * g.nk;
+  const bool is_dense_q = p.sides[0].log_spread[index] == HOLDS_DENSE;
+  u16* const priorities = p.priorities + i64(index) * p.pitch;
+  const float total = row_lse(g, scores, info);
 
-  int best_level = HIDDEN, best_block = 0;
-  UNROLL_BY(4) for (int block = lane_index(); block < p.pitch; block += WAVE) {
-    const BlockScore score = scores[lesser(block, g.nk - 1)];
-    const float log_spread = log_spreads[lesser(block, g.nk - 1)];
-    const float log_error = score.log_mass - total + log_spread + score.log_unevenness();
-    const int steps = confine(log_error * LEVELS_IN_OCTAVE + LEVEL_OF_ONE, HIDDEN + 1, FORCED - 1);
-    const bool is_sink = g.is_causal && block == sight.sink_block(g);
-    const bool forced = dense_row || log_spread == HOLDS_DENSE || sight.cuts(g, block) || is_sink;
-    const int level = !sight.sees(g, block) ? HIDDEN : forced ? FORCED : steps;
-    levels[block] = level;
-    if (level > best_level) {
-      best_level = level;
+  int best_priority = HIDDEN, best_block = 0;
+  UNROLL_4_FOR (int block = lane_index(); block < p.pitch; block += WAVE) {
+    const BlockScore score = scores[min(block, g.nk - 1)];
+    const float log_spread = log_spreads[min(block, g.nk - 1)];
+    const float log_error = score.lse - total + log_spread + score.log_unevenness();
+    const int steps = fclamp(log_error * STEPS_IN_OCTAVE + PRIORITY_OF_ONE, HIDDEN + 1, FORCED - 1);
+    const bool is_sink = g.is_causal && block == info.sink_block(g);
+    const bool forced =
+        is_dense_q || log_spread == HOLDS_DENSE || info.is_partial(g, block) || is_sink;
+    const int priority = !info.is_visible(g, block) ? HIDDEN : forced ? FORCED : steps;
+    priorities[block] = priority;
+    if (priority > best_priority) {
+      best_priority = priority;
       best_block = block;
     }
   }
-  const int best = reduce<Min>(best_level == reduce<Max>(best_level) ? best_block : g.nk);
-  if (best_block == best && best_level != HIDDEN) levels[best] = FORCED;
+  const int best = reduce<Min>(best_priority == reduce<Max>(best_priority) ? best_block : g.nk);
+  if (best_block == best && best_priority != HIDDEN) priorities[best] = FORCED;
 }
 
 }  // namespace sparge

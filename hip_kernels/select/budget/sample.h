@@ -1,4 +1,4 @@
-// A sample of queries, computed exactly, block by block. Mirrors host_ref/budget/estimate.py.
+// Exact attention for a sample of queries, block by block. Mirrors host_ref/budget/estimate.py.
 #pragma once
 #include "select/budget/rank.h"
 
@@ -6,11 +6,11 @@ namespace sparge {
 
 constexpr int GROUPS = 16, GROUP_QUERIES = 32, SAMPLES = GROUPS * GROUP_QUERIES;
 
-// One sample against one K block. It is written whole, by one store of the lanes that hold the
-// values: memory would have to read a sector before it could write a part of it.
+// One sample against one K block. The lanes that hold the values write all 32 bytes in one store,
+// since a partial write would make the memory read the sector first.
 struct alignas(32) SampledBlock {
   u32 first_values;
-  float log_mass;
+  float lse;
   u32 second_values;
   float mean_logit;
   u32 last_values[2][2];  // Each with a spare word
@@ -20,25 +20,25 @@ struct alignas(32) SampledBlock {
   }
 };
 
-DEVICE int sampled_query(const Geometry& g, const Row& row, u32 sample) {
-  const u32 stretch = sample % GROUP_QUERIES * GROUPS + sample / GROUP_QUERIES;
-  return spread_sample<SAMPLES>(stretch, sequence_of(g, row.batch).sq, row.head);
+DEVICE int sampled_query(const Geometry& g, const QBlock& q_block, u32 sample) {
+  const u32 stratum = sample % GROUP_QUERIES * GROUPS + sample / GROUP_QUERIES;
+  return stratified_sample<SAMPLES>(stratum, sequence_of(g, q_block.batch).sq, q_block.head);
 }
 
-// The one chunk of V's columns in which a sample is measured.
-DEVICE u32 sampled_chunk(const BudgetParams& p, u32 sample) {
+// Which vector of 8 columns of V a sample is measured in.
+DEVICE u32 sampled_vec(const BudgetParams& p, u32 sample) {
   return sample / GROUP_QUERIES * (u32(p.sides[2].dim) / VEC_ELEMENTS) / GROUPS;
 }
 
-// Each wave's chunk of each value of a block, on its way through registers into shared memory.
-// Neighbouring lanes bring the chunks of one value, since those lie close together.
+// Stages each wave's 8 columns of a V block, through registers into shared memory. Adjacent lanes
+// load the four waves' vectors of one key, since those lie close together.
 struct StagedValues {
-  const u16* first;  // The chunk of `served_wave`
+  const u16* first;  // The columns of `served_wave`
   int dim;
-  Vec128 own[BLKK / WAVE];
+  Vec128 staged[BLKK / WAVE];
 
-  DEVICE static auto& chunks(u32 wave) {
-    SHARED Vec128 of_wave[PRODUCT_WAVES][BLKK + 2];  // The padding spreads them over the banks.
+  DEVICE static auto& vecs(u32 wave) {
+    SHARED Vec128 of_wave[PRODUCT_WAVES][BLKK + 2];  // Padded against bank conflicts
     return of_wave[wave];
   }
 
@@ -46,79 +46,70 @@ struct StagedValues {
   DEVICE static u32 key(int i) { return i * WAVE + thread_index() / PRODUCT_WAVES; }
 
   DEVICE void load(int block) {
-    UNROLL for (int i = 0; i < BLKK / WAVE; ++i)
-      own[i] = load_chunk(first + i64(block) * BLKK * dim + key(i) * dim, 0, VEC_ELEMENTS);
+    UNROLL_FOR (int i = 0; i < BLKK / WAVE; ++i)
+      staged[i] = load_vec(first + i64(block) * BLKK * dim + key(i) * dim, 0, VEC_ELEMENTS);
   }
 
   DEVICE void store() const {
-    UNROLL for (int i = 0; i < BLKK / WAVE; ++i) chunks(served_wave())[key(i)] = own[i];
+    UNROLL_FOR (int i = 0; i < BLKK / WAVE; ++i) vecs(served_wave())[key(i)] = staged[i];
   }
 
-  // This slot's column, at the key that the lane's i-th weight belongs to.
+  // V at key lane_column(i), in the column that this lane supplies to `mma_strip`.
   DEVICE static u32 value(int i) {
-    const u16* const all = reinterpret_cast<const u16*>(chunks(thread_index() / WAVE));
-    return all[own_column(i) * VEC_ELEMENTS + own_slot() % VEC_ELEMENTS];
+    const u16* const all = reinterpret_cast<const u16*>(vecs(thread_index() / WAVE));
+    return all[lane_column(i) * VEC_ELEMENTS + lane_row() % VEC_ELEMENTS];
   }
 };
 
-// For each sample and K block: its mass, and the mean of its values under the weights.
+// For each sample and K block: the LSE, and the output of attention within that block.
 template <class Config>
-DEVICE void compute_samples(const BudgetParams& p, const Sweep<Config>& sweep) {
-  constexpr int OWN = Sweep<Config>::Rows::OWN;
+DEVICE void compute_samples(const BudgetParams& p, const KeyLoop<Config>& loop) {
+  constexpr int LANE_ROWS = KeyLoop<Config>::Rows::LANE_ROWS;
   const Geometry& g = p.geometry;
-  const Row& head = sweep.head;
-  const BlockInfo sight = BlockInfo::of(g, head, g.nq);
+  const QBlock& head = loop.head;
+  const BlockInfo info = BlockInfo::of(g, head, g.nq);
   const int start = sequence_of(g, head.batch).q_start;
   const Arrangement& v = p.sides[2];
-  const u32 served = StagedValues::served_wave() * Sweep<Config>::Rows::IN_WAVE;
-  const u32 column = sampled_chunk(p, sweep.first_row_of_group() + served) * VEC_ELEMENTS;
+  const u32 served = StagedValues::served_wave() * KeyLoop<Config>::Rows::IN_WAVE;
+  const u32 column = sampled_vec(p, loop.first_row_of_group() + served) * VEC_ELEMENTS;
   const StagedValues values = {token_address(v.copy, head.batch, head.kv_head(g), 0) + column,
                                v.dim};
-  SampledBlock* const sampled = p.sampled + (i64(sweep.batch_head) * SAMPLES + sweep.row(0)) * g.nk;
-  int queries[OWN];
-  UNROLL for (int own = 0; own < OWN; ++own)
-    queries[own] = sampled_query(g, head, sweep.row(own));
+  SampledBlock* const sampled = p.sampled + (i64(loop.batch_head) * SAMPLES + loop.row(0)) * g.nk;
+  int queries[LANE_ROWS];
+  UNROLL_FOR (int r = 0; r < LANE_ROWS; ++r) queries[r] = sampled_query(g, head, loop.row(r));
 
-  const auto store_means = [&](int block, const typename Sweep<Config>::Results& results) {
-    float sums[OWN][IN_STRIP] = {};
-    UNROLL for (int first = 0; first < OWN_COLUMNS; first += VEC_ELEMENTS) {
-      Vec128 weights[OWN], of_v;
-      UNROLL for (int i = 0; i < VEC_ELEMENTS; i += 2) {
+  const auto store_means = [&](int block, const auto& results) {
+    float sums[LANE_ROWS][STRIP_COLUMNS] = {};
+    UNROLL_FOR (int first = 0; first < LANE_COLUMNS; first += VEC_ELEMENTS) {
+      Vec128 probs[LANE_ROWS], of_v;
+      UNROLL_FOR (int i = 0; i < VEC_ELEMENTS; i += 2) {
         of_v[i / 2] = values.value(first + i) | values.value(first + i + 1) << 16;
-        UNROLL for (int own = 0; own < OWN; ++own) {
-          const float* const two = results[own].weights + first + i;
-          weights[own][i / 2] = pack<Config::ELEMENT>(two[0], two[1]);
+        UNROLL_FOR (int r = 0; r < LANE_ROWS; ++r) {
+          const float* const two = results[r].p + first + i;
+          probs[r][i / 2] = pack<Config::ELEMENT>(two[0], two[1]);
         }
       }
-      multiply_strip<Config::ELEMENT>(sums, weights, of_v);
+      mma_strip<Config::ELEMENT>(sums, probs, of_v);
     }
-    UNROLL for (int own = 0; own < OWN; ++own) {
-      const BlockWeights& result = results[own];
-      SampledBlock* const to = sampled + opaque(own * SLOTS * g.nk + block);
-      UNROLL for (int i = 0; i < IN_STRIP; i += 2) {
-        const u32 means = pack<Config::ELEMENT>(sums[own][i] * result.inverse_mass,
-                                                sums[own][i + 1] * result.inverse_mass);
-        const u32 note = float_to_bits(own_column(i) == 0 ? result.log_mass : result.mean_logit);
-        if (own_column(i) < VEC_ELEMENTS)
-          reinterpret_cast<Vector<u32, 2>*>(to)[own_column(i) / 2] = {means, note};
+    UNROLL_FOR (int r = 0; r < LANE_ROWS; ++r) {
+      const BlockSoftmax& result = results[r];
+      SampledBlock* const to = sampled + opaque(r * STRIP_ROWS * g.nk + block);
+      UNROLL_FOR (int i = 0; i < STRIP_COLUMNS; i += 2) {
+        const u32 means = pack<Config::ELEMENT>(sums[r][i] * result.inverse_sum,
+                                                sums[r][i + 1] * result.inverse_sum);
+        const u32 extra = float_to_bits(lane_column(i) == 0 ? result.lse : result.mean_logit);
+        if (lane_column(i) < VEC_ELEMENTS)
+          reinterpret_cast<Vector<u32, 2>*>(to)[lane_column(i) / 2] = {means, extra};
       }
     }
   };
-  const auto address_of = [&](int own) {
-    return token_address(p.queries, head.batch, head.head, queries[own], start);
+  const auto address_of = [&](int r) {
+    return token_address(p.queries, head.batch, head.head, queries[r], start);
   };
-  const auto range_of = [&](int own) {
-    return KeyRange{sight.lowest + queries[own], sight.diagonal + queries[own]};
+  const auto range_of = [&](int r) {
+    return KeyRange{info.window_start + queries[r], info.diagonal + queries[r]};
   };
-  sweep.run(address_of, range_of, sight, store_means, values);
-}
-
-// Samples and mean queries go through K in one launch, so that it comes from memory once.
-template <class Config>
-DEVICE void sweep_keys(const BudgetParams& p) {
-  const Sweep<Config> sweep(p, p.sampled ? SAMPLES : 0);
-  if (sweep.has_samples) compute_samples(p, sweep);
-  else score_pooled_queries(p, sweep);
+  loop.run(address_of, range_of, info, store_means, values);
 }
 
 }  // namespace sparge

@@ -1,30 +1,29 @@
-// The order from which a sequence's tokens start: the kept dense ones, the other kept ones, and
-// then the hidden ones. Mirrors host_ref/budget/order.py.
+// The order of a sequence's tokens before clustering: the kept dense ones, the other kept ones, and
+// then the masked ones. Mirrors host_ref/budget/order.py.
 #pragma once
-#include "attention/block_info.h"
-#include "select/ranges.h"
 #include "arch/wave.h"
+#include "select/ranges.h"
 
 namespace sparge {
 
-constexpr int LISTED_TOKENS = 512;  // By one wave
+constexpr int LISTED_TOKENS = 512;  // Per wave
 
 // The workgroups for Q come first, and then those for K.
-DEVICE void list_part(const OrderParams& p) {
+DEVICE void list_split(const OrderParams& p) {
   const Geometry& g = p.geometry;
   const int q_groups = g.batch * ceil_div(g.sq, LISTED_TOKENS);
   const bool is_k = group_index() >= q_groups;
   const OrderSide& side = p.sides[is_k];
-  const u32 index = group_index() - is_k * q_groups, parts = ceil_div(side.length, LISTED_TOKENS);
-  const int batch = index / parts, start = index % parts * LISTED_TOKENS;
+  const u32 index = group_index() - is_k * q_groups, splits = ceil_div(side.length, LISTED_TOKENS);
+  const int batch = index / splits, start = index % splits * LISTED_TOKENS;
   const KeptTokens kept =
       is_k ? KeptTokens::keys(g, batch, 0) : KeptTokens{nullptr, 0, sequence_of(g, batch).sq};
 
   int all_kept = 0, all_dense = 0, kept_before = 0, dense_before = 0;
   for (int first = lane_index() * SPAN; first < kept.end; first += WAVE * SPAN) {
     const u64 bits = kept.from(first), dense = dense_bits(side.dense, first);
-    all_kept += count_bits(bits);
-    all_dense += count_bits(bits & dense);
+    all_kept += popcount(bits);
+    all_dense += popcount(bits & dense);
     if (first < start) kept_before = all_kept, dense_before = all_dense;
   }
   all_kept = sum_lanes(all_kept), all_dense = sum_lanes(all_dense);
@@ -32,18 +31,18 @@ DEVICE void list_part(const OrderParams& p) {
   if (start == 0 && lane_index() < 2)
     side.counts[2 * batch + lane_index()] = lane_index() ? all_kept : all_dense;
 
-  UNROLL_BY(1) for (int first = start; first < start + LISTED_TOKENS; first += WAVE) {
+  UNROLL_1_FOR (int first = start; first < start + LISTED_TOKENS; first += WAVE) {
     const int token = first + lane_index();
     const bool is_kept = kept.has(token), kept_dense = is_kept && is_dense(side.dense, token);
     const LaneMask kept_lanes = ballot(is_kept), dense_lanes = ballot(kept_dense);
-    const int earlier_kept = kept_before + count_lanes(kept_lanes & lower_lanes());
-    const int earlier_dense = dense_before + count_lanes(dense_lanes & lower_lanes());
+    const int earlier_kept = kept_before + popcount(kept_lanes & lower_lanes());
+    const int earlier_dense = dense_before + popcount(dense_lanes & lower_lanes());
     const int position = kept_dense ? earlier_dense
                          : is_kept  ? all_dense + earlier_kept - earlier_dense
                                     : all_kept + token - earlier_kept;
     if (token < side.length) side.list[i64(batch) * side.length + position] = token;
-    kept_before += count_lanes(kept_lanes);
-    dense_before += count_lanes(dense_lanes);
+    kept_before += popcount(kept_lanes);
+    dense_before += popcount(dense_lanes);
   }
 }
 

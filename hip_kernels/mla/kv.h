@@ -1,21 +1,21 @@
-// The way from a list of keys to tokens in the cache, and what the rows see of them.
+// Finds the tokens of a list of keys in the paged cache, and masks their scores.
 #pragma once
 #include "attention/mask.h"
-#include "mla/work.h"
+#include "mla/scheduler.h"
 
 namespace sparge::mla {
 
-// An FP8 token: V_DIM OCP e4m3 values, a float32 scale for each run of them, and RoPE in bfloat16.
+// An FP8 token: V_DIM OCP e4m3 values, a float32 scale for every 128, and RoPE in bfloat16.
 constexpr int SCALED_COLUMNS = 128, SCALES = V_DIM / SCALED_COLUMNS;
 constexpr int SCALES_AT = V_DIM, ROPE_AT = SCALES_AT + SCALES * sizeof(float);
 
 // Eight values of an FP8 token, each rounded once.
 template <Element ELEMENT>
-DEVICE Vec128 widen(u32 first, u32 second, float scale) {
+DEVICE Vec128 dequantize(u32 first, u32 second, float scale) {
   const u32 pairs[] = {e4m3_to_halves<0>(first), e4m3_to_halves<1>(first),
                        e4m3_to_halves<0>(second), e4m3_to_halves<1>(second)};
   Vec128 words;
-  UNROLL for (int i = 0; i < 4; ++i) {
+  UNROLL_FOR (int i = 0; i < 4; ++i) {
     const auto values = unpack<Element::F16>(pairs[i]);
     words[i] = pack<ELEMENT>(values[0] * scale, values[1] * scale);
   }
@@ -23,24 +23,23 @@ DEVICE Vec128 widen(u32 first, u32 second, float scale) {
 }
 
 DEVICE const u8* query_address(const MlaParams& p, int sequence, u32 row) {
-  const u16* const start = token_address(p.q, sequence, row % p.heads, row / p.heads, 0);
-  return reinterpret_cast<const u8*>(start);
+  return reinterpret_cast<const u8*>(token_address(p.q, sequence, row % p.heads, row / p.heads));
 }
 
-// The keys of one piece. Each step from a key to its token's address may load one number, so the
-// steps are apart, and work can go between them.
+// The keys of one split: key -> entry -> page -> token. Each step may be a dependent load, so they
+// are separate functions, and a caller can put other work between them.
 class KeyList {
  public:
-  DEVICE KeyList(const MlaParams& p, const Piece& piece, int list)
-      : p_(p), sequence_(piece.sequence), list_(list), end_key_(piece.end_key),
+  DEVICE KeyList(const MlaParams& p, const KeySplit& split, int list)
+      : p_(p), sequence_(split.sequence), list_(list), end_key_(split.end_key),
         end_entry_(count_visible(p, sequence_, p.topk ? list : p.sq - 1)) {}
 
   // A slot of the cache, or with a block table a position in the sequence.
   DEVICE int entry(int key) const {
     const int* const list = p_.indices + i64(sequence_ * p_.sq + list_) * p_.topk;
-    int found = key < end_key_ ? key : -1;
-    if ((key < end_key_) & (p_.topk > 0)) found = load_constant(list + key);
-    return found;
+    int entry = key < end_key_ ? key : -1;
+    if ((key < end_key_) & (p_.topk > 0)) entry = load_constant(list + key);
+    return entry;
   }
 
   DEVICE int page(int entry) const {
@@ -50,7 +49,7 @@ class KeyList {
     return load_constant(p_.block_table + i64(sequence_) * p_.table_width + index);
   }
 
-  // Null for an entry that is empty, hidden or out of range.
+  // Null for an entry that is empty, masked or out of range.
   DEVICE const u8* token(int entry, int page) const {
     if (u32(page) >= u32(p_.pages)) return nullptr;
     return p_.cache + page * p_.page_stride + u32(entry) % p_.page_size * p_.token_stride;
@@ -58,9 +57,9 @@ class KeyList {
 
   DEVICE const u8* find(int entry) const { return token(entry, page(entry)); }
 
-  // How many keys from this one on the first query sees. Only without indices do queries share a
-  // list, and so need a causal mask on their scores.
-  DEVICE int room(int key) const {
+  // How many keys, from `key` on, the first query sees. Only queries that share a list (so without
+  // indices) need a causal mask on their scores.
+  DEVICE int causal_end(int key) const {
     return p_.topk || !p_.is_causal ? TILE_KEYS : end_entry_ - (p_.sq - 1) - key;
   }
 
@@ -74,11 +73,11 @@ class KeyList {
   const int sequence_, list_, end_key_, end_entry_;
 };
 
-// `found` has a bit for each key of the tile.
+// `valid` has a bit for each key of the tile.
 template <class Layout, int N>
-DEVICE void mask(float (&scores)[N], u64 found, int room, int first_row, u32 heads) {
-  hide_unseen<Layout>(scores, opaque(Layout::first_column()), [&](int row, int) {
-    return found & bits_between(0, room + int((first_row + row) / heads));
+DEVICE void mask(float (&scores)[N], u64 valid, int causal_end, int first_row, u32 heads) {
+  mask_by_bits<Layout>(scores, opaque(Layout::first_column()), [&](int row, int) {
+    return valid & bits_between(0, causal_end + int((first_row + row) / heads));
   });
 }
 

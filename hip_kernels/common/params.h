@@ -1,0 +1,61 @@
+// The parameters that several operations share.
+//
+// sparge/_runtime/params.py parses every params.h to lay its structs out, so keep to one field a
+// line, of the types that it knows. Strides count 16-bit words. A flag is an int.
+#pragma once
+#include "arch/platform.h"
+
+namespace sparge {
+
+// [batch, heads, tokens, dim], with the last axis contiguous.
+struct Tensor {
+  u16* data;
+  i64 batch_stride;
+  i64 head_stride;
+  i64 token_stride;
+  i64 start_stride;  // token_stride for a varlen tensor, and otherwise 0
+};
+
+// One number for all heads (or sequences), unless `each` holds one for each.
+struct ScalarOrArray {
+  const double* each;
+  double all;
+};
+
+// A CUtensorMap, which the driver fills.
+struct alignas(128) TensorMap {
+  u64 opaque[16];
+};
+
+struct Sequence {
+  int q_start;  // The first token in a varlen tensor
+  int k_start;
+  int sq;
+  int first_key;  // The first kept key
+  int end_key;    // One past the last kept key
+  int kept_keys;
+};
+
+// The shape of the attention matrix and of its blocks. `q_blocks` means batch * q_heads * nq.
+struct Geometry {
+  ScalarOrArray q_offset;
+  const Sequence* sequences;  // Null gives each sq queries and sk keys
+  const u64* key_bits;        // [batch, spans]: set for a kept key; or null
+  double window_left;         // Infinite without a bound
+  double window_right;        // 0 under a causal mask
+  int has_diagonal;           // Whether window_right applies
+  int is_causal;
+  int is_varlen;
+  int keys_are_ordered;  // Then key_bits is [batch, kv_heads, spans], and is the only key mask.
+  int batch;
+  int q_heads;
+  int kv_heads;
+  int sq;
+  int sk;
+  int blkq;
+  int blkk;
+  int nq;
+  int nk;
+};
+
+}  // namespace sparge

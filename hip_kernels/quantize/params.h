@@ -1,0 +1,22 @@
+// The parameters of the kernels that prepare 8-bit attention.
+#pragma once
+#include "attention/params.h"
+#include "select/params.h"
+
+namespace sparge {
+
+struct QuantizeParams {
+  Geometry geometry;
+  Tensor sources[3];
+  ScalarOrArray scales[3];  // Of FP8 inputs, for each head
+  Tensor widened[3];
+  Quantized to;
+  PooledBlocks pooled[2];   // Of Q and K, if the same pass is to pool them
+  float* partial_stats[2];  // [batch, kv_heads, splits, DIM or V_DIM]: K's sums, V's absmax
+  float* mean_key;          // [batch, kv_heads, DIM]
+  int dims[3];
+  int splits;
+  float scale;
+};
+
+}  // namespace sparge

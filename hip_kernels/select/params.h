@@ -1,0 +1,106 @@
+// The parameters of the selectors' kernels.
+#pragma once
+#include "common/params.h"
+
+namespace sparge {
+
+// Ranges of tokens that do not overlap.
+struct Ranges {
+  int count;
+  int starts[32];
+  int stops[32];
+};
+
+struct PooledBlocks {
+  float* rows;        // [batch, heads, blocks, Config::DIM]
+  float* similarity;  // [batch, heads, blocks]
+};
+
+struct BlockMapParams {
+  Geometry geometry;
+  Tensor q;
+  Tensor k;
+  PooledBlocks pooled_q;
+  PooledBlocks pooled_k;
+  float* mean_key;            // [batch, kv_heads, Config::DIM]
+  u8* block_map;              // [q_blocks, nk]
+  int* lut;                   // [q_blocks, nk]; holds the sort keys before the selection
+  int* valid_block_num;       // [q_blocks]
+  ScalarOrArray simthreshd1;  // NaN stands for None, here and in topk
+  ScalarOrArray cdfthreshd;
+  ScalarOrArray topk;
+  ScalarOrArray scale_q;
+  ScalarOrArray scale_k;
+  Ranges dense[2];  // Of queries and of keys
+  float scale;
+  float softcap;  // 0 is off, here and in BudgetParams
+  int dim;
+  int attention_sink;
+  int cached_blocks;  // The capacity of select_blocks' shared memory: whole strides
+};
+
+// Q or K, while it is being ordered.
+struct OrderSide {
+  Tensor tokens;
+  int* list;         // [batch, length]: the kept dense tokens, the other kept ones, and the rest
+  int* counts;       // [batch, 2]: the kept dense tokens, and all kept ones
+  int* order;        // [batch, heads, length]: the token at each position
+  Vec128* features;  // [batch, heads, length, FEATURE_VECS]
+  int* old_order;    // [batch, heads, padded_length]
+  u16* places;       // Likewise: each token's bin on the axis between the clusters
+  Ranges dense;
+  int heads;
+  int length;
+  int padded_length;
+  int block_rows;
+  int blocks;
+};
+
+struct OrderParams {
+  Geometry geometry;
+  OrderSide sides[2];
+  int dim;
+  int depth;  // The number of bisections so far
+};
+
+// Q, K or V, and its reordered copy.
+struct Arrangement {
+  Tensor source;
+  Tensor copy;        // Contiguous, in whole blocks. Null for a Q that is not reordered.
+  Tensor means;       // The block means. They follow the copy, as more tokens.
+  const int* order;   // Null leaves the order as it is
+  float* log_spread;  // [batch, heads, blocks]: log2 of the RMS distance from the mean; or null
+  int dim;
+};
+
+struct BlockScore;
+struct SampledBlock;
+struct DensityLevel;
+
+struct BudgetParams {
+  Geometry geometry;
+  Arrangement sides[3];
+  Tensor queries;  // In the order of the blocks
+  const u64* source_key_bits;
+  u64* ordered_key_bits;  // The geometry's, if its keys are ordered
+  Ranges dense[2];
+  BlockScore* scores;          // [q_blocks, nk]
+  u16* priorities;             // [q_blocks, pitch]
+  DensityLevel* density_grid;  // [batch, q_heads, DENSITY_LEVELS]; these five: Within only
+  Vec128* mean_vectors;        // [batch, kv_heads, v_dim / 8, nk]: V's block means, transposed
+  SampledBlock* sampled;       // [batch, q_heads, SAMPLES, nk]
+  float* sample_errors;        // [batch, q_heads, SAMPLES, DENSITY_LEVELS]
+  float* head_errors;          // [batch, q_heads, DENSITY_LEVELS]
+  const u8* given_map;         // [q_blocks, nk], in place of a choice; or null
+  u8* block_map;
+  int* lut;
+  int* valid_block_num;
+  u16* log_weights;  // See BlockMeans
+  double goal;       // The density, or for Within the error
+  float scale;
+  float softcap;
+  int pitch;
+  int blocks_per_split;  // The K blocks of one workgroup of score_keys
+};
+
+}  // namespace sparge
