@@ -1,13 +1,20 @@
 """A code object as kernels and instructions, read with LLVM's tools."""
 
+import hashlib
+import pickle
 import re
 import struct
 import subprocess
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, wraps
+from pathlib import Path
 
 import yaml
+
+from sparge._core.files import write_atomically
+from sparge._runtime.jit.cache import cache_directory
 
 VCC, M0, EXEC, FIRST_VECTOR = 106, 124, 126, 128
 _NAMED = {"vcc": (VCC, 2), "vcc_lo": (VCC, 1), "vcc_hi": (VCC + 1, 1), "m0": (M0, 1)}
@@ -30,7 +37,7 @@ class Operand:
     constant: int | float | None = None  # Also None for "off"
     negated: bool = False
     absolute: bool = False
-    extended: bool = False  # With the sign of the part that is selected
+    extended: bool = False  # With the sign of the selected byte or word
 
     @cached_property
     def is_vector(self):
@@ -91,6 +98,11 @@ def parse_operand(word):
 
 
 def parse_instruction(text, address=0):
+    return Instruction(address, text, *parse_text(text))
+
+
+def parse_text(text):
+    """The name, operands and modifiers of an instruction."""
     plain = re.sub(r"hwreg\(HW_REG_MODE, (\d+), (\d+)\), (\S+)", r"\3 mode:\1+\2", text)
     name, _, rest = re.sub(r"cnt\((\d+)\)", r"cnt:\1", plain).partition(" ")
     *words, tail = rest.split(", ")
@@ -99,9 +111,33 @@ def parse_instruction(text, address=0):
         words.append(tail.pop(0))
     operands = tuple(map(parse_operand, words))
     modifiers = dict(word.partition(":")[::2] for word in tail)
-    return Instruction(address, text, re.sub("_(e32|e64|sdwa)$", "", name), operands, modifiers)
+    return re.sub("_(e32|e64|sdwa)$", "", name), operands, modifiers
 
 
+def _cached_on_disk(read):
+    """Shares what `read(image)` returns among workers and runs, until this file changes."""
+
+    @wraps(read)
+    def cached(image):
+        key = hashlib.sha256(_reader_identity() + image).hexdigest()
+        path = cache_directory() / "disassembly" / f"{read.__name__}-{key}.pickle"
+        with suppress(OSError, EOFError, pickle.UnpicklingError):
+            return pickle.loads(path.read_bytes())
+        result = read(image)
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, pickle.dumps(result))
+        return result
+
+    return cached
+
+
+@cache
+def _reader_identity():
+    return subprocess.check_output(["llvm-objdump-22", "--version"]) + Path(__file__).read_bytes()
+
+
+@_cached_on_disk
 def read_notes(image):
     """The metadata of each kernel, for any target."""
     text = _run(image, "llvm-readelf-22", "--notes")
@@ -109,6 +145,7 @@ def read_notes(image):
     return {kernel[".name"]: kernel for kernel in notes["amdhsa.kernels"]}
 
 
+@_cached_on_disk
 def read_descriptors(image):
     """The .amdhsa_ directives of each kernel, for any target."""
     data = _run(image, "llvm-objdump-22", "--disassemble-all", "--section=.rodata")
@@ -123,6 +160,7 @@ def disassemble(image):
 
 
 @lru_cache(maxsize=128)
+@_cached_on_disk
 def read_kernels(image):
     if image[:4] != b"\x7fELF" or image[48] != 0x4C:  # The machine, in e_flags
         raise Fault("this is not a code object for gfx942")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.isa.operands import TYPES, part_writer, reader, writer
+from tests.isa.operands import TYPES, reader, subdword_writer, writer
 from tests.isa.wave import DECODERS
 
 
@@ -19,7 +19,7 @@ def define(name, signature, compute, *, accumulates=False):
         write, *more = map(writer, operands, results)
         selection, unused = modifiers.pop("dst_sel", "DWORD"), modifiers.pop("dst_unused", None)
         if selection != "DWORD":
-            write = part_writer(operands[0], results[0], selection, unused)
+            write = subdword_writer(operands[0], results[0], selection, unused)
         function = compute if more else clamped(compute, name, results[0], modifiers)
 
         def execute_both(w):
@@ -27,9 +27,21 @@ def define(name, signature, compute, *, accumulates=False):
             write(w, first)
             more[0](w, second)
 
-        return execute_both if more else lambda w: write(w, function(*[read(w) for read in reads]))
+        return execute_both if more else _executor(write, function, reads)
 
     DECODERS[name] = decode
+
+
+def _executor(write, function, reads):
+    """Spelt out for the usual numbers of sources, as this is the interpreter's inner loop."""
+    match reads:
+        case [a]:
+            return lambda w: write(w, function(a(w)))
+        case [a, b]:
+            return lambda w: write(w, function(a(w), b(w)))
+        case [a, b, c]:
+            return lambda w: write(w, function(a(w), b(w), c(w)))
+    return lambda w: write(w, function(*[read(w) for read in reads]))
 
 
 def define_each(kinds, arity, **functions):

@@ -11,7 +11,7 @@ from functools import lru_cache
 import numpy as np
 
 from tests.isa import matrix, narrow, transfers, vector  # noqa: F401  They fill DECODERS.
-from tests.isa.code_object import EXEC, FIRST_VECTOR, Fault
+from tests.isa.code_object import EXEC, FIRST_VECTOR, Fault, parse_text
 from tests.isa.dpp import decode_dpp
 from tests.isa.memory import Lds
 from tests.isa.operands import signed
@@ -87,11 +87,18 @@ def _decode(instruction, index_of):
         distance = 4 + 4 * signed(instruction.operands[0].constant, 16)
         target, taken = index_of[instruction.address + distance], BRANCHES[name]
         return lambda w: taken(w) and setattr(w, "next", target)
-    modifiers = dict(instruction.modifiers)
+    return _decode_text(instruction.text)
+
+
+@lru_cache(maxsize=2**17)
+def _decode_text(text):
+    """Kernels share most of their instructions."""
+    name, operands, modifiers = parse_text(text)
+    modifiers = dict(modifiers)
     if name.endswith("_dpp"):
-        execute = decode_dpp(name.removesuffix("_dpp"), instruction.operands, modifiers)
+        execute = decode_dpp(name.removesuffix("_dpp"), operands, modifiers)
     elif name in DECODERS:
-        execute = DECODERS[name](instruction.operands, modifiers)
+        execute = DECODERS[name](operands, modifiers)
     else:
         raise Fault("unknown opcode")
     if modifiers:

@@ -1,4 +1,4 @@
-// A stand-in for the HIP runtime. It hands each call to `call` in runtime.py, in the Python process
+// A mock of the HIP runtime. It hands each call to `call` in runtime.py, in the Python process
 // that loaded it. The functions of Python's stable ABI are declared here, to need no headers.
 typedef unsigned long long word;
 typedef struct Object Object;

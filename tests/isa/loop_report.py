@@ -85,7 +85,7 @@ class Report:
     opcodes: dict[str, float]
     unhidden: float  # Vector instructions past the slots under the wave's own last MFMA
     conflicts: float
-    weights_in_lds: bool
+    p_in_lds: bool
     lead_in_mfmas: int  # The least that any global load gets between its issue and its wait
     lead_in_barriers: int
 
@@ -101,7 +101,7 @@ class Report:
         mfmas = [name for name in self.opcodes if class_of(name) == "MFMA"]
         return {
             "32 x 32 MFMA": all("32x32" in name for name in mfmas),
-            "P stays out of LDS": not self.weights_in_lds,
+            "P stays out of LDS": not self.p_in_lds,
             "loads are a tile ahead": self.lead_in_barriers >= BARRIERS_IN_TILE,
             "no bank conflicts": self.conflicts == 0,
             "at most 4.5 vector ALU for each MFMA": self.vector_ops_per_mfma <= 4.5,
@@ -124,7 +124,7 @@ class Report:
             "vector ALU / MFMA": f"{self.vector_ops_per_mfma:.2f}",
             "not under an MFMA": f"{self.unhidden:.4g} vector instructions",
             "bank conflicts": f"{self.conflicts:g} cycles",
-            "P passes through LDS": "yes" if self.weights_in_lds else "no",
+            "P passes through LDS": "yes" if self.p_in_lds else "no",
             "lead of global loads": f"{self.lead_in_mfmas} MFMAs, {self.lead_in_barriers} barriers",
         }
         return "\n".join(f"{name:<22}{value}".rstrip() for name, value in lines.items())
@@ -156,7 +156,7 @@ def analyse(traces, notes, tile_keys):
 
 
 def measure(dim, blkq, dtype):
-    """Runs one row that keeps every other block. The stand-in HIP library must be loaded."""
+    """Runs one Q block that keeps every other K block. The mock HIP library must be loaded."""
     random = np.random.default_rng(0).standard_normal
     q, k, v = (random((1, 1, n, dim)).astype(numpy_dtype(dtype)) for n in (blkq, 1024, 1024))
     blocks = sparge.BlockMap.from_mask(np.arange(16)[None] % 2, blkq=blkq, blkk=64)

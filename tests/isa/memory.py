@@ -6,6 +6,8 @@ import numpy as np
 
 from tests.isa.code_object import Fault
 
+_WORDS = np.arange(4)[:, None]  # Of the widest access
+
 
 class Memory:
     """Ranges of the host's own memory, so that a device address is a host address."""
@@ -36,11 +38,11 @@ class Memory:
     def locate(self, addresses, size):
         """An array, and the index into it of these accesses as [word, lane]."""
         unit = min(size, 4)
-        if (addresses & (unit - 1)).any():
+        if np.count_nonzero(addresses & (unit - 1)):
             raise Fault(f"an address is not a multiple of {unit}")
         first = int(addresses.min())
         words = self.span(first, int(addresses.max()) + size).view(f"u{unit}")
-        return words, (addresses - first) // unit + np.arange(size // unit)[:, None]
+        return words, (addresses - first) // unit + _WORDS[: size // unit]
 
 
 READ, WRITE, ATOMIC, UNWRITTEN = 1, 2, 4, 8
@@ -59,20 +61,20 @@ class Lds:
 
     def claim(self, kind, addresses, size):
         """The index into `words` of these accesses as [word, lane]."""
-        if (addresses & (size - 1)).any():
+        if np.count_nonzero(addresses & (size - 1)):
             raise Fault(f"an LDS address is not a multiple of {size}")
-        index = (addresses >> 2) + np.arange(-(-size // 4))[:, None]
+        index = (addresses >> 2) + _WORDS[: -(-size // 4)]
         try:
             state = self._state[index]
         except IndexError:
             raise Fault(f"out of bounds: LDS has {self.words.nbytes} bytes") from None
-        if state.any():
+        if np.count_nonzero(state):
             clashes = state & _CLASHES[kind]
-            if (clashes & UNWRITTEN).any():
+            if np.count_nonzero(clashes & UNWRITTEN):
                 raise Fault(
                     "a read of LDS that nothing wrote, or a missing barrier after the write"
                 )
-            if clashes.any():
+            if np.count_nonzero(clashes):
                 raise Fault("missing barrier: another wave uses the same LDS")
             if kind == WRITE:
                 self._state[index] = 0

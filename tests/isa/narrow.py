@@ -8,7 +8,7 @@ import numpy as np
 
 from tests.isa.code_object import Fault
 from tests.isa.definitions import define, flags
-from tests.isa.operands import part_writer, reader, writer
+from tests.isa.operands import reader, subdword_writer, writer
 from tests.isa.vector import fma32
 from tests.isa.wave import DECODERS, decodes
 
@@ -27,7 +27,7 @@ def define_float8(name):
         """Rounds to nearest even. What is too large becomes NaN, unless the wave saturates."""
         reads = [reader(x, "f32") for x in operands[1:]]
         half = flags(modifiers, "op_sel", 0)[2]
-        write = part_writer(operands[0], "u32", f"WORD_{half}", "UNUSED_PRESERVE")
+        write = subdword_writer(operands[0], "u32", f"WORD_{half}", "UNUSED_PRESERVE")
 
         def execute(w):
             limit = values[0x7F] if w.saturates else np.inf
@@ -90,7 +90,7 @@ def define_halves(name, kind, compute):
                 sources, flags(modifiers, choice, i), flags(modifiers, sign, 0), strict=False
             )
             reads = [half_reader(x, kind, half, negated) for x, half, negated in choices]
-            halves.append((reads, part_writer(to, kind, f"WORD_{i}", "UNUSED_PRESERVE")))
+            halves.append((reads, subdword_writer(to, kind, f"WORD_{i}", "UNUSED_PRESERVE")))
 
         def execute(w):
             results = [compute(*[read(w) for read in reads]) for reads, _ in halves]

@@ -22,6 +22,8 @@ def scalar_reader(operand, kind):
         value = extend(operand.bits(width))
         return lambda w: value
     first, count = operand.first, operand.count
+    if kind[0] == "u" and count == 1:
+        return lambda w: w.s[first]
     return lambda w: extend(w.get(first, count))
 
 
@@ -34,6 +36,8 @@ def reader(operand, kind, selection="DWORD"):
     plain = selection == "DWORD" and not operand.absolute and not operand.negated
     if plain and operand.is_vector and width == 32:
         return lambda w: w.views[dtype][row]
+    if plain and operand.count == 1 and kind == "u32":
+        return lambda w: np.uint32(w.s[operand.first])
 
     unsigned, sign = TYPES[f"u{width}"], 1 << width - 1
     whole = width if selection == "DWORD" or isinstance(operand.constant, float) else 32
@@ -49,7 +53,7 @@ def reader(operand, kind, selection="DWORD"):
             bits = bits >> shift & ones
             if operand.extended:
                 bits = signed(bits.astype(np.int64), ones.bit_length())
-        bits = bits.astype(unsigned)
+        bits = bits.astype(unsigned, copy=False)
         bits = bits & sign - 1 if operand.absolute else bits
         return (bits ^ sign if operand.negated else bits).view(dtype)
 
@@ -63,34 +67,35 @@ def reader(operand, kind, selection="DWORD"):
 
 
 def writer(operand, kind):
-    row = operand.row
+    row, dtype = operand.row, TYPES.get(kind)
 
     def write_mask(w, lanes):
         w.set(operand.first, 2, mask_of(lanes & w.lanes))
 
     def write_word(w, values):
-        w.write(w.views[TYPES[kind]][row], values)
+        w.write(w.views[dtype][row], values)
 
     def write_bits(w, values):
-        bits = np.asarray(values).astype(TYPES[kind]).view(TYPES["u" + kind[1:]]).astype(np.uint64)
-        for i in range(operand.count):
-            w.write(w.v[row + i], (bits >> 32 * i).astype(np.uint32))
+        bits = np.asarray(values).astype(dtype, copy=False).view(TYPES["u" + kind[1:]])
+        w.write(w.v[row], bits.astype(np.uint32))
+        if operand.count == 2:
+            w.write(w.v[row + 1], bits >> 32)
 
     return write_mask if kind == "mask" else write_word if kind[1:] == "32" else write_bits
 
 
-def part_writer(operand, kind, selection, unused):
+def subdword_writer(operand, kind, selection, unused):
     """Writes the low bits of a result into a byte or a word of a register."""
     (shift, ones), write = SELECTIONS[selection], writer(operand, "u32")
     kept = {"UNUSED_PAD": 0, "UNUSED_SEXT": 0, "UNUSED_PRESERVE": ~(ones << shift) % 2**32}[unused]
 
-    def write_part(w, values):
+    def write_subdword(w, values):
         bits = np.asarray(values).astype(TYPES[kind]).view(TYPES["u" + kind[1:]])
         bits = bits.astype(np.int64) & ones
         bits = signed(bits, ones.bit_length()) if unused == "UNUSED_SEXT" else bits
         write(w, (bits << shift).astype(np.uint32) | w.v[operand.row] & kept)
 
-    return write_part
+    return write_subdword
 
 
 def pair_reader(operand, low, high, negate_low, negate_high):

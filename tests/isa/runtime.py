@@ -1,4 +1,4 @@
-"""What the stand-in HIP library does: it keeps device memory, and launches into the interpreter."""
+"""What the mock HIP library does: it keeps device memory, and launches into the interpreter."""
 
 import ctypes
 import struct

@@ -52,7 +52,7 @@ def test_each_barrier_is_needed(kernel, fault_in):
         assert "missing barrier" in fault_in(rewritten(kernel, {barrier: "s_nop 0"}))
 
 
-def test_each_wait_among_the_products_is_tight(kernel, fault_in):
+def test_each_wait_among_the_mfmas_is_tight(kernel, fault_in):
     """Letting one more transfer stay in flight is a fault."""
     waits = [
         x
@@ -87,7 +87,7 @@ def test_a_load_and_a_store_out_of_bounds(kernel, fault_in):
         x: f"{x.text.partition(' offset')[0]} offset:2048" for x in find(kernel, "global_store")
     }
     assert "out of bounds: no allocation" in fault_in(rewritten(kernel, stores))
-    # The ranges of the buffers then pass the end of the last, ragged tile.
+    # The ranges of the buffers then pass the end of the tail tile.
     bounds = {x: x.text.replace("s_min", "s_max") for x in find(kernel, r"s_min_i32 .*, 64$")}
     assert "out of bounds: no allocation" in fault_in(rewritten(kernel, bounds))
 

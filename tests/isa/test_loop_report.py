@@ -19,7 +19,7 @@ def test_the_targets(hip_runtime, compiler, dtype):
 @pytest.mark.parametrize(("dim", "blkq"), [(64, 128), (64, 64), (128, 64), (192, 64), (256, 128)])
 def test_other_tiles_are_free_of_conflicts_too(hip_runtime, dim, blkq):
     report = measure(dim, blkq, "bfloat16")
-    assert (report.conflicts, report.weights_in_lds, report.lead_in_barriers) == (0, False, 2)
+    assert (report.conflicts, report.p_in_lds, report.lead_in_barriers) == (0, False, 2)
 
 
 @pytest.mark.parametrize(
@@ -49,6 +49,6 @@ def test_bank_conflicts(name, size, addresses, lost):
         ("ds_write_b32 v9, v1", False),
     ],
 )
-def test_weights_are_followed_through_registers(last, reaches):
+def test_p_is_followed_through_registers(last, reaches):
     code = ["v_exp_f32 v1, v0", "v_perm_b32 v3, v1, v0, s0", "v_mov_b32 v1, 0", "s_barrier", last]
     assert exponentials_reach_lds([Step(parse_instruction(text)) for text in code]) == reaches

@@ -126,12 +126,12 @@ def test_narrow_arithmetic(run, bits):
 
 
 @pytest.mark.parametrize("element", DTYPES)
-def test_attention_with_a_ragged_tail(run, element):
+def test_attention_with_a_tail_tile(run, element):
     rng, dtype = np.random.default_rng(0), DTYPES[element]
     q, k, v, out = (rng.standard_normal((n, 64)).astype(dtype) for n in (256, 171, 171, 256))
     run(f"attention-{element}", 2, (q, k, v, out), 171)
-    weights = np.exp(q.astype(float) @ k.astype(float).T / 8)
-    exact = weights @ v.astype(float) / weights.sum(1, keepdims=True)
+    p = np.exp(q.astype(float) @ k.astype(float).T / 8)
+    exact = p @ v.astype(float) / p.sum(1, keepdims=True)
     np.testing.assert_allclose(out.astype(float), exact, atol=float(ml_dtypes.finfo(dtype).eps) / 2)
 
 

@@ -61,14 +61,14 @@ def buffer_addressing(operands, modifiers, size):
         offsets = w.v[place.row].astype(np.int64) + offset
         lanes = w.lanes & (offsets < limit)
         offsets = offsets[lanes]
-        if (offsets + size > limit).any():
+        if np.count_nonzero(offsets > limit - size):
             raise Fault("an access lies across the end of its buffer")
         return lanes, offsets + (high << 32 | low)
 
     return locate
 
 
-def define_memory(family, addressing, data_of_store, suffix, size):
+def define_memory(prefix, addressing, data_of_store, suffix, size):
     is_signed, shift = suffix in ("sbyte", "sshort"), 16 * suffix.endswith("_hi")
 
     def decode_load(operands, modifiers):
@@ -99,8 +99,8 @@ def define_memory(family, addressing, data_of_store, suffix, size):
         return execute
 
     if not shift:
-        DECODERS[f"{family}_load_{suffix}"] = decode_load
-    DECODERS[f"{family}_store_{suffix}"] = decode_store
+        DECODERS[f"{prefix}_load_{suffix}"] = decode_load
+    DECODERS[f"{prefix}_store_{suffix}"] = decode_store
 
 
 for suffix, size in SIZES.items():
@@ -114,7 +114,8 @@ def claim(w, kind, place, offset, size):
     addresses = (w.v[place.row] + np.uint32(offset)).astype(np.int64)
     if w.trace:
         w.trace[-1].lds_addresses.append((np.where(w.lanes, addresses, -1), size))
-    return w.lds.claim(kind, addresses[active(w)], size), addresses[active(w)]
+    addresses = addresses[active(w)]
+    return w.lds.claim(kind, addresses, size), addresses
 
 
 def define_lds(form, suffix, size, stride):

@@ -58,17 +58,17 @@ def attention(q, k, v, out, keys):
     """Of one head of size 64, with 128 queries for each workgroup."""
     rows, columns = tl.program_id(0) * 128 + tl.arange(0, 128), tl.arange(0, 64)
     queries = tl.load(q + rows[:, None] * 64 + columns)
-    top, total = tl.full((128,), -1e30, tl.float32), tl.zeros((128,), tl.float32)
+    row_max, total = tl.full((128,), -1e30, tl.float32), tl.zeros((128,), tl.float32)
     sums = tl.zeros((128, 64), tl.float32)
     for first in range(0, keys, 64):
         at = first + tl.arange(0, 64)
         tile, real = at[:, None] * 64 + columns, at[:, None] < keys
         scores = tl.dot(queries, tl.load(k + tile, real, 0).T) * 0.125
         scores = tl.where(at[None, :] < keys, scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
-        sums = tl.dot(weights.to(queries.dtype), tl.load(v + tile, real, 0), sums * fade[:, None])
-        top, total = new_top, total * fade + tl.sum(weights, 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        p, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
+        sums = tl.dot(p.to(queries.dtype), tl.load(v + tile, real, 0), sums * rescale[:, None])
+        row_max, total = new_max, total * rescale + tl.sum(p, 1)
     tl.store(out + rows[:, None] * 64 + columns, (sums / total[:, None]).to(queries.dtype))
 
 

@@ -32,7 +32,7 @@ def lanes_of(mask):
 
 
 def mask_of(lanes):
-    return int(np.packbits(lanes, bitorder="little").view(np.uint64)[0])
+    return int.from_bytes(np.packbits(lanes, bitorder="little").tobytes(), "little")
 
 
 @dataclass
