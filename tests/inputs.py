@@ -40,9 +40,9 @@ def clustered_qkv(device, tokens, *, heads, dim=64):
     """Each token belongs to one of a few clusters, in no order, and attends mostly to its own."""
     generator = torch.Generator().manual_seed(0)
     cluster = torch.randperm(tokens, generator=generator) % 8
-    centres = torch.randn(2, 1, heads, 8, dim, generator=generator)[[0, 0, 1]][..., cluster, :]
+    centers = torch.randn(2, 1, heads, 8, dim, generator=generator)[[0, 0, 1]][..., cluster, :]
     noise = torch.randn(3, 1, heads, tokens, dim, generator=generator)
-    return [*((centres + 0.5 * noise) * (24 / dim) ** 0.25).to(device, torch.bfloat16)]
+    return [*((centers + 0.5 * noise) * (24 / dim) ** 0.25).to(device, torch.bfloat16)]
 
 
 def among_nans(x):
@@ -54,11 +54,11 @@ def among_nans(x):
 
 
 def random_map(q, k, blkq=128, blkk=64, seed=0):
-    """Each row has a density of its own, from empty to full."""
+    """Each Q block has a density of its own, from empty to full."""
     generator = torch.Generator().manual_seed(seed)
-    rows = (*q.shape[:2], -(-q.shape[2] // blkq))
-    density = 1.4 * torch.rand(*rows, 1, generator=generator) - 0.2
-    mask = torch.rand(*rows, -(-k.shape[2] // blkk), generator=generator) < density
+    q_blocks = (*q.shape[:2], -(-q.shape[2] // blkq))
+    density = 1.4 * torch.rand(*q_blocks, 1, generator=generator) - 0.2
+    mask = torch.rand(*q_blocks, -(-k.shape[2] // blkk), generator=generator) < density
     return sparge.BlockMap.from_mask(mask.to(q.device), blkq=blkq, blkk=blkk)
 
 

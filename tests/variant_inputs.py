@@ -8,7 +8,7 @@ from tests.truth import kept_keys
 
 
 def small_qkv(device, **shape):
-    """Two ragged sequences, with grouped heads where time allows."""
+    """Two sequences with short last blocks, and grouped heads where time allows."""
     heads, kv_heads = sized(device, (4, 2), (1, 1))
     usual = {"batch": 2, "heads": heads, "kv_heads": kv_heads}
     return make_qkv(device, *sized(device, (400, 900), (135, 330)), **usual | shape)
@@ -57,27 +57,26 @@ def make_mask(name, device, q, k):
 
 
 def random_masks(rng, device, batch, sq, sk):
-    def series(low, high):
+    def per_sequence(low, high):
         values = [rng.randint(low, high) for _ in range(batch)]
         return rng.choice([values, torch.tensor(values, device=device)])
 
     masks = {}
     if rng.random() < 0.5:
-        masks["kv_lens"] = series(0, sk)
+        masks["kv_lens"] = per_sequence(0, sk)
     if rng.random() < 0.5 or not masks:
         run = rng.choice([1, 50, 150])
         runs = [
             [rng.random() < 0.7 for _ in range(0, sk, run)] for _ in range(rng.choice([1, batch]))
         ]
-        masks["key_padding_mask"] = torch.tensor(runs, device=device).repeat_interleave(run, 1)[
-            :, :sk
-        ]
+        kept = torch.tensor(runs, device=device).repeat_interleave(run, 1)
+        masks["key_padding_mask"] = kept[:, :sk]
     if rng.random() < 0.4:
         masks["window_size"] = rng.randint(0, sk), rng.choice([-1, 0, rng.randint(1, sk)])
     if rng.random() < 0.4:
         masks["is_causal"] = True
     if masks.keys() & {"window_size", "is_causal"}:
-        masks["q_offset"] = rng.choice([0, sk - sq, series(-sq // 2, sk)])
+        masks["q_offset"] = rng.choice([0, sk - sq, per_sequence(-sq // 2, sk)])
     return masks
 
 

@@ -9,17 +9,17 @@ from tests.sparge.gemm.cases import FP8, assert_product, operands
 from tests.sparge.mla.cases import Decoding
 
 
-def steady_turn(trace, barriers_in_turn):
-    """The classes of a wave's steps, and where its second turn of the loop starts and ends."""
+def steady_iteration(trace, barriers_per_iteration):
+    """The classes of a wave's steps, and where its second iteration starts and ends."""
     classes = [class_of(step.instruction.name) for step in trace]
     barriers = [i for i, label in enumerate(classes) if label == "barriers"]
-    return classes, *barriers[barriers_in_turn - 1 :: barriers_in_turn][:2]
+    return classes, *barriers[barriers_per_iteration - 1 :: barriers_per_iteration][:2]
 
 
-def assert_steady_state(traces, barriers_in_turn, mfmas):
-    """Each load from memory has a whole turn's products before it is waited for."""
+def assert_steady_state(traces, barriers_per_iteration, mfmas):
+    """Each load from memory has a whole iteration's MFMAs before it is waited for."""
     for trace in traces:
-        classes, first, end = steady_turn(trace, barriers_in_turn)
+        classes, first, end = steady_iteration(trace, barriers_per_iteration)
         assert classes[first:end].count("MFMA") == mfmas
         assert sum(map(bank_conflicts, trace[first:end])) == 0
         loads = [i for i in range(first, end) if "_load" in trace[i].instruction.name]

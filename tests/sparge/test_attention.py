@@ -28,8 +28,8 @@ def test_random_shapes_and_options(device, seed):
 @pytest.mark.parametrize("blkq", [64, 128])
 @pytest.mark.parametrize("v_dim", [64, 128, 192, 256])
 @pytest.mark.parametrize("dim", [64, 128, 192, 256])
-def test_every_tile_shape_over_many_uneven_rows(device, dim, v_dim, blkq):
-    """On a GPU each worker takes several rows, so its pipeline runs across their ends."""
+def test_every_tile_shape_over_many_uneven_q_blocks(device, dim, v_dim, blkq):
+    """On a GPU each worker takes several Q blocks, so its pipeline runs across their ends."""
     heads = 160 if device == "cuda" else 2
     q, k, v = make_qkv(
         device,
@@ -45,7 +45,7 @@ def test_every_tile_shape_over_many_uneven_rows(device, dim, v_dim, blkq):
 
 
 @pytest.mark.parametrize(("blkq", "blkk"), BLOCK_SIZES)
-def test_rows_with_hundreds_of_blocks(device, blkq, blkk):
+def test_q_blocks_that_keep_hundreds_of_k_blocks(device, blkq, blkk):
     q, k, v = make_qkv(device, *sized(device, (300, 20_000), (1, 150 * blkk)))
     blocks = random_map(q, k, blkq, blkk, seed=sized(device, 0, 1))
     assert blocks.valid_block_num.max() > 100
@@ -54,8 +54,8 @@ def test_rows_with_hundreds_of_blocks(device, blkq, blkk):
 
 @pytest.mark.parametrize("sk", [3000, 110_000])
 @pytest.mark.parametrize("rule", ["dense", "top-k", "random"])
-def test_each_order_of_the_queue_reaches_every_row(gpu, rule, sk):
-    """Even rows are dealt out in turn. Uneven ones are sorted, in windows too if K is large."""
+def test_each_order_of_the_queue_reaches_every_q_block(gpu, rule, sk):
+    """Equal Q blocks go round-robin. Unequal ones are sorted, in windows too if K is large."""
     q, k, v = make_qkv(gpu, 128 * 151, sk, heads=13, kv_heads=1)
     blocks = None
     if rule != "dense":

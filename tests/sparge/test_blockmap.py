@@ -23,7 +23,7 @@ def with_scores(device, scores, queries=1):
 
 
 def kept(device, scores, **options):
-    queries = 128 if options.get("as_spargeattn") else 1  # There a short block keeps its row.
+    queries = 128 if options.get("as_spargeattn") else 1  # There a short Q block keeps all.
     blocks = checked_blockmap(*with_scores(device, scores, queries), scale=1, **options)
     return blocks.block_map.flatten().nonzero().flatten().tolist()
 
@@ -86,7 +86,7 @@ def test_each_way_to_score(any_gpu, monkeypatch, kernel, few_products, compute_u
         ([3] * 200, {"cdfthreshd": 0.501, "as_spargeattn": True}, [*range(100)]),
     ],
 )
-def test_the_choice_in_one_row(device, scores, options, expected):
+def test_the_choice_for_one_q_block(device, scores, options, expected):
     assert kept(device, scores, **options) == expected
 
 

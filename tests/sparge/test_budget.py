@@ -68,7 +68,7 @@ def test_a_full_budget_is_exact(device, is_causal):
     assert_attention(out, *qkv, is_causal=is_causal)
 
 
-def test_like_tokens_are_found_wherever_they_lie(device):
+def test_similar_tokens_are_found_wherever_they_lie(device):
     qkv = clustered_qkv(device, sized(device, 4096, 1024), heads=1)
     exact = sparge.attention(*qkv, backend="host")
     error = relative_l1(sparge.attention(*qkv, sparge.Budget(0.25)), exact)
@@ -76,7 +76,7 @@ def test_like_tokens_are_found_wherever_they_lie(device):
     assert error < min(0.1, relative_l1(top_k, exact) / 3)
 
 
-def test_rows_with_many_tiles_of_stand_ins(device):
+def test_q_blocks_with_many_tiles_of_block_means(device):
     qkv = make_qkv(device, sized(device, 700, 9), sized(device, 33000, 8300), heads=1)
     options = {"is_causal": True, "q_offset": qkv[1].shape[2] - qkv[0].shape[2]}
     out, lse, stats = run(qkv, sparge.Budget(0.05), return_lse=True, **options)
@@ -87,7 +87,7 @@ def test_rows_with_many_tiles_of_stand_ins(device):
 def test_no_output_draws_on_a_later_value(device, later):
     q, k, v = make_qkv(device, 768, heads=1)
     before = sparge.attention(q, k, v, sparge.Budget(0.6), is_causal=True)
-    # A weight of 0 cannot hide a NaN within a block that is computed.
+    # A P of 0 cannot hide a NaN within a block that is computed.
     first = 600 if later == 1e4 else 640
     v[:, :, first:] = later
     after = sparge.attention(q, k, v, sparge.Budget(0.6), is_causal=True)
@@ -163,7 +163,7 @@ def test_a_damaged_order_stays_within_the_tensors(any_gpu):
     assert_attention(out, *qkv)
 
 
-def test_many_rows_and_long_runs(gpu):
+def test_many_q_blocks_and_long_runs(gpu):
     qkv = clustered_qkv(gpu, 70001, heads=3, dim=128)
     out, stats = run(qkv, sparge.Budget(0.25))
     assert 0.2499 < stats.density <= 0.25

@@ -36,7 +36,7 @@ def check(q, k, v, queries=None, slow=False, **options):
         assert_block_means(out, q, k, v, stats.blocks, queries=queries, **options)
 
 
-def test_a_transposed_ragged_tensor_gives_the_same_bits_each_time(device):
+def test_a_transposed_tensor_with_a_tail_gives_the_same_bits_each_time(device):
     tokens = sized(device, 4109, 397)
     q, k, v = (x.transpose(1, 2) for x in as_bshd(make_qkv(device, tokens, dim=128)))
     blocks = checked_blockmap(q, k, topk=0.5)
@@ -86,7 +86,7 @@ def test_a_large_fused_projection(gpu, heads, tokens):
     ("sq", "sk"), [(1, 1), (9, 9), (127, 127), (1, 512), (256, 77), (1001, 503), (257, 257)]
 )
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_short_and_ragged_lengths_among_nans(device, sq, sk, is_causal):
+def test_short_lengths_and_tails_among_nans(device, sq, sk, is_causal):
     check(*map(among_nans, make_qkv(device, sq, sk, dim=72)), is_causal=is_causal)
 
 

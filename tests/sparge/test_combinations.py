@@ -12,9 +12,9 @@ from tests.variant_inputs import KINDS, alibi, as_fp8, make_blocks, random_masks
 PROFILES = [
     (40, 128, ""),
     (128, 128, "softcap pvthreshd"),
-    (64, 64, "softcap hook pvthreshd"),
+    (64, 64, "softcap score_mod pvthreshd"),
     (128, 128, "int8 softcap"),
-    (72, 64, "int8 hook pvthreshd"),
+    (72, 64, "int8 score_mod pvthreshd"),
     (160, 128, "fp8 softcap pvthreshd"),
 ]
 
@@ -33,7 +33,7 @@ def test_random_combinations(device, seed):
     options["scale"] = rng.choice([None, None, 0.03, -0.1])
     for name, more in (
         ("softcap", {"softcap": rng.choice([5.0, 30.0])}),
-        ("hook", {"score_mod": alibi(qkv[0])}),
+        ("score_mod", {"score_mod": alibi(qkv[0])}),
         ("pvthreshd", {"pvthreshd": 30}),
         ("int8", {"precision": "int8_fp8"}),
     ):

@@ -92,7 +92,7 @@ def test_hidden_keys_in_a_range_do_not_keep_their_block(device, blkk):
     assert torch.equal(checked_blockmap(q, k, dense_ranges=ranges, **options).block_map, expected)
 
 
-def test_a_range_beyond_the_end_of_a_packed_sequence_keeps_nothing(device):
+def test_a_range_beyond_the_end_of_a_varlen_sequence_keeps_nothing(device):
     q, k, _ = make_qkv(device, 500, 900, heads=8)
     options = {"topk": 0.1, "cu_seqlens_q": [0, 9, 500], "cu_seqlens_k": [0, 400, 900]}
     plain, ranged = (

@@ -93,7 +93,7 @@ def test_masks(device, mask, kind):
     checked_attention(q, k, v, make_blocks(kind, q, k), **masks, **scales)
 
 
-def test_the_cap_and_the_hook_see_real_logits(device):
+def test_softcap_and_score_mod_see_real_logits(device):
     qkv, scales = as_fp8(make_qkv(device, 70, 200, kv_heads=1))
     checked_attention(*qkv, softcap=3.0, score_mod=alibi(qkv[0]), **scales)
 

@@ -43,7 +43,7 @@ def test_any_scale(device, scale):
     checked_attention(*make_qkv(device, 70, 200, heads=1), scale=scale, **INT8)
 
 
-@pytest.mark.parametrize("changed", [False, True], ids=["plain", "cap and hook"])
+@pytest.mark.parametrize("changed", [False, True], ids=["plain", "softcap and score_mod"])
 def test_an_offset_in_the_keys_costs_nothing_and_stays_in_the_logits(device, changed):
     q, k, v = make_qkv(device, 70, 200, kv_heads=1)
     k[..., :4] += torch.tensor([90, -60, 40, 70], device=device)
@@ -100,7 +100,7 @@ def test_nan_stays_in_its_head(device, target):
         ("holes", "Budget"),
     ],
 )
-def test_hidden_keys_set_no_centre_and_no_scale(device, mask, kind):
+def test_hidden_keys_set_no_mean_key_and_no_scale(device, mask, kind):
     (q, k, v), masks = masked_qkv(device, mask)
     k[..., 0] += 60
     poisoned = [x.nan_to_num(1e30) if kind == "128x64" else x for x in (k, v)]
@@ -126,7 +126,7 @@ def test_captures(device, capture):
     assert error <= (0.04 if options["is_causal"] else 0.016)
 
 
-def test_many_rows_give_the_same_bits_each_time_and_in_a_graph(gpu):
+def test_many_q_blocks_give_the_same_bits_each_time_and_in_a_graph(gpu):
     qkv, rule = make_qkv(gpu, 4109, heads=16, kv_heads=4, dim=128), sparge.MeanSim(topk=0.25)
     expected, stats = sparge.attention(*qkv, rule, return_stats=True, **INT8)
     assert_attention(expected, *qkv, stats.blocks, queries=range(0, 4109, 13), **INT8)

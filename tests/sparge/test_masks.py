@@ -134,8 +134,8 @@ def test_hidden_blocks_cost_nothing(gfx942, hip_runtime, hidden_by, monkeypatch)
         "key_padding_mask": {"key_padding_mask": (torch.arange(2048) // 64 % 16 == 9)[None]},
         "window_size": {"window_size": (64, 0), "q_offset": 1024},
     }
-    (ours, our_products), (full, all_products) = instructions(**options[hidden_by]), instructions()
-    assert 0 < our_products <= all_products * 2 / 32
+    (ours, our_mfmas), (full, all_mfmas) = instructions(**options[hidden_by]), instructions()
+    assert 0 < our_mfmas <= all_mfmas * 2 / 32
     assert ours < full / 3
 
 
@@ -231,8 +231,8 @@ def test_a_graph_replays_with_new_lengths_and_masks(gpu, kind):
         assert torch.equal(out, checked_attention(*qkv, blocks, **masks)[0])
 
 
-def test_many_uneven_rows(gpu):
-    """Each worker takes several rows, so its pipeline runs across empty and padded ones."""
+def test_many_uneven_q_blocks(gpu):
+    """Each worker takes several Q blocks, so its pipeline runs across empty and padded ones."""
     qkv = make_qkv(gpu, 300, 1500, batch=24, heads=8, kv_heads=2)
     generator = torch.Generator().manual_seed(0)
     mask = (torch.rand(24, 30, generator=generator) < 0.6).repeat_interleave(50, 1).to(gpu)

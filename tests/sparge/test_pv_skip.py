@@ -69,14 +69,14 @@ def test_far_tiles_stay(device, reason):
 
 
 @pytest.mark.parametrize(
-    "variant", ["wide heads", "softcap", "hook", "int8", "fp8", "masks", "MeanSim", "Budget"]
+    "variant", ["wide heads", "softcap", "score_mod", "int8", "fp8", "masks", "MeanSim", "Budget"]
 )
 def test_it_drops_with_a_variant(device, variant):
     qkv = only_far_values(with_far_keys(device, 40, dim=256 if variant == "wide heads" else 64))
     mask = torch.arange(400, device=device)[None] % 32 != 7
     options = {
         "softcap": {"softcap": 20.0},  # Leaves 17 octaves
-        "hook": {"score_mod": lambda score, b, h, i, j: 0.85 * score},
+        "score_mod": {"score_mod": lambda score, b, h, i, j: 0.85 * score},
         "int8": {"precision": "int8_fp8"},
         "masks": {"key_padding_mask": mask},
         "MeanSim": {"blocks": sparge.MeanSim(topk=1)},
@@ -86,7 +86,7 @@ def test_it_drops_with_a_variant(device, variant):
         qkv[1][:, :, 7::32, 0] = 50  # Hidden, so neither the maximum nor a reason to keep a tile
     if variant == "fp8":
         qkv = [x.to(torch.float8_e4m3fn) for x in qkv]
-    kept_from = 18.5 if variant in ("softcap", "hook") else 22
+    kept_from = 18.5 if variant in ("softcap", "score_mod") else 22
     assert not sparge.attention(*qkv, scale=SCALE, pvthreshd=15, **options).any()
     assert sparge.attention(*qkv, scale=SCALE, pvthreshd=kept_from, **options).all()
 
@@ -97,12 +97,12 @@ def test_a_high_threshold_costs_no_accuracy(device, kind):
     checked_attention(q, k, v, make_blocks(kind, q, k, 1), pvthreshd=30, scale=1.0)
 
 
-def test_rows_that_have_seen_no_key_yet_keep_their_tiles(device):
+def test_queries_that_have_seen_no_key_yet_keep_their_tiles(device):
     qkv, masks = masked_qkv(device, "all at once")
     checked_attention(*qkv, pvthreshd=30, scale=1.0, **masks)
 
 
-def test_many_rows_that_drop_different_tiles(gpu):
+def test_many_q_blocks_that_drop_different_tiles(gpu):
     qkv = make_qkv(gpu, 1500, 3000, heads=32, kv_heads=4)
     checked_attention(*qkv, pvthreshd=30, scale=1.0, is_causal=True, q_offset=1500)
 

@@ -1,4 +1,4 @@
-"""Logits that leave the softmax's reference behind, so that a guess at it goes wrong."""
+"""Logits that jump past the running row_max, so that a guess at it goes wrong."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ def with_jumps(device, dtype, jump):
 
 @dtypes
 @pytest.mark.parametrize("jump", [9, 14, 24, 100, 6000])
-def test_a_jump_within_and_beyond_the_range_of_a_weight(device, dtype, jump):
+def test_a_jump_within_and_beyond_the_range_of_p(device, dtype, jump):
     checked_attention(*with_jumps(device, dtype, jump))
 
 

@@ -36,10 +36,10 @@ def test_each_index_is_right(device):
     qkv = make_qkv(device, 35, 70, batch=2, heads=4, kv_heads=2)
     bias, gains = noise(device, 2, 4, 35, 70), noise(device, 2)
 
-    def hook(score, batch, head, q_idx, kv_idx, kv_head):
+    def score_mod(score, batch, head, q_idx, kv_idx, kv_head):
         return score * gains[kv_head] + bias[batch, head, q_idx, kv_idx]
 
-    checked_attention(*qkv, score_mod=hook, is_causal=True, q_offset=[35, 9])
+    checked_attention(*qkv, score_mod=score_mod, is_causal=True, q_offset=[35, 9])
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.2])
@@ -61,13 +61,13 @@ def test_minus_infinity_hides_keys_tiles_and_whole_rows(device):
 
 @pytest.mark.parametrize("mask", ["a static cache", "all at once"])
 def test_the_cap_comes_first_and_the_masks_last(device, mask):
-    """The hook would bring a hidden key back, and its bias is beyond the cap."""
+    """The score_mod would bring a hidden key back, and its bias is beyond the cap."""
     qkv, masks = masked_qkv(device, mask)
 
-    def hook(score, b, h, i, j):
+    def score_mod(score, b, h, i, j):
         return torch.abs(score) + (i + j) % 7
 
-    checked_attention(*qkv, score_mod=hook, softcap=2.0, **masks)
+    checked_attention(*qkv, score_mod=score_mod, softcap=2.0, **masks)
 
 
 def test_tables_change_with_no_compile(device, tmp_path, monkeypatch):

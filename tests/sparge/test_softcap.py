@@ -26,7 +26,7 @@ def test_head_sizes(device, dim, v_dim):
     ("mask", "kind"), [("left padding", "dense"), ("all at once", "MeanSim"), ("holes", "Budget")]
 )
 def test_masks_apply_after_the_cap(device, mask, kind):
-    """A hidden key whose logit was capped would count with a weight of exp(-cap)."""
+    """A hidden key whose logit was capped would count with P = exp(-cap)."""
     (q, k, v), masks = masked_qkv(device, mask)
     checked_attention(q, k, v, make_blocks(kind, q, k), softcap=1.5, **masks)
 

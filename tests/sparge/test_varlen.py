@@ -1,4 +1,4 @@
-"""Packed sequences on every back end: each is computed as if it were called alone."""
+"""Varlen batches on every back end: each sequence is computed as if it were called alone."""
 
 from itertools import accumulate, pairwise
 
@@ -11,7 +11,7 @@ from tests.truth import assert_attention, assert_result, checked_blockmap, relat
 from tests.variant_inputs import as_fp8, make_blocks
 
 
-def pack(device, q_lens=None, k_lens=None, **shape):
+def varlen_qkv(device, q_lens=None, k_lens=None, **shape):
     """q, k and v in BHSD, with NaN in the tokens of no sequence, and the options for them."""
     q_lens = q_lens or sized(device, [257, 0, 1, 70, 600], [130, 0, 1, 9])
     k_lens = k_lens or sized(device, [700, 9, 300, 0, 257], [257, 9, 140, 0])
@@ -23,53 +23,55 @@ def pack(device, q_lens=None, k_lens=None, **shape):
     return qkv, dict(zip(("cu_seqlens_q", "cu_seqlens_k"), starts, strict=True))
 
 
-def sequences(qkv, packing):
+def sequences(qkv, varlen):
     """The number, the queries and the tensors of each sequence that has queries and keys."""
-    bounds = (pairwise(packing[f"cu_seqlens_{side}"]) for side in "qk")
-    for b, (rows, keys) in enumerate(zip(*bounds, strict=True)):
-        if rows[0] < rows[1] and keys[0] < keys[1]:
-            rows, keys = slice(*rows), slice(*keys)
-            yield b, rows, (qkv[0][:, :, rows], qkv[1][:, :, keys], qkv[2][:, :, keys])
+    bounds = (pairwise(varlen[f"cu_seqlens_{side}"]) for side in "qk")
+    for b, (queries, keys) in enumerate(zip(*bounds, strict=True)):
+        if queries[0] < queries[1] and keys[0] < keys[1]:
+            queries, keys = slice(*queries), slice(*keys)
+            yield b, queries, (qkv[0][:, :, queries], qkv[1][:, :, keys], qkv[2][:, :, keys])
 
 
-def part_of(blocks, b, q, k, padded_with_zeros=True):
-    """One sequence's part of a map or a selection in the shape of a padded batch."""
+def blocks_of(blocks, b, q, k, padded_with_zeros=True):
+    """One sequence's slice of a map or a selection in the shape of a padded batch."""
     if blocks is None:
         return None
     whole = blocks.block_map[b : b + 1]
-    part = whole[:, :, : -(-q.shape[2] // blocks.blkq), : -(-k.shape[2] // blocks.blkk)]
-    assert part.sum() == whole.sum() or not padded_with_zeros
+    own = whole[:, :, : -(-q.shape[2] // blocks.blkq), : -(-k.shape[2] // blocks.blkk)]
+    assert own.sum() == whole.sum() or not padded_with_zeros
     if isinstance(blocks, sparge.BlockMap):
-        return sparge.BlockMap.from_mask(part, blkq=blocks.blkq, blkk=blocks.blkk)
+        return sparge.BlockMap.from_mask(own, blkq=blocks.blkq, blkk=blocks.blkk)
     if blocks.order is None:
-        return sparge.Selection(part)
+        return sparge.Selection(own)
     orders = []
     for order, tokens in ((blocks.order.q, q.shape[2]), (blocks.order.k, k.shape[2])):
         assert (order[b] == torch.arange(order.shape[2], device=q.device))[:, tokens:].all()
         orders.append(order[b : b + 1, :, :tokens])
-    return sparge.Selection(part, sparge.TokenOrder(*orders))
+    return sparge.Selection(own, sparge.TokenOrder(*orders))
 
 
 def options_of(b, options):
     return options | {"q_offset": options["q_offset"][b]} if "q_offset" in options else options
 
 
-def checked_packed(qkv, blocks, packing, **options):
+def checked_varlen(qkv, blocks, varlen, **options):
     out, lse, stats = sparge.attention(
-        *qkv, blocks, return_lse=True, return_stats=True, **packing, **options
+        *qkv, blocks, return_lse=True, return_stats=True, **varlen, **options
     )
     unused = torch.ones(out.shape[2], dtype=torch.bool, device=out.device)
-    for b, rows, alone in sequences(qkv, packing):
-        used = part_of(stats.blocks, b, *alone[:2], not isinstance(blocks, sparge.BlockMap))
-        assert_result(out[:, :, rows], *alone, used, lse=lse[:, :, rows], **options_of(b, options))
-        unused[rows] = False
+    for b, queries, alone in sequences(qkv, varlen):
+        used = blocks_of(stats.blocks, b, *alone[:2], not isinstance(blocks, sparge.BlockMap))
+        assert_result(
+            out[:, :, queries], *alone, used, lse=lse[:, :, queries], **options_of(b, options)
+        )
+        unused[queries] = False
     assert not out[:, :, unused].any()
     assert lse[:, :, unused].isneginf().all()
     return out, stats
 
 
-def positions(name, packing):
-    q_lens, k_lens = (torch.tensor(x).diff() for x in packing.values())
+def positions(name, varlen):
+    q_lens, k_lens = (torch.tensor(x).diff() for x in varlen.values())
     moved = {"q_offset": (k_lens - q_lens).tolist()}
     causal = {"is_causal": True, **moved}
     return {"all": {}, "causal": causal, "window": {"window_size": (200, 9), **moved}}[name]
@@ -79,17 +81,17 @@ def positions(name, packing):
 @pytest.mark.parametrize("position", ["all", "causal", "window"])
 def test_each_sequence_is_computed_as_if_alone(device, kind, position):
     """Small whole numbers make the logits exact, so even a GPU's order must be the host's."""
-    qkv, packing = pack(device)
-    qkv, options = [(2 * x).round() for x in qkv], positions(position, packing) | {"scale": 0.02}
+    qkv, varlen = varlen_qkv(device)
+    qkv, options = [(2 * x).round() for x in qkv], positions(position, varlen) | {"scale": 0.02}
     blocks = make_blocks(kind, *qkv[:2])
-    out, stats = checked_packed(qkv, blocks, packing, **options)
-    for b, rows, alone in sequences(qkv, packing):
+    out, stats = checked_varlen(qkv, blocks, varlen, **options)
+    for b, queries, alone in sequences(qkv, varlen):
         expected, theirs = sparge.attention(
             *alone, blocks, backend="host", return_stats=True, **options_of(b, options)
         )
         if device == "cpu":
-            assert torch.equal(out[:, :, rows], expected)
-        if ours := part_of(stats.blocks, b, *alone[:2]):
+            assert torch.equal(out[:, :, queries], expected)
+        if ours := blocks_of(stats.blocks, b, *alone[:2]):
             differ = ours.block_map != theirs.blocks.block_map
             assert ours.block_map.sum() == theirs.blocks.block_map.sum()
             assert differ.sum() <= (4 if kind == "Budget" else 0)
@@ -100,69 +102,69 @@ def test_each_sequence_is_computed_as_if_alone(device, kind, position):
 
 @pytest.mark.parametrize("kind", ["128x128", "64x64"])
 def test_a_map_has_the_shape_of_a_padded_batch(device, kind):
-    qkv, packing = pack(device)
-    sq, sk = (int(torch.tensor(x).diff().max()) for x in packing.values())
-    shape = len(packing["cu_seqlens_q"]) - 1, qkv[0].shape[1]
+    qkv, varlen = varlen_qkv(device)
+    sq, sk = (int(torch.tensor(x).diff().max()) for x in varlen.values())
+    shape = len(varlen["cu_seqlens_q"]) - 1, qkv[0].shape[1]
     padded = [torch.empty(*shape, tokens, 0, device=device) for tokens in (sq, sk)]
-    checked_packed(qkv, make_blocks(kind, *padded), packing)
+    checked_varlen(qkv, make_blocks(kind, *padded), varlen)
 
 
 def test_blockmap_gives_each_sequence_its_own_map(device):
-    qkv, packing = pack(device)
+    qkv, varlen = varlen_qkv(device)
     rule = {"cdfthreshd": 0.6, "simthreshd1": 0.2, "blkq": 64, "dense_ranges": [(70, 75)]}
-    blocks = checked_blockmap(*qkv[:2], **rule, **packing)
+    blocks = checked_blockmap(*qkv[:2], **rule, **varlen)
     kept = visible = 0
-    for b, _, (q, k, _) in sequences(qkv, packing):
+    for b, _, (q, k, _) in sequences(qkv, varlen):
         alone = sparge.blockmap(q, k, backend="host", **rule).block_map
-        assert torch.equal(part_of(blocks, b, q, k).block_map, alone)
+        assert torch.equal(blocks_of(blocks, b, q, k).block_map, alone)
         kept, visible = kept + int(alone.sum()), visible + alone.numel()
     assert blocks.block_map.sum() == kept
     assert blocks.density == kept / visible
 
 
 def test_a_selection_and_an_order_are_used_again(device):
-    qkv, packing = pack(device, [9, 130], [200, 260])
-    out, stats = checked_packed(qkv, sparge.Budget(0.4, dense_ranges=[(0, 5)]), packing)
-    assert torch.equal(sparge.attention(*qkv, stats.blocks, **packing), out)
+    qkv, varlen = varlen_qkv(device, [9, 130], [200, 260])
+    out, stats = checked_varlen(qkv, sparge.Budget(0.4, dense_ranges=[(0, 5)]), varlen)
+    assert torch.equal(sparge.attention(*qkv, stats.blocks, **varlen), out)
     again = sparge.Budget(0.4, dense_ranges=[(0, 5)], order=stats.order)
-    assert torch.equal(sparge.attention(*qkv, again, **packing), out)
-    for _, rows, alone in sequences(qkv, packing):
-        assert_attention(out[:, :, rows], *alone, queries=range(5))
+    assert torch.equal(sparge.attention(*qkv, again, **varlen), out)
+    for _, queries, alone in sequences(qkv, varlen):
+        assert_attention(out[:, :, queries], *alone, queries=range(5))
 
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"], indirect=True)
 @pytest.mark.parametrize("position", ["all", "causal"])
 def test_within_keeps_its_bound_in_each_sequence(device, position):
-    qkv, packing = pack(device, [1500, 0, 30, 900], [2000, 0, 700, 1300], heads=2, kv_heads=1)
-    options = positions(position, packing)
-    out, stats = checked_packed(qkv, sparge.Within(0.05), packing, **options)
-    exact = sparge.attention(*qkv, **packing, **options)
+    qkv, varlen = varlen_qkv(device, [1500, 0, 30, 900], [2000, 0, 700, 1300], heads=2, kv_heads=1)
+    options = positions(position, varlen)
+    out, stats = checked_varlen(qkv, sparge.Within(0.05), varlen, **options)
+    exact = sparge.attention(*qkv, **varlen, **options)
     assert stats.density < 0.9
-    for _, rows, _ in sequences(qkv, packing):
-        assert relative_l1(out[:, :, rows], exact[:, :, rows]) <= 0.06
+    for _, queries, _ in sequences(qkv, varlen):
+        assert relative_l1(out[:, :, queries], exact[:, :, queries]) <= 0.06
 
 
 def test_within_keeps_every_block_of_a_short_sequence(device):
-    qkv, packing = pack(device, [513, 130], [200, 400], heads=1, kv_heads=1)
-    _, stats = sparge.attention(*qkv, sparge.Within(0.9), return_stats=True, **packing)
+    qkv, varlen = varlen_qkv(device, [513, 130], [200, 400], heads=1, kv_heads=1)
+    _, stats = sparge.attention(*qkv, sparge.Within(0.9), return_stats=True, **varlen)
     long, short = stats.blocks.block_map[:, 0]
     assert not long[:5, :4].all()
     assert short[:2].all()
 
 
 def test_the_layouts_and_the_forms_of_lengths_agree(device):
-    qkv, packing = pack(device, [20, 0, 9], [70, 5, 33], heads=2, kv_heads=1, dim=40, v_dim=24)
-    expected, _ = checked_packed(qkv, None, packing)
-    _, expected_lse = sparge.attention(*qkv, return_lse=True, **packing)
+    qkv, varlen = varlen_qkv(device, [20, 0, 9], [70, 5, 33], heads=2, kv_heads=1, dim=40, v_dim=24)
+    expected, _ = checked_varlen(qkv, None, varlen)
+    _, expected_lse = sparge.attention(*qkv, return_lse=True, **varlen)
     bshd = [x.transpose(1, 2).contiguous() for x in qkv]
-    out, lse = sparge.attention(*bshd, layout="BSHD", return_lse=True, **packing)
+    out, lse = sparge.attention(*bshd, layout="BSHD", return_lse=True, **varlen)
     assert torch.equal(out.transpose(1, 2), expected)
     assert torch.equal(lse, expected_lse)
     for dtype, longest in (
         (torch.int32, {}),
         (torch.int64, {"max_seqlen_q": 20, "max_seqlen_k": 130}),
     ):
-        tensors = {name: torch.tensor(x, dtype=dtype, device=device) for name, x in packing.items()}
+        tensors = {name: torch.tensor(x, dtype=dtype, device=device) for name, x in varlen.items()}
         out, lse = sparge.attention(*(x[0] for x in bshd), return_lse=True, **tensors, **longest)
         assert torch.equal(out.transpose(0, 1), expected[0])
         assert torch.equal(lse, expected_lse[0])
@@ -171,24 +173,24 @@ def test_the_layouts_and_the_forms_of_lengths_agree(device):
 @pytest.mark.parametrize("kind", ["dense", "Budget"])
 @pytest.mark.parametrize("variant", ["softcap", "int8", "fp8"])
 def test_with_a_variant(device, variant, kind):
-    qkv, packing = pack(device, [9, 0, 70], [200, 5, 131])
-    qkv[1][:, :, 208:] += 9  # Each sequence needs its own centre,
+    qkv, varlen = varlen_qkv(device, [9, 0, 70], [200, 5, 131])
+    qkv[1][:, :, 208:] += 9  # Each sequence needs its own mean key,
     qkv[2][:, :, 208:] *= 1 if variant == "fp8" else 2**16  # and its own scales for V.
     options = {"softcap": 3.0} if variant == "softcap" else {"precision": "int8_fp8"}
     if variant == "fp8":
         qkv, options = as_fp8(qkv)
-    checked_packed(qkv, make_blocks(kind, *qkv[:2]), packing, **options)
+    checked_varlen(qkv, make_blocks(kind, *qkv[:2]), varlen, **options)
 
 
-def test_a_hook_counts_within_a_sequence_and_gets_its_number(device):
-    qkv, packing = pack(device, [9, 0, 70], [200, 5, 131])
+def test_a_score_mod_counts_within_a_sequence_and_gets_its_number(device):
+    qkv, varlen = varlen_qkv(device, [9, 0, 70], [200, 5, 131])
 
-    def hook(sequence):
+    def score_mod(sequence):
         return lambda score, b, h, i, j: score - abs(j - i * (b + sequence)) / 16
 
-    out, lse = sparge.attention(*qkv, score_mod=hook(0), return_lse=True, **packing)
-    for b, rows, alone in sequences(qkv, packing):
-        assert_attention(out[:, :, rows], *alone, lse=lse[:, :, rows], score_mod=hook(b))
+    out, lse = sparge.attention(*qkv, score_mod=score_mod(0), return_lse=True, **varlen)
+    for b, queries, alone in sequences(qkv, varlen):
+        assert_attention(out[:, :, queries], *alone, lse=lse[:, :, queries], score_mod=score_mod(b))
 
 
 @pytest.mark.parametrize("kind", ["dense", "MeanSim", "Budget"])
@@ -200,9 +202,11 @@ def test_lengths_on_a_gpu_are_clamped(any_gpu, kind):
     out, lse, stats = sparge.attention(
         *qkv, blocks, max_seqlen_q=30, max_seqlen_k=200, return_lse=True, return_stats=True, **wild
     )
-    for b, rows, keys in ((0, slice(30), slice(200)), (2, slice(45, 60), slice(250, 400))):
-        q, k, v = qkv[0][:, :, rows], qkv[1][:, :, keys], qkv[2][:, :, keys]
-        assert_result(out[:, :, rows], q, k, v, part_of(stats.blocks, b, q, k), lse=lse[:, :, rows])
+    for b, queries, keys in ((0, slice(30), slice(200)), (2, slice(45, 60), slice(250, 400))):
+        q, k, v = qkv[0][:, :, queries], qkv[1][:, :, keys], qkv[2][:, :, keys]
+        assert_result(
+            out[:, :, queries], q, k, v, blocks_of(stats.blocks, b, q, k), lse=lse[:, :, queries]
+        )
     assert not out[:, :, 30:45].any()
     assert lse[:, :, 30:45].isneginf().all()
 
@@ -218,11 +222,11 @@ def test_a_graph_replays_with_new_lengths(gpu, kind):
     for new in ([0, 1, 743, 1000], [0, 500, 500, 757]):
         starts.copy_(torch.tensor(new))
         graph.replay()
-        packing = {"cu_seqlens_q": new, "cu_seqlens_k": new, **longest}
-        assert torch.equal(out, checked_packed(qkv, blocks, packing)[0])
+        varlen = {"cu_seqlens_q": new, "cu_seqlens_k": new, **longest}
+        assert torch.equal(out, checked_varlen(qkv, blocks, varlen)[0])
 
 
 def test_many_sequences(gpu):
     lengths = [37 * b % 300 for b in range(150)]
-    qkv, packing = pack(gpu, lengths, lengths)
-    checked_packed(qkv, None, packing, is_causal=True)
+    qkv, varlen = varlen_qkv(gpu, lengths, lengths)
+    checked_varlen(qkv, None, varlen, is_causal=True)

@@ -6,11 +6,11 @@ import random
 from dataclasses import dataclass
 
 import torch
-from tests.sparge.test_packed import pack
 
 import sparge
 from tests.inputs import INTERPRETED, make_qkv, random_map, sized
-from tests.stress.strides import scattered, series
+from tests.sparge.test_varlen import varlen_qkv
+from tests.stress.strides import list_or_tensor, scattered
 from tests.variant_inputs import alibi, as_fp8, random_masks, with_nan
 
 FLOATS = torch.float32, torch.float64
@@ -30,9 +30,9 @@ class Variant:
     block_means: bool
     masked: bool
     positive: bool
-    capped: bool
-    hooked: bool
-    skips: bool
+    has_softcap: bool
+    has_score_mod: bool
+    has_pvthreshd: bool
 
     @classmethod
     def draw(cls, number):
@@ -51,14 +51,14 @@ class Variant:
             block_means=block_means,
             masked=number % 2 == 1,
             positive=rng.random() < 0.85,
-            capped=rng.random() < 0.2,
-            hooked=rng.random() < 0.15 and not block_means,
-            skips=rng.random() < 0.2,
+            has_softcap=rng.random() < 0.2,
+            has_score_mod=rng.random() < 0.15 and not block_means,
+            has_pvthreshd=rng.random() < 0.2,
         )
 
 
 class Call:
-    """`qkv` is BHSD. `options` apply to each sequence, and `packing` says where those lie."""
+    """`qkv` is BHSD. `options` apply to each sequence, and `varlen` says where those lie."""
 
     def __init__(self, case, variant):
         self._case, self._variant, self._rng = case, variant, case.rng
@@ -71,9 +71,9 @@ class Call:
         batch, kv_heads, group, sq, sk = self._draw_shape()
         shape = {"heads": kv_heads * group, "kv_heads": kv_heads, "dim": dim, "v_dim": v_dim}
         shape |= {"dtype": variant.dtype, "seed": case.data_seed}
-        self.packing, self._padded = {}, (batch, kv_heads * group, sq, sk)
+        self.varlen, self._padded = {}, (batch, kv_heads * group, sq, sk)
         if variant.masked and rng.random() < 0.25:
-            qkv, self.options = self._draw_packed(shape)
+            qkv, self.options = self._draw_varlen(shape)
         else:
             qkv = make_qkv(device, sq, sk, batch=batch, **shape)
             self.options = self._draw_masks(batch, sq, sk)
@@ -85,19 +85,21 @@ class Call:
             qkv = with_nan(qkv, self.options)
         if variant.fp8:
             qkv, scales = as_fp8(qkv, variant.fp8)
-            self.options |= {name: series(rng, device, x, FLOATS) for name, x in scales.items()}
+            self.options |= {
+                name: list_or_tensor(rng, device, x, FLOATS) for name, x in scales.items()
+            }
             self.options["out_dtype"] = variant.dtype
         self.qkv = [scattered(rng, x, axes) for x, axes in zip(qkv, broadcast, strict=True)]
         self.layout = rng.choice(["BHSD", "BSHD"])
         case.note(variant=variant, kind=self.kind, layout=self.layout)
-        case.note(**dict(zip("qkv", self.qkv, strict=True)), **self.options, **self.packing)
+        case.note(**dict(zip("qkv", self.qkv, strict=True)), **self.options, **self.varlen)
 
     def given(self):
         """q, k and v in the layout of the call."""
         return [x if self.layout == "BHSD" else x.transpose(1, 2) for x in self.qkv]
 
     def attend(self, blocks, **wanted):
-        options = self.options | self.packing | wanted
+        options = self.options | self.varlen | wanted
         return sparge.attention(*self.given(), blocks, layout=self.layout, **options)
 
     def draw_blocks(self):
@@ -129,7 +131,9 @@ class Call:
 
         def threshold(low, high):
             values = [rng.uniform(low, high) for _ in range(self.qkv[0].shape[1])]
-            return rng.choice([values[0], high, series(rng, self._case.device, values, FLOATS)])
+            return rng.choice(
+                [values[0], high, list_or_tensor(rng, self._case.device, values, FLOATS)]
+            )
 
         name = rng.choice(["topk", "cdfthreshd"])
         return sparge.MeanSim(
@@ -139,17 +143,17 @@ class Call:
             blkk=self._blkk,
             attention_sink=rng.random() < 0.3,
             smooth_k=rng.random() < 0.3,
-            as_spargeattn=rng.random() < 0.2 and not self.packing,
+            as_spargeattn=rng.random() < 0.2 and not self.varlen,
             dense_ranges=self._draw_ranges(),
         )
 
     def _draw_kind(self):
         variant = self._variant
         if variant.block_means:
-            within = not variant.skips and self._case.device != INTERPRETED
+            within = not variant.has_pvthreshd and self._case.device != INTERPRETED
             kinds = ["Budget", "Budget", "Selection", "reused", *["Within"] * within]
         else:
-            kinds = ["BlockMap", *["MeanSim"] * (not variant.hooked)]
+            kinds = ["BlockMap", *["MeanSim"] * (not variant.has_score_mod)]
             kinds += ["dense"] * (variant.blkq == 128)
         return self._rng.choice(kinds)
 
@@ -164,29 +168,29 @@ class Call:
         batch, kv_heads, group = (rng.randint(1, x) for x in sized(device, (3, 2, 3), (2, 1, 2)))
         sq, sk = map(self._draw_length, sized(device, (600, 900), (140, 330)))
         form = rng.random()
-        if form < 0.15:  # Decoding, which splits rows of 2,048 keys or more
+        if form < 0.15:  # Decoding, which is split from 2,048 keys on
             batch, group = min(batch, 2), rng.choice(sized(device, [1, 4, 7], [2]))
             sq = rng.choice([1, 1, rng.randint(2, 9), sized(device, 130, 1)])
             sk = rng.randint(*sized(device, (2048, 6000), (200, 330)))
-        elif form < 0.23 and device == "cuda":  # Up to three rows for each of a Hopper's workers
+        elif form < 0.23 and device == "cuda":  # Up to three Q blocks for each worker of a Hopper
             sq, sk = rng.randint(130, 400), min(sk, 500)
             group = rng.randint(140, 400) // (batch * kv_heads * -(-sq // 128)) + 1
         if self.kind == "Within" and sq <= 512:  # With fewer, it is plain attention.
             sq, group = sq + 512, min(group, 3)
         return batch, kv_heads, group, sq, sk
 
-    def _draw_packed(self, shape):
+    def _draw_varlen(self, shape):
         rng, device, (batch, heads, sq, sk) = self._rng, self._case.device, self._padded
         pairs = [(sq, sk)] + [
             [rng.choice([0, 1, *rng.choices(range(x + 1), k=3)]) for x in (sq, sk)]
             for _ in range(rng.randint(0, batch))
         ]
         q_lens, k_lens = zip(*rng.sample(pairs, len(pairs)), strict=True)
-        qkv, self.bounds = pack(device, q_lens, k_lens, **shape)
-        self.packing = {name: series(rng, device, x) for name, x in self.bounds.items()}
-        if rng.random() < 0.5 or any(map(torch.is_tensor, self.packing.values())):
+        qkv, self.bounds = varlen_qkv(device, q_lens, k_lens, **shape)
+        self.varlen = {name: list_or_tensor(rng, device, x) for name, x in self.bounds.items()}
+        if rng.random() < 0.5 or any(map(torch.is_tensor, self.varlen.values())):
             sq, sk = (x + rng.choice([0, 0, 70]) for x in (sq, sk))
-            self.packing |= {"max_seqlen_q": sq, "max_seqlen_k": sk}
+            self.varlen |= {"max_seqlen_q": sq, "max_seqlen_k": sk}
         self._padded = len(pairs), heads, sq, sk
         window = rng.randint(0, sk), rng.choice([-1, 0, 33])
         options = rng.choice([{}, {"is_causal": True}, {"window_size": window}])
@@ -200,22 +204,24 @@ class Call:
             if "window_size" in masks and rng.random() < 0.4:
                 return {x: masks[x] for x in masks if x not in ("kv_lens", "key_padding_mask")}
             return masks
-        offsets = series(rng, device, [rng.randint(-sq - 5, sk + 5) for _ in range(batch)])
+        offsets = list_or_tensor(rng, device, [rng.randint(-sq - 5, sk + 5) for _ in range(batch)])
         causal = {"is_causal": True, "q_offset": rng.choice([0, sk - sq, offsets])}
         return rng.choice([{}, causal])
 
     def _draw_variant(self, q):
         rng, variant = self._rng, self._variant
-        # With equal weights FP8 inputs leave the model no error, while Hopper's short sums do.
+        # With a uniform P, FP8 inputs leave the model no error, while Hopper's short sums do.
         scales = [None, None, 0.03] if variant.positive else [-0.1, -0.03 if variant.fp8 else 0.0]
         options = {"scale": rng.choice(scales)}
-        if variant.capped:
+        if variant.has_softcap:
             options["softcap"] = rng.choice([2.0, 5.0, 30.0])
-        if variant.hooked:
+        if variant.has_score_mod:
             options["score_mod"] = alibi(q)
-        if variant.skips:
+        if variant.has_pvthreshd:
             each = [rng.uniform(30, 40) for _ in range(q.shape[1])]
-            options["pvthreshd"] = rng.choice([30, series(rng, self._case.device, each, FLOATS)])
+            options["pvthreshd"] = rng.choice(
+                [30, list_or_tensor(rng, self._case.device, each, FLOATS)]
+            )
         if variant.int8:
             options["precision"] = "int8_fp8"
         return options
@@ -224,11 +230,11 @@ class Call:
         rng = self._rng
         start = rng.randrange(300)
         ranges = [(0, rng.randint(1, 70)), (start, start + rng.randint(1, 70))]
-        ranges += [] if self.packing else [(-rng.randint(1, 70), None)]
+        ranges += [] if self.varlen else [(-rng.randint(1, 70), None)]
         return [x for x in ranges if rng.random() < 0.15]
 
     def _shape_logits(self, q, k):
-        """The first column adds a pattern along each row, of another height for each query."""
+        """The first column adds a pattern along the keys, of another height for each query."""
         rng, variant = self._rng, self._variant
         place = torch.linspace(0, 1, k.shape[2])
         patterns = {
@@ -240,7 +246,7 @@ class Call:
         }
         name = rng.choice([*patterns, *[None] * 4])
         # Hopper sums FP8 in 14 bits, and float32 loses a bias that cancels a large logit.
-        heights = [2, 3] if variant.fp8 else [8, 30] if variant.hooked else [8, 30, 100, 300]
+        heights = [2, 3] if variant.fp8 else [8, 30] if variant.has_score_mod else [8, 30, 100, 300]
         height = rng.choice(heights) * rng.choice([1, 1, -1])
         if not name:
             return

@@ -13,9 +13,9 @@ def scattered(rng, x, broadcast=()):
         x = x.narrow(axis, 0, 1)
     if rng.random() < 0.25:
         return x.contiguous().expand(shape)
-    is_ragged = rng.random() < 0.2
-    margins = [0, 1, 3, 4] if is_ragged else [0, 0, 16, 48]
-    strides = [rng.choice([1, 1, 2]) if is_ragged else 1] * x.ndim
+    is_unaligned = rng.random() < 0.2
+    margins = [0, 1, 3, 4] if is_unaligned else [0, 0, 16, 48]
+    strides = [rng.choice([1, 1, 2]) if is_unaligned else 1] * x.ndim
     extent = x.shape[-1] * strides[-1] + rng.choice(margins)
     for axis in rng.sample(range(x.ndim - 1), x.ndim - 1):
         strides[axis] = extent
@@ -26,7 +26,7 @@ def scattered(rng, x, broadcast=()):
     return room.as_strided(x.shape, strides, start).copy_(x).expand(shape)
 
 
-def series(rng, device, values, dtypes=(torch.int32, torch.int64)):
+def list_or_tensor(rng, device, values, dtypes=(torch.int32, torch.int64)):
     """As a list, or as a tensor on the device."""
     dtype = rng.choice([None, *dtypes])
     return values if dtype is None else torch.tensor(values, dtype=dtype, device=device)

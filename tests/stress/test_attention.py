@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sparge
-from tests.sparge.test_varlen import options_of, part_of, sequences
+from tests.sparge.test_varlen import blocks_of, options_of, sequences
 from tests.stress.attention_cases import Call, Variant
 from tests.stress.seeds import assert_cases, over_seeds
 from tests.truth import assert_result, assert_same_map
@@ -18,7 +18,7 @@ VARIANTS, MAP_VARIANTS = 84, 14
 
 def hosts_map(call, rule):
     q, k = (x.cpu().contiguous() for x in call.qkv[:2])
-    options = rule_of(rule, call.options | call.packing)
+    options = rule_of(rule, call.options | call.varlen)
     return sparge.blockmap(
         q,
         k,
@@ -27,13 +27,15 @@ def hosts_map(call, rule):
     )
 
 
-def assert_packed(call, out, lse, used, is_chosen, errors):
+def assert_varlen(call, out, lse, used, is_chosen, errors):
     unused = torch.ones(out.shape[2], dtype=torch.bool, device=out.device)
-    for b, rows, alone in sequences(call.qkv, call.bounds):
-        part = part_of(used, b % len(used.block_map) if used else b, *alone[:2], is_chosen)
+    for b, queries, alone in sequences(call.qkv, call.bounds):
+        own = blocks_of(used, b % len(used.block_map) if used else b, *alone[:2], is_chosen)
         options = options_of(b, call.options)
-        assert_result(out[:, :, rows], *alone, part, lse=lse[:, :, rows], errors=errors, **options)
-        unused[rows] = False
+        assert_result(
+            out[:, :, queries], *alone, own, lse=lse[:, :, queries], errors=errors, **options
+        )
+        unused[queries] = False
     assert not out[:, :, unused].any()
     assert lse[:, :, unused].isneginf().all()
 
@@ -50,8 +52,8 @@ def check_attention(case):
         assert_same_map(stats.blocks, hosts_map(call, blocks))
     if call.kind == "BlockMap":
         assert_same_map(stats.blocks, blocks)
-    if call.packing:
-        assert_packed(call, out, lse, stats.blocks, call.kind != "BlockMap", case.errors)
+    if call.varlen:
+        assert_varlen(call, out, lse, stats.blocks, call.kind != "BlockMap", case.errors)
     else:
         assert_result(out, *call.qkv, stats.blocks, lse=lse, errors=case.errors, **call.options)
         assert_density(stats, *call.qkv[:2], blocks, **call.options)
@@ -60,10 +62,10 @@ def check_attention(case):
 def check_blockmap(case):
     """Only the dtype and the head size are compiled in."""
     fixed, rng = Variant.draw(case.seed % MAP_VARIANTS), case.rng
-    free = {name: rng.random() < 0.5 for name in ("masked", "positive", "capped")}
+    free = {name: rng.random() < 0.5 for name in ("masked", "positive", "has_softcap")}
     call = Call(case, dataclasses.replace(fixed, blkq=rng.choice([64, 128]), **free))
     case.note(**vars(rule := call.draw_rule()))
-    options = rule_of(rule, call.options | call.packing)
+    options = rule_of(rule, call.options | call.varlen)
     ours = sparge.blockmap(*call.given()[:2], layout=call.layout, **options)
     hosts = hosts_map(call, rule)
     assert_same_map(ours, hosts)

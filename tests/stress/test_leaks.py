@@ -15,7 +15,7 @@ from tests.inputs import BACKEND
 from tests.stress.spy import watching
 from tests.stress.workload import OPERATIONS, Workload, operations_on
 
-MOST_QUERIES, MOST_KEYS = 9000, 5000  # Enough for a queue, for split rows and for long runs
+MOST_QUERIES, MOST_KEYS = 9000, 5000  # Enough for a queue, for split-KV and for long runs
 FILLING_CALLS = 270  # More than any cache holds
 # Less than one of Python's allocations for each call, and what malloc may take in one step
 SLACK_BLOCKS, SLACK_BYTES = 100, 4 * 2**20
@@ -31,7 +31,7 @@ class Usage(NamedTuple):
 
 @pytest.fixture
 def launchless(gfx942, hip_runtime, monkeypatch):
-    """The stand-in HIP device, which neither launches nor keeps functions' handles."""
+    """The mock HIP device, which neither launches nor keeps functions' handles."""
     for name in ("hipModuleGetFunction", "hipModuleLaunchKernel"):
         monkeypatch.setattr(hip_runtime, name, lambda *_: None)
     return gfx942
@@ -97,7 +97,7 @@ def assert_no_growth(grown):
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_ten_thousand_calls_in_all(gpu, name, monkeypatch):
     if name not in operations_on(gpu):
-        pytest.skip("the Triton back end lacks it")
+        pytest.skip("no kernel on this GPU supports it")
     assert_no_growth(growth(gpu, name, 10_000 // len(OPERATIONS) + 1, monkeypatch))
 
 

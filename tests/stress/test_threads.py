@@ -65,7 +65,7 @@ def assert_as_if_alone(device, operations, lengths, rounds):
 
 @pytest.mark.long
 def test_threads_and_streams_on_a_gpu(gpu, eager_switching):
-    """Six threads share each plan. Of the others, one splits its rows and one needs a queue."""
+    """Six threads share each plan. Of the others, one splits its keys and one needs a queue."""
     lengths = [(700, 2300)] * 6 + [(1, 5000), (9000, 300), (130, 65), (333, 1111)]
     assert_as_if_alone(gpu, operations_on(gpu), lengths, rounds=20)
 

@@ -4,25 +4,23 @@ import torch
 
 import sparge
 from sparge import mla
-from sparge._dropin.call import runs_triton
 from tests.inputs import make_qkv
 from tests.sparge.gemm.cases import operands
+from tests.supports import missing_on
 from tests.variant_inputs import alibi, as_fp8
 
 OPERATIONS = [
-    *("dense", "decoding", "packed", "given_map", "hooked", "int8", "fp8", "blockmap"),
+    *("dense", "decoding", "varlen", "given_map", "score_mod", "int8", "fp8", "blockmap"),
     *("mean_sim", "budget", "within", "mla_decoding", "mla_prefill", "segment_gemm"),
 ]
 WITHIN_SAMPLES = 512  # With no more queries, `Within` is plain attention.
+FEATURES = {"score_mod": "score_mod", "int8": "precision", "fp8": "FP8 inputs"}  # That they need
+FEATURES |= {"mla_decoding": "MLA", "mla_prefill": "MLA", "segment_gemm": "the segment GEMM"}
 
 
 def operations_on(device):
-    lacking = (
-        ("hooked", "int8", "fp8")
-        if runs_triton(torch.device("cuda:0" if device == "cuda" else "cpu"))
-        else ()
-    )
-    return [name for name in OPERATIONS if name not in lacking]
+    missing = missing_on(device)
+    return [name for name in OPERATIONS if FEATURES.get(name) not in missing]
 
 
 class Workload:
@@ -31,7 +29,7 @@ class Workload:
     def __init__(self, device, sq, sk, seed=0):
         self._qkv = make_qkv(device, sq + WITHIN_SAMPLES, sk, heads=2, kv_heads=1, seed=seed)
         self._fp8, self._scales = as_fp8(self._qkv)
-        self._program = alibi(self._qkv[0])
+        self._alibi = alibi(self._qkv[0])
         generator = torch.Generator().manual_seed(seed)
         self._mask = (torch.rand(sq // 128 + 1, sk // 64 + 1, generator=generator) < 0.6).to(device)
         latents = torch.randn(256 + sq // 4 + 16, 576, generator=generator).to(
@@ -60,15 +58,15 @@ class Workload:
     def decoding(self, sq, sk):
         return self._attend(1, sk, kv_lens=[max(sk - sq, 1)])
 
-    def packed(self, sq, sk):
+    def varlen(self, sq, sk):
         return self._attend(sq, sk, cu_seqlens_q=[0, sq // 3, sq], cu_seqlens_k=[0, sk // 2, sk])
 
     def given_map(self, sq, sk):
         mask = self._mask[: -(-sq // 128), : -(-sk // 64)]
         return self._attend(sq, sk, sparge.BlockMap.from_mask(mask, blkq=128, blkk=64))
 
-    def hooked(self, sq, sk):
-        return self._attend(sq, sk, score_mod=self._program)
+    def score_mod(self, sq, sk):
+        return self._attend(sq, sk, score_mod=self._alibi)
 
     def int8(self, sq, sk):
         return self._attend(sq, sk, sparge.MeanSim(topk=0.5), precision="int8_fp8")

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from tests.truth.errors import judge
 from tests.truth.masks import any_in_blocks, in_map, in_reach, kept_keys
-from tests.truth.rounding import TILES, fp8_weights, int8_dots, is_fp8, real_values, to_fp8
+from tests.truth.rounding import TILES, int8_scores, is_fp8, p_to_fp8, real_values, to_fp8
 
 HOPPER_TANH = 2.0**-11  # Its relative error
 HOPPER_FP8_SUM = 2.0**-9  # Its fp8 products are cut to about 13 bits before they are added.
@@ -23,8 +23,8 @@ def _softmax(logits):
 
 
 @dataclass
-class _Rows:
-    """Some queries against all keys. Any past the first `own` are stand-ins."""
+class _Queries:
+    """Some queries against all keys. Any past the first `sk` are block means."""
 
     queries: torch.Tensor
     q: torch.Tensor
@@ -32,7 +32,7 @@ class _Rows:
     v: torch.Tensor
     kept: torch.Tensor
     allowed: torch.Tensor
-    own: int
+    sk: int
     options: dict
     bias: torch.Tensor | int = 0
 
@@ -42,36 +42,36 @@ class _Rows:
         self.k, self.v, self.kept = each
         self.scale = _scale(self.q, self.options)
 
-    def logits(self, dots, dtype=torch.float64):
-        logits = dots * self.scale
+    def logits(self, scores, dtype=torch.float64):
+        logits = scores * self.scale
         if softcap := self.options.get("softcap"):
-            logits = _capped(logits.to(dtype).to(dots.dtype), softcap)
+            logits = _capped(logits.to(dtype).to(scores.dtype), softcap)
         if function := self.options.get("score_mod"):
-            b, h, _, j = (torch.arange(n, device=dots.device) for n in dots.shape)
+            b, h, _, j = (torch.arange(n, device=scores.device) for n in scores.shape)
             b, h, i = b[:, None, None, None], h[:, None, None], self.queries[:, None]
             indices = (b, h, i, j, h // self.group)[: function.__code__.co_argcount - 1]
-            logits = function(logits, *indices).expand_as(dots)
-        return (logits + self.bias).to(dtype).to(dots.dtype).masked_fill(~self.allowed, -math.inf)
+            logits = function(logits, *indices).expand_as(scores)
+        return (logits + self.bias).to(dtype).to(scores.dtype).masked_fill(~self.allowed, -math.inf)
 
     def plain(self, dtype):
         """The output, with each step's result rounded to `dtype`, and the LSE."""
         work = torch.promote_types(dtype, torch.float32)
         logits = self.logits(self.q.to(work) @ self.k.to(work).mT, dtype)
-        weights = _softmax(logits).to(dtype).to(work)
-        return (weights @ self.v.to(work)).to(dtype).double(), logits.logsumexp(-1)
+        p = _softmax(logits).to(dtype).to(work)
+        return (p @ self.v.to(work)).to(dtype).double(), logits.logsumexp(-1)
 
     def eight_bit(self, dtype):
         """The output for each kind of tile, and how far a logit may have moved."""
-        dots = exact = self.q.double() @ self.k.double().mT
+        scores = exact = self.q.double() @ self.k.double().mT
         if is_int8 := self.options.get("precision"):
-            dots = int8_dots(self.q, self.k, self.kept, self.own)
-            moved = 2 * (dots - exact).abs().masked_fill(~self.kept[:, :, None], 0).max()
+            scores = int8_scores(self.q, self.k, self.kept, self.sk)
+            moved = 2 * (scores - exact).abs().masked_fill(~self.kept[:, :, None], 0).max()
         else:
             moved = HOPPER_FP8_SUM * exact.abs().max() * exact.is_cuda
-        weights, v, outs = _softmax(self.logits(dots)), self.v.double(), []
+        p, v, outs = _softmax(self.logits(scores)), self.v.double(), []
         for tile, fp8 in TILES:
-            values = to_fp8(v, v[:, :, : self.own].abs().amax(2, True), fp8) if is_int8 else v
-            outs.append((fp8_weights(weights, tile, fp8) @ values).to(dtype).double())
+            values = to_fp8(v, v[:, :, : self.sk].abs().amax(2, True), fp8) if is_int8 else v
+            outs.append((p_to_fp8(p, tile, fp8) @ values).to(dtype).double())
         return outs, float(moved) * abs(self.scale)
 
     def assert_near(self, out, lse, atol, is_8_bit, errors):
@@ -106,8 +106,8 @@ def assert_attention(out, q, k, v, blocks=None, *, lse=None, queries=None, error
     allowed = in_reach(queries, sk, **options) & kept[:, :1, None]
     if blocks is not None:
         allowed = allowed & in_map(blocks, queries, sk)
-    rows = _Rows(queries, q[:, :, queries], k, v, kept, allowed, sk, options)
-    rows.assert_near(out, lse, 1e-4, is_8_bit, errors)
+    truth = _Queries(queries, q[:, :, queries], k, v, kept, allowed, sk, options)
+    truth.assert_near(out, lse, 1e-4, is_8_bit, errors)
 
 
 def _in_order(x, order):
@@ -116,28 +116,28 @@ def _in_order(x, order):
 
 
 def _means(x, size, kept):
-    parts = zip(x.split(size, 2), kept.split(size, 2), strict=True)
-    means = [part.double().sum(2) / flags.sum(2, True).clamp(min=1) for part, flags in parts]
+    blocks = zip(x.split(size, 2), kept.split(size, 2), strict=True)
+    means = [block.double().sum(2) / flags.sum(2, True).clamp(min=1) for block, flags in blocks]
     return torch.stack(means, 2).to(x.dtype)
 
 
 def _log_weights(q, k, kept, options):
-    """For how many keys each stand-in counts, for each Q block."""
+    """The bias of each mean key's logit for each Q block: the log of the keys that it counts as."""
     k, kept = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, kept))
     pooled = _means(q, 128, torch.ones_like(q[..., 0], dtype=torch.bool))
     logits, softcap = pooled.double() @ k.double().mT * _scale(q, options), options.get("softcap")
-    weights = []
+    log_weights = []
     for block, flags in zip(logits.split(64, 3), kept[:, :, None].split(64, 3), strict=True):
         size = flags.sum(3).clamp(min=1).double()
-        mass = _capped(block, softcap).masked_fill(~flags, -math.inf).logsumexp(3)
-        shortfall = mass - _capped(block.sum(3) / size, softcap) - size.log()
+        log_sum = _capped(block, softcap).masked_fill(~flags, -math.inf).logsumexp(3)
+        shortfall = log_sum - _capped(block.sum(3) / size, softcap) - size.log()
         bonus = (0.75 * shortfall).clamp(0, math.log(256))
-        weights.append(size.log() + bonus * (not options.get("is_causal")))
-    return torch.stack(weights, 3)
+        log_weights.append(size.log() + bonus * (not options.get("is_causal")))
+    return torch.stack(log_weights, 3)
 
 
 def assert_block_means(out, q, k, v, selection, *, lse=None, queries=None, errors=None, **options):
-    """As `assert_attention`, where the means of each skipped block stand in for it."""
+    """As `assert_attention`, where each skipped block is replaced by its block means."""
     queries, *qkv, kept = _prepare(out, q, k, v, queries, options)
     (q, k, v), sk = (x.to(out.dtype) for x in qkv), k.shape[2]
     if order := selection.order:
@@ -146,16 +146,16 @@ def assert_block_means(out, q, k, v, selection, *, lse=None, queries=None, error
         k, v, kept = (_in_order(x, order.k) for x in (k, v, kept))
     flags = kept.repeat_interleave(q.shape[1] // k.shape[1], 1)[:, :, None]
     reach, chosen = in_reach(queries, sk, **options), in_map(selection, queries, sk)
-    stands_in = any_in_blocks(reach & flags & ~chosen, 64, 3)
-    assert not (stands_in & any_in_blocks(flags & ~reach, 64, 3)).any()
+    as_mean = any_in_blocks(reach & flags & ~chosen, 64, 3)
+    assert not (as_mean & any_in_blocks(flags & ~reach, 64, 3)).any()
 
     bias = pad(_log_weights(q, k, kept, options)[:, :, queries // 128], (sk, 0))
     k, v = (torch.cat([x, _means(x, 64, kept)], 2) for x in (k, v))
     kept = torch.cat([kept, any_in_blocks(kept, 64, 2)], 2)
-    allowed = torch.cat([reach & flags & chosen, stands_in], 3)
-    rows = _Rows(queries, q[:, :, queries], k, v, kept, allowed, sk, options, bias)
-    # A mean may round the other way, and a GPU holds weights in float16.
-    rows.assert_near(out, lse, 1e-2, options.get("precision"), errors)
+    allowed = torch.cat([reach & flags & chosen, as_mean], 3)
+    truth = _Queries(queries, q[:, :, queries], k, v, kept, allowed, sk, options, bias)
+    # A mean may round the other way, and a GPU holds log-weights in float16.
+    truth.assert_near(out, lse, 1e-2, options.get("precision"), errors)
 
 
 def relative_l1(out, exact):

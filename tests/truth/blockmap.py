@@ -36,7 +36,7 @@ def _pool(x, size, kept):
 def rule(q, k, *, simthreshd1=None, cdfthreshd=0.98, topk=None, blkq=128, blkk=64,
          attention_sink=False, smooth_k=False, as_spargeattn=False, scale=None, softcap=None,
          **options):  # fmt: skip
-    """The block map, and for each row how near it came to a tie."""
+    """The block map, and for each Q block how near it came to a tie."""
     q, k = real_values(q, k, **options)
     seen, kept_tokens = visible_blocks(q, k, blkq, blkk, **options), kept_keys(k, **options)
     q, k, seen, kept_tokens = (x.cpu().numpy() for x in (q.double(), k.double(), seen, kept_tokens))

@@ -40,7 +40,7 @@ def in_map(blocks, queries, sk):
 
 
 def any_in_blocks(x, size, axis):
-    return torch.stack([part.any(axis) for part in x.split(size, axis)], axis)
+    return torch.stack([block.any(axis) for block in x.split(size, axis)], axis)
 
 
 def visible_blocks(q, k, blkq=128, blkk=64, order=None, **masks):
@@ -48,7 +48,7 @@ def visible_blocks(q, k, blkq=128, blkk=64, order=None, **masks):
     kept = kept_keys(k, **masks)
     if order:
         kept = kept.take_along_dim(order.k.long(), 2)
-    rows = torch.arange(q.shape[2], device=q.device).split(blkq)
-    reach = torch.stack([in_reach(x, k.shape[2], **masks).any(2) for x in rows], 2)
+    q_blocks = torch.arange(q.shape[2], device=q.device).split(blkq)
+    reach = torch.stack([in_reach(x, k.shape[2], **masks).any(2) for x in q_blocks], 2)
     visible = any_in_blocks(reach & kept[:, :, None], blkk, 3)
     return visible.repeat_interleave(q.shape[1] // k.shape[1], 1)

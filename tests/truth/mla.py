@@ -13,8 +13,8 @@ def real_tokens(tokens):
         return tokens.double()
     raw = tokens.view(torch.uint8)
     values, scales, rope = (
-        part.contiguous().view(dtype).double()
-        for part, dtype in zip(
+        field.contiguous().view(dtype).double()
+        for field, dtype in zip(
             raw.split([512, 16, 128], -1),
             (torch.float8_e4m3fn, torch.float32, torch.bfloat16),
             strict=True,
@@ -33,7 +33,7 @@ def assert_mla(out, lse, q, cache, slots, scale, sinks=None, max_logits=None, er
     assert (lse.shape, lse.dtype) == ((batch, heads, sq), torch.float32)
     sinks = q.new_full((heads,), -math.inf) if sinks is None else sinks
     exact, plain = torch.zeros(2, *out.shape, dtype=torch.float64, device=q.device)
-    exact_lse, top = (torch.full_like(lse, x).double() for x in (math.inf, -math.inf))
+    exact_lse, row_max = (torch.full_like(lse, x).double() for x in (math.inf, -math.inf))
     for b in range(batch):
         for i in (i for i in range(sq) if len(slots[b][i])):
             seen = torch.as_tensor(slots[b][i], device=q.device)
@@ -43,12 +43,12 @@ def assert_mla(out, lse, q, cache, slots, scale, sinks=None, max_logits=None, er
                 rounded = keys.to(dtype).double()
                 logits = (q[b, i].double() @ rounded.T * scale).to(dtype).double()
                 share = torch.sigmoid(logits.logsumexp(1) - sinks.double())[:, None]
-                weights = (logits.softmax(1) * share).to(dtype).double()
-                result[b, i] = (weights @ rounded[:, :512]).to(dtype)
+                p = (logits.softmax(1) * share).to(dtype).double()
+                result[b, i] = (p @ rounded[:, :512]).to(dtype)
             logits = q[b, i].double() @ keys.to(q.dtype).double().T * scale
-            exact_lse[b, :, i], top[b, :, i] = logits.logsumexp(1), logits.amax(1)
+            exact_lse[b, :, i], row_max[b, :, i] = logits.logsumexp(1), logits.amax(1)
 
     judge(out, [plain], exact, errors)
     torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-5, atol=1e-4)
     if max_logits is not None:
-        torch.testing.assert_close(max_logits.double(), top, rtol=1e-5, atol=1e-4)
+        torch.testing.assert_close(max_logits.double(), row_max, rtol=1e-5, atol=1e-4)

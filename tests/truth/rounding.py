@@ -1,9 +1,9 @@
-"""What 8 bits leave of Q, K, V and the weights. Tensors are BHSD."""
+"""What 8 bits leave of Q, K, V and P. Tensors are BHSD."""
 
 import torch
 from torch.nn.functional import pad
 
-# The keys in a tile and the format of the weights differ between back ends. These span them.
+# The keys in a tile and the format of P differ between back ends. These span them.
 TILES = (128, torch.float8_e4m3fn), (32, torch.float8_e4m3fnuz)
 
 
@@ -28,22 +28,21 @@ def _to_int8(x, largest):
 
 
 def to_fp8(x, largest, dtype):
-    step = largest.clamp(min=1e-300) / torch.finfo(dtype).max
-    return (x / step).clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(
-        dtype
-    ).double() * step
+    limit = torch.finfo(dtype).max
+    step = largest.clamp(min=1e-300) / limit
+    return (x / step).clamp(-limit, limit).to(dtype).double() * step
 
 
-def int8_dots(q, k, kept, own):
-    """`kept` flags the keys, of which the first `own` set the centre. k has q's heads."""
+def int8_scores(q, k, kept, real):
+    """S = Q K^T. The `kept` among the first `real` keys set the mean key. k has q's heads."""
     q, k, kept, sk = q.double(), k.double(), kept[..., None], k.shape[2]
-    centre = k[:, :, :own].sum(2, True) / kept[:, :, :own].sum(2, True).clamp(min=1)
-    runs = pad((k - centre) * kept, (0, 0, 0, -sk % 32)).unflatten(2, (-1, 4, 8))
+    mean_key = k[:, :, :real].sum(2, True) / kept[:, :, :real].sum(2, True).clamp(min=1)
+    runs = pad((k - mean_key) * kept, (0, 0, 0, -sk % 32)).unflatten(2, (-1, 4, 8))
     k = _to_int8(runs, runs.abs().amax((3, 5), True)).flatten(2, 4)[:, :, :sk]
-    return _to_int8(q, q.abs().amax(3, True)) @ k.mT + q @ centre.mT
+    return _to_int8(q, q.abs().amax(3, True)) @ k.mT + q @ mean_key.mT
 
 
-def fp8_weights(weights, tile, dtype):
-    """Each tile is rounded relative to its own largest weight."""
-    tiles = pad(weights, (0, -weights.shape[3] % tile)).unflatten(3, (-1, tile))
-    return to_fp8(tiles, tiles.amax(4, True), dtype).flatten(3)[..., : weights.shape[3]]
+def p_to_fp8(p, tile, dtype):
+    """Each tile is rounded relative to its own largest element."""
+    tiles = pad(p, (0, -p.shape[3] % tile)).unflatten(3, (-1, tile))
+    return to_fp8(tiles, tiles.amax(4, True), dtype).flatten(3)[..., : p.shape[3]]

@@ -37,10 +37,10 @@ def assert_product(out, x, weights, lengths, indices=None, column_major=False):
     matrices = weights.mT if column_major else weights
     assert (out.shape, out.device) == ((len(x), matrices.shape[2]), x.device)
     lost = 2**-12 if x.element_size() == 1 and out.is_cuda else 2**-20
-    parts = zip(
+    segments = zip(
         x.double().split(lengths), out.split(lengths), indices or range(len(lengths)), strict=True
     )
-    for rows, result, index in parts:
+    for rows, result, index in segments:
         weight = matrices[index].double() if len(rows) else rows.new_empty(matrices.shape[1:])
         exact, sizes = rows @ weight, rows.abs() @ weight.abs()
         bound = (

@@ -93,6 +93,8 @@ class Decoding:
         return self.q[:, 0], self.cache.flatten(0, 1), indices, 0.05, 512, sinks, lengths
 
     def check_prefill(self, results=None, errors=None):
-        out, top, lse = results or mla.flash_mla_sparse_fwd(*self.prefill_arguments())
+        out, max_logits, lse = results or mla.flash_mla_sparse_fwd(*self.prefill_arguments())
         given = self.q, self.cache, self.slots, 0.05, self.options["attn_sink"]
-        assert_mla(out[:, None], lse[..., None], *given, max_logits=top[..., None], errors=errors)
+        assert_mla(
+            out[:, None], lse[..., None], *given, max_logits=max_logits[..., None], errors=errors
+        )

@@ -84,7 +84,7 @@ def test_a_split_sequence_with_no_key_at_all(device):
 
 
 def test_a_maximum_that_keeps_growing(device):
-    """Each tile then rescales the output, and the first part of a split sequence fades."""
+    """Each tile then rescales the output, and a sequence's first split counts for little."""
     case = Decoding(device, [300], "dense", page_size=300)
     ramp = torch.linspace(0, 3, 300, device=case.q.device)[:, None, None]
     case.cache[int(case.table[0, 0])] += ramp * case.q[0, 0, 0].sign()
@@ -172,8 +172,8 @@ def test_an_empty_batch_or_cache(device):
         (0, 16),
         (0, 16),
     ]
-    out, top, lse = mla.flash_mla_sparse_fwd(q, kv[:0], indices, 1)
-    assert not out.any() and (top == -math.inf).all() and (lse == math.inf).all()
+    out, max_logits, lse = mla.flash_mla_sparse_fwd(q, kv[:0], indices, 1)
+    assert not out.any() and (max_logits == -math.inf).all() and (lse == math.inf).all()
     case.q = case.q[:0]
     assert [x.shape for x in case.run(indices=indices[:0])] == [(0, 1, 16, 512), (0, 16, 1)]
 

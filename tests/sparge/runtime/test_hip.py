@@ -91,7 +91,7 @@ def test_kernels_are_compiled_for_the_gpu_that_is_found(hip_runtime, capsys):
     assert "not a code object for gfx942" in capsys.readouterr().err
 
 
-def test_a_token_that_is_too_wide_even_when_packed(hip_runtime):
+def test_a_token_that_is_too_wide_even_when_contiguous(hip_runtime):
     x = np.broadcast_to(X[0, 0, 0], (1, 2, 2**21 + 1, 8))
     with pytest.raises(ValueError, match=r"A token of q spans 16,777,224.*Split the heads"):
         sparge.attention(x, x, x, layout="BSHD", backend="hip")
