@@ -20,48 +20,48 @@ from sparge.bench.machine import MEANINGLESS, find_machine
 
 ROOT = Path(__file__).resolve().parents[1]
 BENCH = "sparge.bench --backend hip --peers"
-PART_SECONDS = 3600  # Enough for AITER to build its kernels
+STEP_SECONDS = 3600  # Enough for AITER to build its kernels
 
 
-class Part(NamedTuple):
+class Step(NamedTuple):
     title: str
     command: str  # After `python -m`
     proof: str = ""  # A pattern that the output must hold, since pytest succeeds when all skip
 
 
-def parts(interpreted: bool) -> list[Part]:
-    """The interpreter gets the same parts, at sizes that it can finish."""
-    tests, short, long, sweep = "-m gpu", "8k", "8k,32k,128k", ""
+def steps(interpreted: bool) -> list[Step]:
+    """The interpreter gets the same steps, at sizes that it can finish."""
+    tests, short, long, tiles = "--full -m gpu", "8k", "8k,32k,128k", ""
     latents = product = ""
     if interpreted:
         latents, product = "--seqlen 64 --topk 32 --heads 16", "--rows 40 --d-in 16"
-        tests, short, long = "-m interpreted -k grouped", "200 --heads 1", "64,200 --heads 1"
-        sweep = "--seqlen 128 --heads 1 --head-dim 64 --blkq 128"
+        tests, short, long = "--full -m interpreted -k grouped", "200 --heads 1", "64,200 --heads 1"
+        tiles = "--seqlen 128 --heads 1 --head-dim 64 --blkq 128"
     return [
-        Part("Machine", "sparge._doctor --backend hip"),
+        Step("Machine", "sparge._doctor --backend hip"),
         # A worker that a fault ends is replaced, and its test is named.
-        Part(
+        Step(
             "GPU tests", f"pytest -q --tb=short -n 1 --max-worker-restart 20 {tests}", r"\d+ passed"
         ),
-        Part("Checked against the host", f"{BENCH} --seqlen {short} --check"),
-        Part("A quarter of the blocks", f"{BENCH} --seqlen {long} --topk 0.25"),
-        Part("Causal", f"{BENCH} --seqlen {long} --topk 0.25 --causal"),
-        Part("Head size 64", f"{BENCH} --seqlen {long} --topk 0.25 --head-dim 64 --dtype fp16"),
-        Part("8 bits", f"{BENCH} --seqlen {long} --topk 0.25 --precision int8_fp8"),
-        Part("Budget", f"{BENCH} --seqlen {long} --density 0.25"),
-        Part("Triton", f"sparge.bench --backend triton --seqlen {short} --topk 0.25 --check"),
-        Part("MLA decoding", f"sparge.bench mla --backend hip {latents}"),
-        Part("MLA prefill", f"sparge.bench mla --backend hip --prefill {latents}"),
-        Part("Segment GEMM", f"sparge.bench segment-gemm --backend hip {product}"),
-        Part("Tile configurations", f"benchmarks.tiles {sweep}"),
+        Step("Checked against the host", f"{BENCH} --seqlen {short} --check"),
+        Step("A quarter of the blocks", f"{BENCH} --seqlen {long} --topk 0.25"),
+        Step("Causal", f"{BENCH} --seqlen {long} --topk 0.25 --causal"),
+        Step("Head size 64", f"{BENCH} --seqlen {long} --topk 0.25 --head-dim 64 --dtype fp16"),
+        Step("8 bits", f"{BENCH} --seqlen {long} --topk 0.25 --precision int8_fp8"),
+        Step("Budget", f"{BENCH} --seqlen {long} --density 0.25"),
+        Step("Triton", f"sparge.bench --backend triton --seqlen {short} --topk 0.25 --check"),
+        Step("MLA decoding", f"sparge.bench mla --backend hip {latents}"),
+        Step("MLA prefill", f"sparge.bench mla --backend hip --prefill {latents}"),
+        Step("Segment GEMM", f"sparge.bench segment-gemm --backend hip {product}"),
+        Step("Tile configurations", f"benchmarks.tiles {tiles}"),
     ]
 
 
-def run(part: Part, seconds: float = PART_SECONDS) -> tuple[bool, str]:
+def run(step: Step, seconds: float = STEP_SECONDS) -> tuple[bool, str]:
     """In a process of its own, since a fault on the GPU ends the process."""
     lines = []
     process = subprocess.Popen(
-        [sys.executable, "-u", "-m", *shlex.split(part.command)],
+        [sys.executable, "-u", "-m", *shlex.split(step.command)],
         cwd=ROOT,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -89,16 +89,16 @@ def run(part: Part, seconds: float = PART_SECONDS) -> tuple[bool, str]:
     if process.returncode:
         lines.append(f"Exit status {process.returncode}\n")
     output = "".join(lines)
-    return not process.returncode and bool(re.search(part.proof, output)), output
+    return not process.returncode and bool(re.search(step.proof, output)), output
 
 
-def as_markdown(heading: str, planned: list[Part], done: dict[Part, tuple[bool, str]]) -> str:
-    verdicts = {part: "passed" if passed else "FAILED" for part, (passed, _) in done.items()}
-    lines = [heading, "", "| part | result |", "| --- | --- |"]
-    lines += [f"| {part.title} | {verdicts.get(part, 'not run')} |" for part in planned]
-    for part, (_, output) in done.items():
-        shown = [f"$ python -m {part.command}", *output.splitlines()]
-        lines += ["", f"## {part.title}", "", *(f"    {line}" for line in shown)]
+def as_markdown(heading: str, planned: list[Step], done: dict[Step, tuple[bool, str]]) -> str:
+    verdicts = {step: "passed" if passed else "FAILED" for step, (passed, _) in done.items()}
+    lines = [heading, "", "| step | result |", "| --- | --- |"]
+    lines += [f"| {step.title} | {verdicts.get(step, 'not run')} |" for step in planned]
+    for step, (_, output) in done.items():
+        shown = [f"$ python -m {step.command}", *output.splitlines()]
+        lines += ["", f"## {step.title}", "", *(f"    {line}" for line in shown)]
     return "\n".join(lines) + "\n"
 
 
@@ -108,31 +108,31 @@ def as_markdown(heading: str, planned: list[Part], done: dict[Part, tuple[bool, 
     type=click.Path(path_type=Path, dir_okay=False),
     default="mi300-report.md",
     show_default=True,
-    help="Where to write. It is brought up to date after each part.",
+    help="Where to write. It is brought up to date after each step.",
 )
 def main(report: Path) -> None:
-    """Run the GPU tests, the benchmark beside its peers, and a sweep of tile configurations."""
+    """Run the GPU tests, the benchmark beside its peers, and a search of tile configurations."""
     with plain_errors():
         if not report.parent.is_dir():
             raise ValueError(f"Cannot write {report}: {report.parent} does not exist.")
         try:
             machine = find_machine("hip")
         except RuntimeError:
-            name, interpreted, planned = "no usable GPU", False, parts(False)[:1]
+            name, interpreted, planned = "no usable GPU", False, steps(False)[:1]
         else:
             name, interpreted = machine.name, machine.interpreted
-            planned = parts(interpreted)
+            planned = steps(interpreted)
         version = subprocess.getoutput(f"git -C {shlex.quote(str(ROOT))} describe --always --dirty")
         heading = f"# sparge on {name}\n\n{datetime.date.today()}, commit {version}."
         heading += f" {MEANINGLESS}" * interpreted
 
-        done: dict[Part, tuple[bool, str]] = {}
-        for number, part in enumerate(planned, 1):
-            click.echo(f"\n[{number}/{len(planned)}] {part.title}")
-            done[part] = run(part)
+        done: dict[Step, tuple[bool, str]] = {}
+        for number, step in enumerate(planned, 1):
+            click.echo(f"\n[{number}/{len(planned)}] {step.title}")
+            done[step] = run(step)
             write_atomically(report, as_markdown(heading, planned, done).encode())
     click.echo(f"\nWrote {report}")
-    if failed := [part.title for part, (passed, _) in done.items() if not passed]:
+    if failed := [step.title for step, (passed, _) in done.items() if not passed]:
         raise click.ClickException(f"Failed: {', '.join(failed)}.")
 
 

@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +19,7 @@ from tests.isa import mock
 from tests.isa.runtime import RUNTIME
 
 pytest.register_assert_rewrite("tests.truth")
-pytest_plugins = ["tests.supports"]
+pytest_plugins = ["tests.cover", "tests.supports", "tests.tiers"]
 
 ROOT = Path(__file__).parents[1]
 CAPTURE_FOLDERS = ROOT / "tests/data", Path(os.environ.get("SPARGE_CAPTURES", os.devnull))
@@ -31,7 +32,8 @@ if target := os.environ.get("SPARGE_TEST_TARGET"):
 
 def pytest_itemcollected(item):
     """`-m gpu` and `-m interpreted` choose tests by where their kernels run."""
-    fixtures = {*item.fixturenames, *map(_chosen(item).get, ("device", "any_gpu"))}
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    fixtures = {*item.fixturenames, *map(params.get, ("device", "any_gpu"))}
     if "gpu" in fixtures:
         item.add_marker("gpu")
     if fixtures & {"gfx942", "hip_runtime"}:
@@ -39,20 +41,17 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_modifyitems(items):
-    """The interpreter is slow, so it takes only the first seeds of a property test.
-
-    Long tests go first, so that no worker is left alone with one at the end.
-    """
+    """Long tests go first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: not item.get_closest_marker("long"))
-    items[:] = [
-        item
-        for item in items
-        if not item.get_closest_marker("interpreted") or _chosen(item).get("seed", 0) < 24
-    ]
 
 
-def _chosen(item):
-    return item.callspec.params if hasattr(item, "callspec") else {}
+def pytest_collection_finish():
+    """Spares the garbage collector the objects of torch and the other imports."""
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton reports leaks at exit.
 
 
 @pytest.fixture
@@ -61,9 +60,7 @@ def gpu():
         pytest.skip("needs a GPU, and torch finds none")
     try:
         open_device(BACKEND["cuda"], 0)
-    except RuntimeError as error:
-        if "sparge has no" not in str(error):
-            raise
+    except sparge.UnsupportedError as error:
         pytest.skip(str(error))
     return "cuda"
 
@@ -90,7 +87,7 @@ def hip_runtime(mock_library, monkeypatch):
     monkeypatch.setenv("LD_PRELOAD", str(mock_library))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     mock.reset(devices=2)
-    RUNTIME.compute_units = 2  # So that a few rows already need a queue
+    RUNTIME.compute_units = 2  # So that a few Q blocks already need a queue
     yield RUNTIME
     leaked = RUNTIME.allocations
     mock.reset(devices=0)

@@ -56,9 +56,9 @@ def test_the_mi300_check_asks_for_torchs_rocm_build(script):
     assert (result.returncode, "ROCm build" in result.stderr) == (1, True)
 
 
-def test_a_part_that_hangs_is_ended():
+def test_a_step_that_hangs_is_ended():
     check = runpy.run_path(str(SCRIPTS / "check_mi300.py"))
-    hang = check["Part"]("Hang", "timeit 'import os; os.system(\"sleep 300\")'")
+    hang = check["Step"]("Hang", "timeit 'import os; os.system(\"sleep 300\")'")
     passed, output = check["run"](hang, seconds=0.5)
     assert (passed, "Ended after" in output) == (False, True)
 
@@ -76,11 +76,11 @@ def test_an_environment_is_refused_for_another_torch(tmp_path):
     assert (refused.returncode, "Delete it" in refused.stderr) == (1, True)
 
 
-def test_a_crash_and_tests_that_all_skip_fail_their_part():
+def test_a_crash_and_tests_that_all_skip_fail_their_step():
     check = runpy.run_path(str(SCRIPTS / "check_mi300.py"))
-    crash = check["Part"]("Crash", "timeit 'import os; os._exit(134)'")
-    tests = check["parts"](False)[1]._replace(command="timeit -n1 -r1 'print(\"9 skipped\")'")
-    done = {part: check["run"](part) for part in (crash, tests)}
-    report = check["as_markdown"]("", [crash, tests, check["Part"]("Later", "")], done)
+    crash = check["Step"]("Crash", "timeit 'import os; os._exit(134)'")
+    tests = check["steps"](False)[1]._replace(command="timeit -n1 -r1 'print(\"9 skipped\")'")
+    done = {step: check["run"](step) for step in (crash, tests)}
+    report = check["as_markdown"]("", [crash, tests, check["Step"]("Later", "")], done)
     assert "| Crash | FAILED |\n| GPU tests | FAILED |\n| Later | not run |" in report
     assert "Exit status 134" in report

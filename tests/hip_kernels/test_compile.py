@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from sparge._attention.kernels import sm90 as hopper
-from sparge._attention.kernels import warp as cdna
+from sparge._attention.kernels import sm90, warp
 from sparge._attention.kernels.features import Features
 from sparge._attention.plan import combine_program
 from sparge._attention.quantize import quantize_program
@@ -24,13 +23,11 @@ from tests.hip_kernels.programs import DIMS, DTYPES, portable_programs
 from tests.isa.code_object import read_descriptors, read_kernels, read_notes
 from tests.isa.loop_report import waves_per_simd
 
+pytestmark = pytest.mark.slow
 SMALL_SPILL = 160  # Bytes
 MULTIPLYING = "attend_to_latents", "segment_gemm"
-PORTABLE = [
-    SUPPORT,
-    combine_program("bfloat16", Features(masked=True, block_means=True)),
-    *(program for dim in DIMS for program in portable_programs(dim)),
-]
+COMBINE = combine_program("bfloat16", Features(masked=True, block_means=True))
+PORTABLE = [SUPPORT, COMBINE, *(program for dim in DIMS for program in portable_programs(dim))]
 QUANTIZERS = [
     *(quantize_program(DTYPES[dim], DTYPES[dim], dim, dim) for dim in DIMS),
     quantize_program("float8_e4m3fn", "bfloat16", 128, 256),
@@ -46,15 +43,15 @@ RELATIVE = ScoreMod(
 INT8 = "int8", "float8_e4m3"
 VARIANTS = {
     "masked": Features(masked=True),
-    "capped": Features(options=("softcap",)),
-    "hooked": Features(score_mod=ALIBI),
-    "looking up": Features(score_mod=RELATIVE),
-    "skipping": Features(options=("pvthreshd",)),
+    "softcap": Features(options=("softcap",)),
+    "score_mod": Features(score_mod=ALIBI),
+    "score_mod with a table": Features(score_mod=RELATIVE),
+    "pvthreshd": Features(options=("pvthreshd",)),
     "int8": Features(byte_elements=INT8),
-    "skipping int8": Features(options=("pvthreshd",), byte_elements=INT8),
+    "pvthreshd in int8": Features(options=("pvthreshd",), byte_elements=INT8),
     "e4m3": Features(byte_elements=("float8_e4m3",) * 2),
     "e5m2": Features(byte_elements=("float8_e5m2",) * 2),
-    "masked int8 with stand-ins": Features(masked=True, block_means=True, byte_elements=INT8),
+    "masked int8 with block means": Features(masked=True, block_means=True, byte_elements=INT8),
     "all in 16 bits": Features(masked=True, options=("softcap", "pvthreshd"), score_mod=ALIBI),
 }
 VARIANTS["all in 8 bits"] = replace(VARIANTS["all in 16 bits"], byte_elements=INT8)
@@ -96,10 +93,10 @@ def assert_fits_cdna(compiler, program, target, spills=0):
     return kernels
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize("program", PORTABLE, ids=str)
-@pytest.mark.parametrize("target", ["gfx90a", "gfx942"])
-def test_portable_kernels_for_cdna(compiler, program, target):
-    assert_fits_cdna(compiler, program, target)
+def test_portable_kernels_for_gfx942(compiler, program):
+    assert_fits_cdna(compiler, program, "gfx942")
 
 
 @pytest.mark.parametrize(("blkq", "block_means"), [(64, False), (128, False), (128, True)])
@@ -109,7 +106,7 @@ def test_attention_for_gfx942(compiler, dim, v_dim, blkq, block_means):
     small = dim == v_dim <= 128
     for dtype in ("float16", "bfloat16") if small else (DTYPES[dim],):
         for scale in (1, -1) if small else (1 if dim == v_dim else -1,):
-            config = cdna.choose_config(dim, v_dim, blkq, Features(scale > 0, block_means))
+            config = warp.choose_config(dim, v_dim, blkq, Features(scale > 0, block_means))
             notes = assert_fits_cdna(compiler, config.program(dtype), "gfx942")["attention"]
             assert notes[".group_segment_fixed_size"] == config.lds_bytes
             assert waves_per_simd(notes) >= max(config.waves_per_simd, 2 * small)
@@ -123,7 +120,7 @@ def test_quantizers_for_cdna(compiler, program):
 
 @pytest.mark.parametrize(("name", "dim", "blkq"), VARIANT_CASES)
 def test_variants_for_gfx942(compiler, name, dim, blkq):
-    config = cdna.choose_config(dim, dim, blkq, VARIANTS[name])
+    config = warp.choose_config(dim, dim, blkq, VARIANTS[name])
     notes = assert_fits_cdna(compiler, config.program(DTYPES[dim]), "gfx942")["attention"]
     assert notes[".group_segment_fixed_size"] == config.lds_bytes
     assert waves_per_simd(notes) >= config.waves_per_simd
@@ -131,7 +128,7 @@ def test_variants_for_gfx942(compiler, name, dim, blkq):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_variants_for_other_cdna(amd_tools, name):
-    program = cdna.choose_config(128, 128, 128, VARIANTS[name]).program("float16")
+    program = warp.choose_config(128, 128, 128, VARIANTS[name]).program("float16")
     assert_fits_cdna(clang, program, "gfx950")
     if not VARIANTS[name].byte_elements:
         assert_fits_cdna(hiprtc.binary, program, "gfx90a")
@@ -140,20 +137,19 @@ def test_variants_for_other_cdna(amd_tools, name):
 def attention_programs(dim):
     configs = {"float16": (dim, dim, 64), "bfloat16": (dim, dim, 128)}
     configs = [*configs.items(), (DTYPES[dim], (dim, dim, 128, Features(block_means=True)))]
-    return [cdna.choose_config(*config).program(dtype) for dtype, config in configs]
+    return [warp.choose_config(*config).program(dtype) for dtype, config in configs]
 
 
 @pytest.mark.parametrize("dim", DIMS)
-def test_attention_for_gfx90a(compiler, dim):
-    for program in attention_programs(dim):
-        assert_fits_cdna(compiler, program, "gfx90a")
-
-
-@pytest.mark.parametrize("dim", DIMS)
-def test_all_kernels_for_gfx950(amd_tools, dim):
-    """With clang alone: this target is newer than the hipRTC that can be installed."""
-    for program in (SUPPORT, *portable_programs(dim), *attention_programs(dim)):
-        assert_fits_cdna(clang, program, "gfx950")
+@pytest.mark.parametrize(
+    ("compiler", "target"),
+    [("hipRTC", "gfx90a"), ("clang", "gfx90a"), ("clang", "gfx950")],
+    indirect=["compiler"],
+)
+def test_plain_kernels_for_other_cdna(compiler, target, dim):
+    """gfx950 is newer than the hipRTC that can be installed."""
+    for program in (SUPPORT, COMBINE, *portable_programs(dim), *attention_programs(dim)):
+        assert_fits_cdna(compiler, program, target)
 
 
 def test_python_lays_out_the_parameters_as_a_compiler_does(amd_tools):
@@ -183,14 +179,14 @@ def test_quantizers_for_hopper(program):
 @pytest.mark.parametrize("v_dim", DIMS)
 @pytest.mark.parametrize("dim", DIMS)
 def test_attention_for_hopper(dim, v_dim, blkq, block_means):
-    config = hopper.choose_config(dim, v_dim, blkq, Features(dim == v_dim, block_means))
+    config = sm90.choose_config(dim, v_dim, blkq, Features(dim == v_dim, block_means))
     assert_clean(nvrtc.build(config.program(DTYPES[dim]), "sm_90a")[1])
 
 
 @pytest.mark.parametrize(("name", "dim", "blkq"), VARIANT_CASES)
 def test_variants_for_hopper(name, dim, blkq):
     """A few registers may spill with all variants at once, or with 8 bits and the widest head."""
-    config = hopper.choose_config(dim, dim, blkq, VARIANTS[name])
+    config = sm90.choose_config(dim, dim, blkq, VARIANTS[name])
     is_crowded = name.startswith("all") or (name, dim) == ("int8", 256)
     assert_clean(
         nvrtc.build(config.program(DTYPES[dim]), "sm_90a")[1], spill=SMALL_SPILL * is_crowded
@@ -204,9 +200,8 @@ def long_context_programs(target):
         mla_program(target, *x)
         for x in (("bfloat16", True), ("bfloat16", False), ("float16", False))
     ]
-    for dtypes in (("bfloat16",) * 2, ("float8_e4m3fn", "float16"))[
-        : 1 if target == "gfx90a" else 2
-    ]:
+    fp8 = [] if target == "gfx90a" else [("float8_e4m3fn", "float16")]
+    for dtypes in [("bfloat16", "bfloat16"), *fp8]:
         for accesses in (
             (depth,) * 3,
             (depth, rows, depth),

@@ -14,6 +14,7 @@ from tests.compilers import clang
 from tests.hip_kernels.programs import DIMS, portable_programs
 from tests.isa.code_object import disassemble, read_descriptors, read_notes
 
+pytestmark = pytest.mark.slow
 RADEONS = ["gfx1100", "gfx1151", "gfx1201"]
 NVIDIAS = ["sm_80", "sm_89", "sm_120"]
 MATRIX_INSTRUCTIONS = {"gfx1": "v_wmma_f32_16x16x16", "gfx9": "v_mfma_f32", "sm_9": "wgmma.mma"}
