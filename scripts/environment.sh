@@ -21,6 +21,20 @@ match_base() {
   echo "$1" >"$venv/base"
 }
 
+# The pins of constraints.txt, less those that could break this torch. One that is borrowed keeps the
+# packages beside it, and the CUDA libraries must suit the driver and torch's CUDA build.
+pins() {
+  local torch_site=$1 borrowed=$2 cuda=$3 free="torch"
+  if [ -n "$cuda" ] || grep -qs "^cuda\b.*= *'" "$torch_site/torch/version.py"; then
+    free+="|cuda-.*|nvidia-.*"
+  fi
+  if [ -n "$borrowed" ]; then
+    free+=$("$venv/bin/python" -m pip list --disable-pip-version-check --path "$borrowed" \
+      --format freeze | sed 's/==.*//; s/[_.]/-/g' | awk '!/^(ruff|mypy)$/ { printf "|%s", $0 }')
+  fi
+  grep -Eiv "^($free)==" "$root/scripts/constraints.txt"
+}
+
 prepare_environment() {
   local purpose=$1 python=${PYTHON:-python3}
   local extras="" torch="torch==2.13.0"
@@ -62,16 +76,18 @@ print(pathlib.Path(spec.origin).parents[1] if spec else "")')
   match_base "$("$python" -c 'import sys; print(sys.implementation.cache_tag)') $borrowed" || return
 
   local stamp=$venv/$purpose.installed wanted
-  wanted="$root $extras $(cksum <"$root/pyproject.toml")"
+  wanted="$root $extras $(cat "$root"/{pyproject.toml,scripts/constraints.txt} | cksum)"
   if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
     echo "Installing sparge${extras:+[$extras]} in $venv" >&2
     [ -x "$venv/bin/pip" ] || "$python" -m venv "$venv" >&2
-    local site
+    local site install=("$venv/bin/python" -m pip install --quiet --disable-pip-version-check)
     site=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
     if [ -n "$borrowed" ]; then
       echo "$borrowed" >"$site/borrowed-torch.pth"
     fi
-    (cd "$root" && "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
+    [ -z "$torch" ] || "${install[@]}" --no-deps "$torch" >&2  # First, to see which build it is
+    pins "${borrowed:-$site}" "$borrowed" "$cuda" >"$venv/constraints.txt"
+    (cd "$root" && "${install[@]}" --constraint "$venv/constraints.txt" \
       --editable ".${extras:+[$extras]}" ${torch:+"$torch"} >&2)
     echo "$wanted" >"$stamp"
   fi
