@@ -17,7 +17,7 @@ from sparge._core.arrays import from_numpy, to_numpy
 from sparge._runtime.session import open_session
 from sparge.bench import inputs
 from sparge.bench.check import TOLERANCE, relative_l1
-from sparge.bench.cli import POSITIVE, plain_errors
+from sparge.bench.command import POSITIVE, plain_errors
 from sparge.bench.machine import Machine, find_machine
 from sparge.bench.measure import dense_flops
 from sparge.bench.timing import Call

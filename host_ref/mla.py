@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from host_ref.geometry import count_blocks
-from host_ref.quantize import E4M3_MOST
+from host_ref.quantize import E4M3_MAX
 from host_ref.softmax import softmax_v
 
 V_DIM, QK_DIM = 512, 576  # A token is 512 latent elements, also used as V, then 64 of RoPE.
@@ -25,7 +25,7 @@ def pack_fp8(tokens: NDArray) -> NDArray:
 
     outer = tokens.shape[:-1]
     groups = tokens[..., :V_DIM].astype(np.float32).reshape(*outer, SCALES, V_DIM // SCALES)
-    needed = np.maximum(np.abs(groups).max(-1).astype(np.float64) / E4M3_MOST, SMALLEST_SCALE)
+    needed = np.maximum(np.abs(groups).max(-1).astype(np.float64) / E4M3_MAX, SMALLEST_SCALE)
     scales = np.where(np.isfinite(needed), 2 ** np.ceil(np.log2(needed)), np.nan).astype(np.float32)
     values = (groups / scales[..., None]).astype(ml_dtypes.float8_e4m3fn).reshape(*outer, V_DIM)
     fields = values, scales, tokens[..., V_DIM:].astype(ml_dtypes.bfloat16)

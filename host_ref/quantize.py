@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-INT8_MAX, E4M3_MOST = np.float32(127), np.float32(448)
+INT8_MAX, E4M3_MAX = np.float32(127), np.float32(448)
 KEY_GROUP, KEY_STEP = 32, 8  # In each group of 32 keys, keys i, i + 8, ... share a scale.
 
 
@@ -25,7 +25,7 @@ def round_keys(k: NDArray) -> NDArray:
 
 def round_values(v: NDArray, absmax: NDArray) -> NDArray:
     """To e4m3, with one scale for each column, from that column's `absmax`."""
-    scale = _scale(absmax, E4M3_MOST)
+    scale = _scale(absmax, E4M3_MAX)
     return round_e4m3(v / scale) * scale
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from host_ref.quantize import E4M3_MOST, round_e4m3
+from host_ref.quantize import E4M3_MAX, round_e4m3
 
 LOG2_E = np.float32(1.442695)
 TILE_QUERIES, TILE_KEYS = 64, 64
@@ -40,8 +40,8 @@ def softmax_v(
 def _quantized_p(logits: NDArray, keys: NDArray) -> NDArray:
     """`exp(logits)` rounded to e4m3, scaled so that each row's maximum in each tile is 448."""
     tile, tile_max = _tile_maxima(logits, keys)
-    rounded = round_e4m3(np.exp(logits - _or_zero(tile_max)[:, tile]) * E4M3_MOST)
-    return rounded * (np.exp(tile_max) / E4M3_MOST)[:, tile]
+    rounded = round_e4m3(np.exp(logits - _or_zero(tile_max)[:, tile]) * E4M3_MAX)
+    return rounded * (np.exp(tile_max) / E4M3_MAX)[:, tile]
 
 
 def _tile_maxima(logits: NDArray, keys: NDArray) -> tuple[NDArray, NDArray]:

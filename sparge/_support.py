@@ -1,6 +1,8 @@
 """What sparge can do on a GPU, found by asking its kernels."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,8 @@ from sparge._mla import problem as mla_problem
 from sparge._runtime.arch import Arch, written_for
 
 
-def missing_features(arch: Arch, asks_for_triton: bool = False) -> list[str]:
+@cache
+def missing_features(arch: Arch, asks_for_triton: bool = False) -> Sequence[str]:
     """Those for which no kernel supports a small problem."""
     x, fp8 = np.zeros((1, 1, 1, 576), np.float16), "float8_e4m3fn"
     plain = attention_problem.describe([x[..., :64]] * 3, "BHSD", False, None, "host")

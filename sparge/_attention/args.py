@@ -80,14 +80,9 @@ def _check_threshold(value: Any) -> float:
     return threshold
 
 
-class AttentionArgs(NamedTuple):
-    """An option that is off is None."""
+class AttentionArgs:
+    """An option that is off is None. `as_args` turns on those that are given."""
 
-    layout: str
-    scale: float | None
-    backend: str
-    mask: MaskSpec
-    given: tuple[str, ...] = ()  # The names of the options below that are on
     score_mod: Annotated[
         ScoreMod | None, Option(_as_score_mod, "str", is_compiled=True, allows_selectors=False)
     ] = None
@@ -101,10 +96,11 @@ class AttentionArgs(NamedTuple):
     scale_v: Annotated[ScalarOrArray, Option(_as_scale, per="kv_heads")] = None
     out_dtype: Annotated[str | None, Option(lambda _, x: as_out_dtype(x), "str")] = None
 
-    @property
-    def tables(self) -> tuple[Array, ...]:
-        """The arrays that `score_mod` indexes."""
-        return () if self.score_mod is None else self.score_mod._tables
+    given: tuple[str, ...] = ()  # The names of those that are on
+    tables: tuple[Array, ...] = ()  # The arrays that `score_mod` indexes
+
+    def __init__(self, layout: str, scale: float | None, backend: str, mask: MaskSpec) -> None:
+        self.layout, self.scale, self.backend, self.mask = layout, scale, backend, mask
 
 
 OPTIONS: dict[str, Option] = {
@@ -119,10 +115,11 @@ def as_args(
     layout: str, scale: float | None, backend: str, mask: MaskSpec, **options: Any
 ) -> AttentionArgs:
     """The checks that need no q and k."""
-    given = {}
+    args = AttentionArgs(layout, scale, backend, mask)
     for name, value in options.items():
         if value is not None and (value := OPTIONS[name].check(name, value)) is not None:
-            given[name] = value
-    if not given:
-        return AttentionArgs(layout, scale, backend, mask)
-    return AttentionArgs(layout, scale, backend, mask, tuple(given), **given)
+            setattr(args, name, value)
+            args.given += (name,)
+    if args.score_mod is not None:
+        args.tables = args.score_mod._tables
+    return args

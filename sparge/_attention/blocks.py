@@ -35,7 +35,7 @@ class SparseBlocks:
     log2_weights: Any = None
     q_order: Any = None  # The token at each position of the blocks; None is the caller's order.
     k_order: Any = None
-    chosen: tuple[Array, ...] = ()  # For `stats.blocks`, if it is wanted: in the caller's kind
+    chosen: Sequence[Any] = ()  # What `stats.blocks` is made of. On a GPU, the session's buffers
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Selector(Protocol):
     def check(self, problem: Problem, args: AttentionArgs) -> None:
         """Raises if it does not fit the call."""
 
-    def on_host(self, problem: Problem, inputs: HostInputs, want_map: bool) -> SparseBlocks: ...
+    def on_host(self, problem: Problem, inputs: HostInputs) -> SparseBlocks: ...
 
     def plan(self, device: Device, problem: Problem, want_map: bool) -> SelectPlan: ...
 

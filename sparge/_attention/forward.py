@@ -8,7 +8,7 @@ from sparge._attention.blocks import Selector
 from sparge._attention.checks import describe_call
 from sparge._attention.inputs import send_inputs
 from sparge._attention.plan import plan_attention
-from sparge._core.arrays import Array
+from sparge._core.arrays import Array, from_numpy
 from sparge._runtime.session import open_session
 
 Results = tuple[Array, Array | None, Sequence[Array]]  # The output, the LSE and what was chosen
@@ -25,8 +25,9 @@ def attention(
     selector.check(problem, args)
     if problem.backend == "host":
         host.require_memory(problem)
-        blocks = selector.on_host(problem, host.read_inputs(problem, operands, args), want_map)
-        return *host.forward(blocks, want_lse), blocks.chosen
+        blocks = selector.on_host(problem, host.read_inputs(problem, operands, args))
+        chosen = [from_numpy(x, problem.place) for x in blocks.chosen if want_map]
+        return *host.forward(blocks, want_lse), chosen
 
     with open_session(problem.backend, problem.place) as session:
         # Planning comes first, so that a refusal comes before any allocation or launch.
@@ -41,4 +42,5 @@ def attention(
         workspace = session.scratch(size) if size else 0
         blocks = selector.on_gpu(session, selection, inputs, workspace + plan.workspace_bytes)
         plan.launch(session, blocks, out_and_lse, workspace)
-        return session.deliver(out), None if lse is None else session.deliver(lse), blocks.chosen
+        chosen = [*map(session.deliver, blocks.chosen)] if want_map else []
+        return session.deliver(out), None if lse is None else session.deliver(lse), chosen

@@ -1,8 +1,8 @@
 """The selector that chooses nothing: it passes on the caller's map, or keeps every block."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from sparge._attention.args import OPTIONS, AttentionArgs
 from sparge._attention.blocks import BlockLayout, SelectPlan, SparseBlocks
@@ -16,14 +16,15 @@ from sparge._runtime.device import Device
 from sparge._runtime.session import Session
 
 
-class GivenMap(NamedTuple):
+@dataclass(slots=True)
+class GivenMap:
     lut: Array = None
     counts: Array = None
     blkq: int = 128
     blkk: int = 128
 
     def check(self, problem: Problem, args: AttentionArgs) -> None:
-        lut, counts, blkq, blkk = self
+        lut, counts, blkq, blkk = self.lut, self.counts, self.blkq, self.blkk
         if lut is not None:
             lut_kind = lut.shape, lut.dtype, place_of("lut", lut)
             counts_kind = counts.shape, counts.dtype, place_of("valid_block_num", counts)
@@ -31,7 +32,7 @@ class GivenMap(NamedTuple):
         if problem.total_q:
             warn_of_padding(args.mask, problem.map_shape(blkq, blkk), selects=False)
 
-    def on_host(self, problem: Problem, inputs: HostInputs, want_map: bool) -> SparseBlocks:
+    def on_host(self, problem: Problem, inputs: HostInputs) -> SparseBlocks:
         if self.lut is None:
             return SparseBlocks(BlockLayout(problem, 1, 1, self.blkq, self.blkk), inputs)
         lut, counts = to_numpy(self.lut), to_numpy(self.counts)

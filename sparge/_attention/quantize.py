@@ -31,7 +31,6 @@ from sparge._runtime.session import Session
 QUANTIZED_FIELDS = ("q", "k", "v", "q_factors", "k_scales", "v_scales")  # Of `Quantized`
 SCALES_IN_SPAN = SPAN // constant("SCALED_RUN") * constant("SCALES_IN_RUN")
 STATS_GROUPS_PER_UNIT = 16
-_OUTPUTS = [f"to.{name}" for name in QUANTIZED_FIELDS]
 _INPUTS = (
     *(f"sources.{i}.data" for i in range(3)),
     *MASK_FIELDS,
@@ -76,6 +75,7 @@ class QuantizePlan:
             "mean_key": 4 * heads * dim,
         }
         self._space = Workspace(sizes)
+        self._outputs = [self._space.offsets[f"to.{name}"] for name in QUANTIZED_FIELDS]
         pooled = [f"pooled.{i}.{name}" for i in range(2) for name in ("rows", "similarity")]
         self._launcher = Launcher(p, (*_INPUTS, *pooled), self._space)
 
@@ -91,8 +91,8 @@ class QuantizePlan:
         workspace = session.scratch(self._space.size)
         values = *inputs.operands, *inputs.mask, *inputs.scales, *pooled
         self._launcher.run(self._launches, session.stream, values, workspace)
-        arrays = self._space.addresses(workspace, _OUTPUTS)
-        return replace(inputs, quantized=tuple(arrays))
+        arrays = tuple(map(workspace.__add__, self._outputs))
+        return DeviceInputs(inputs.operands, inputs.mask, inputs.scales, inputs.options, arrays)
 
 
 @lru_cache(maxsize=256)

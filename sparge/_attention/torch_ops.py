@@ -14,7 +14,7 @@ from sparge._core.arrays import dtype_name
 from sparge._core.dtypes import output_dtype
 from sparge._core.shapes import to_bhsd
 from sparge._core.torch_autograd import refuse_backward
-from sparge._core.torch_ops import Flat, define_op, pick
+from sparge._core.torch_ops import Flat, define_op
 
 
 def attention(
@@ -48,7 +48,8 @@ def define_attention_op(
 
 def _run(flat: Flat) -> tuple[Tensor, Tensor | None]:
     operands = flat["q"], flat["k"], flat["v"]
-    return forward.attention(operands, pick(GivenMap, flat), read_args(flat), True, False)[:2]
+    given = GivenMap(flat["lut"], flat["counts"], flat["blkq"], flat["blkk"])
+    return forward.attention(operands, given, read_args(flat), True, False)[:2]
 
 
 _attention = define_attention_op(

@@ -22,10 +22,10 @@ def is_compiling() -> bool:
 
 
 def place_of(name: str, x: object) -> Place:
+    if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
+        return x.device
     if isinstance(x, np.ndarray):
         return None
-    if is_tensor(x):
-        return x.device  # type: ignore[attr-defined]
     raise TypeError(
         f"{name} must be a torch tensor or a NumPy array, not {type(x).__name__}."
     ) from None

@@ -1,7 +1,7 @@
 """A call's density, left on the device so that nothing waits for it.
 
-`BlockMap.density` asks the reference, which serves every mask and needs no torch, but waits. This
-serves the masks that models pass: padding, and a diagonal or a window with one offset.
+`BlockMap.density` takes every mask and needs no torch, but waits. This takes the masks that models
+pass: padding, and a causal mask or a window with one offset.
 """
 
 from functools import lru_cache
@@ -17,7 +17,7 @@ from sparge._select.results import BlockMap, Selection
 
 
 class Density(NamedTuple):
-    """A density: the sum of `kept`, over `whole`."""
+    """`kept.sum() / whole`"""
 
     kept: Tensor
     whole: int

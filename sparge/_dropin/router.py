@@ -1,11 +1,8 @@
 """`Router`: the public face of a `RouterImpl`. Unlike that class, it does not import torch."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 from sparge._dropin.report import Report
-
-if TYPE_CHECKING:
-    from sparge._dropin.router_impl import RouterImpl
 
 MIN_TOKENS = 8192  # On Hopper, `Budget(0.25)` is slower than dense attention a little below this.
 TOO_SHORT = "it is too short to gain. See min_tokens"
@@ -14,7 +11,7 @@ TOO_SHORT = "it is too short to gain. See min_tokens"
 class Router:
     """What `patch` and each integration return. It tracks one generation at a time."""
 
-    def __init__(self, _impl: "RouterImpl") -> None:
+    def __init__(self, _impl: Any) -> None:
         self._impl = _impl
 
     def report(self) -> Report:

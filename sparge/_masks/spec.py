@@ -43,7 +43,7 @@ def as_mask(
     is_causal: Any, q_offset: Any, window_size: Any, kv_lens: Any, padding: Any, *varlen: Any
 ) -> MaskSpec:
     """The checks that need no q and k. The arguments are in the order of the fields."""
-    is_causal = as_flag("is_causal", is_causal)
+    is_causal = is_causal is not False and as_flag("is_causal", is_causal)
     is_varlen = not (None is varlen[0] is varlen[1] is varlen[2] is varlen[3])
     has_no_offset = type(q_offset) is int and not q_offset
     if has_no_offset and not is_varlen and None is window_size is kv_lens is padding:

@@ -4,11 +4,11 @@ import sys
 
 from host_ref import mla
 from host_ref.mla import QK_DIM, SCALES, SMALLEST_SCALE, V_DIM
-from host_ref.quantize import E4M3_MOST
+from host_ref.quantize import E4M3_MAX
 from sparge._core.arrays import Array, check_strided, dtype_name, is_tensor
 from sparge._core.dtypes import HOST_DTYPES
 
-_MOST = float(E4M3_MOST)
+_MAX = float(E4M3_MAX)
 
 
 def pack_fp8_cache(tokens: Array) -> Array:
@@ -35,7 +35,7 @@ def _pack_tensor(tokens: Array) -> Array:
     largest = runs.abs().amax(-1, keepdim=True)
     # In bits, since a GPU's division and logarithm may round across a power of two. 448 is
     # 1.75 * 2**8, so the exponent goes up where the mantissa is over 1.75, and then down by 8.
-    bits = largest.clamp(min=SMALLEST_SCALE * _MOST).view(torch.int32)
+    bits = largest.clamp(min=SMALLEST_SCALE * _MAX).view(torch.int32)
     powers = ((bits + (2**21 - 1) >> 23) - 8 << 23).view(torch.float32)
     scales = torch.where(largest.isfinite(), powers, torch.nan)
     values = (runs / scales).to(torch.float8_e4m3fn).flatten(-2)

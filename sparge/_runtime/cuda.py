@@ -1,6 +1,7 @@
 """NVIDIA GPUs, through the driver API of cuda-bindings."""
 
 import ctypes
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -84,7 +85,8 @@ class CudaDevice:
         self._modules = Modules(lambda program: nvrtc.binary(program, self.target), _load)
 
     def enter(self) -> bool:
-        if int(_checked(driver.cuCtxGetCurrent(), "reading the context")) == self._context_address:
+        status, current = driver.cuCtxGetCurrent()
+        if not status and int(current) == self._context_address:
             return False
         _checked(driver.cuCtxPushCurrent(self._context), "switching the context")
         return True
@@ -114,7 +116,8 @@ class CudaDevice:
 
         def launch(stream: int) -> None:
             nonlocal last_stream
-            logger.debug(doing)
+            if logger.isEnabledFor(logging.DEBUG):  # Half the time of calling `debug`
+                logger.debug(doing)
             if stream != last_stream:
                 config.hStream = last_stream = stream
             result = driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0)

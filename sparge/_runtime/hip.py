@@ -1,6 +1,7 @@
 """AMD GPUs, through hip-python."""
 
 import ctypes
+import logging
 import threading
 from typing import Any
 
@@ -95,7 +96,8 @@ class HipDevice:
         fixed = function, groups, 1, 1, threads, 1, 1, shared
 
         def launch(stream: int) -> None:
-            logger.debug(doing)
+            if logger.isEnabledFor(logging.DEBUG):  # Half the time of calling `debug`
+                logger.debug(doing)
             result = hip.hipModuleLaunchKernel(*fixed, stream, ctypes.addressof(arguments), None)
             if result[0]:
                 _checked(result, doing)

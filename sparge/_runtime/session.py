@@ -40,11 +40,8 @@ class Operands(Protocol):
 class Session(ABC):
     """Memory taken through a session lasts until the work that it launched is done."""
 
-    stream = 0
-
-    def __init__(self, backend: str, place: Place, index: int) -> None:
-        self.device = open_device(backend, index)
-        self._place = place
+    def __init__(self, backend: str, place: Place, index: int, stream: int) -> None:
+        self.device, self.stream, self._place = open_device(backend, index), stream, place
         self._held: list[Buffer] = []
 
     def __enter__(self) -> "Session":
@@ -77,19 +74,15 @@ class Session(ABC):
 class TorchSession(Session):
     """For tensors on a GPU: torch's allocator and current stream, and no waiting."""
 
-    def __init__(self, backend: str, place: Place) -> None:
-        super().__init__(backend, place, place.index)
-        self._torch = sys.modules["torch"]
-        self.stream = current_stream(place)
-
     def empty(self, shape: Sequence[int], dtype: str) -> Buffer:
-        buffer = self._torch.empty(*shape, dtype=getattr(self._torch, dtype), device=self._place)
+        torch = sys.modules["torch"]
+        buffer = torch.empty(*shape, dtype=getattr(torch, dtype), device=self._place)
         self._held.append(buffer)
         return buffer
 
     def scratch(self, size: int) -> int:
         """A bare storage takes half the time of a tensor."""
-        self._held.append(storage := self._torch.UntypedStorage(size, device=self._place))
+        self._held.append(storage := sys.modules["torch"].UntypedStorage(size, device=self._place))
         return storage.data_ptr()
 
     def address_of(self, x: Array) -> int:
@@ -131,9 +124,6 @@ class _Allocation:
 class StagedSession(Session):
     """For host arrays: buffers of our own on the first GPU, and copies there and back."""
 
-    def __init__(self, backend: str, place: Place) -> None:
-        super().__init__(backend, place, 0)
-
     def __exit__(self, *exception: object) -> None:
         try:
             for buffer in self._held:
@@ -166,4 +156,6 @@ class StagedSession(Session):
 
 
 def open_session(backend: str, place: Place) -> Session:
-    return TorchSession(backend, place) if is_gpu(place) else StagedSession(backend, place)
+    if is_gpu(place):
+        return TorchSession(backend, place, place.index, current_stream(place))
+    return StagedSession(backend, place, index=0, stream=0)

@@ -19,11 +19,13 @@ def blockmap(operands: Sequence[Array], rule: MeanSimRule, args: AttentionArgs) 
     problem, selector = describe_call(operands, args), MeanSimSelector(rule)
     selector.check(problem, args)
     if problem.backend == "host":
-        return selector.on_host(problem, host.read_inputs(problem, operands, args), True).chosen
+        blocks = selector.on_host(problem, host.read_inputs(problem, operands, args))
+        return tuple(from_numpy(x, problem.place) for x in blocks.chosen)
     with open_session(problem.backend, problem.place) as session:
         plan = selector.plan(session.device, problem, True)
         inputs = send_inputs(session, problem, operands, args)
-        return selector.on_gpu(session, plan, inputs, session.scratch(plan.workspace_bytes)).chosen
+        blocks = selector.on_gpu(session, plan, inputs, session.scratch(plan.workspace_bytes))
+        return tuple(map(session.deliver, blocks.chosen))
 
 
 def encode_lut(block_map: Array) -> Sequence[Array]:

@@ -7,13 +7,17 @@ import torch
 from torch import Tensor
 
 from host_ref.geometry import count_blocks
+from sparge._core.arrays import native_backend
 from sparge._core.checks import check_choice
 from sparge._core.errors import SlowPathWarning
-from sparge._dropin.call import SdpaCall, SdpaResult, run_sparge, runs_triton
+from sparge._dropin.call import SdpaCall, SdpaResult, run_sparge
 from sparge._masks.dense import ParsedMask
+from sparge._runtime.device import open_device
+from sparge._runtime.operands import asks_for_triton
 from sparge._select.api import blockmap
 from sparge._select.results import BlockMap
 from sparge._select.selectors import MeanSim
+from sparge._support import missing_features
 
 DEFAULT_BLOCKS, HOPPER_BLOCKS = (128, 64), (64, 128)
 NO_SKIPPING = 50  # A pvthreshd of 50 or more could skip only what float32 rounds away.
@@ -120,14 +124,13 @@ def _run(
     if isinstance(blocks, MeanSim) and call.scale not in (None, q.shape[3] ** -0.5):
         blocks = map_of(q, k, blocks, **parsed.options)  # SpargeAttn's map ignores the scale.
     options = dict(parsed.options)
-    is_tuned = not runs_triton(q.device)
     if not isinstance(pvthreshd, (int, float)) or pvthreshd < NO_SKIPPING:
-        if is_tuned:
+        if _supports(q.device, "pvthreshd"):
             options["pvthreshd"] = on_device_of(q, pvthreshd)
         else:
             _warn_of_pvthreshd()
     is_long = min(q.shape[2], k.shape[2]) >= MIN_8_BIT_TOKENS
-    if allow_fp8 and is_long and is_tuned and _has_fp8(q.device):
+    if allow_fp8 and is_long and q.is_cuda and _supports(q.device, "precision"):
         options["precision"] = "int8_fp8"
     return run_sparge(call, blocks, parsed._replace(options=options), want_stats=want_stats)
 
@@ -170,7 +173,8 @@ def _is_hopper(device: torch.device) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _has_fp8(device: torch.device) -> bool:
-    if device.type != "cuda" or not torch.version.hip:
-        return _is_hopper(device)
-    return not torch.cuda.get_device_properties(device).gcnArchName.startswith("gfx90a")
+def _supports(device: torch.device, feature: str) -> bool:
+    if device.type != "cuda":
+        return True
+    arch = open_device(native_backend(device), device.index).arch
+    return feature not in missing_features(arch, asks_for_triton("auto"))

@@ -47,8 +47,8 @@ def reset(devices):
 class _LendingSession(session.TorchSession):
     """The session for GPU tensors. Each tensor that it passes on is device memory meanwhile."""
 
-    def __init__(self, backend, place):
-        super().__init__(backend, type(place)("cpu", 0))
+    def __init__(self, backend, place, index, stream):
+        super().__init__(backend, type(place)("cpu", 0), 0, stream)
         self._handles = []
 
     def __exit__(self, *exception):

@@ -55,7 +55,6 @@ class BudgetPlan(SelectPlan):
         aim: Aim,
         dense_ranges: DenseRanges,
         finds_order: bool,
-        want_map: bool,
     ) -> None:
         # Block means need more bits than FP8 has.
         self._widening = WidenPlan(device, problem) if problem.is_fp8 else None
@@ -100,7 +99,6 @@ class BudgetPlan(SelectPlan):
         self._ordering = OrderPlan(device, problem, dense_ranges) if finds_order else None
         size = max(space.size, self._ordering.workspace_bytes if self._ordering else 0)
         super().__init__(BlockLayout(arranged, batch, heads, BLKQ, BLKK), size)
-        self._want_map = want_map
 
         steps = _steps(p, device, problem, aim)
         given = (
@@ -138,9 +136,8 @@ class BudgetPlan(SelectPlan):
         values = *inputs.operands, *order, order[1], *mask, key_bits, copies[0], goal, *maps
         self._launcher.run(self._launches, session.stream, values, workspace)
         arrays = at["lut"], at["valid_block_num"], at["log_weights"], order[0], order[1]
-        chosen = tuple(map(session.deliver, buffers)) if self._want_map else ()
         inputs = DeviceInputs(copies, mask, options=inputs.options)
-        return SparseBlocks(self.layout, inputs, *arrays, chosen)
+        return SparseBlocks(self.layout, inputs, *arrays, buffers)
 
 
 def _lay_out_tokens(p: Any, problem: Problem, space: Workspace) -> Problem:

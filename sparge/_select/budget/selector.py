@@ -1,6 +1,7 @@
 """`Budget`, `Within` and `Selection` as a `Selector`."""
 
 import math
+from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from sparge._attention.blocks import BlockLayout, SparseBlocks
 from sparge._attention.host import map_of, order_of
 from sparge._attention.inputs import DeviceInputs, HostInputs
 from sparge._attention.problem import Problem
-from sparge._core.arrays import Array, from_numpy, native_backend, numpy_dtype, place_of, to_numpy
+from sparge._core.arrays import Array, native_backend, numpy_dtype, place_of, to_numpy
 from sparge._core.checks import DenseRanges, check_place
 from sparge._core.memory import require_host_memory
 from sparge._masks.spec import MaskSpec
@@ -45,7 +46,7 @@ class BudgetSelector(NamedTuple):
             shape = problem.map_shape(BLKQ, BLKK)
             _check_reused("The selection", "blocks", self.block_map, shape, problem)
 
-    def on_host(self, problem: Problem, inputs: HostInputs, want_map: bool) -> SparseBlocks:
+    def on_host(self, problem: Problem, inputs: HostInputs) -> SparseBlocks:
         layout = BlockLayout(problem, problem.batch, problem.q_heads, BLKQ, BLKK)
         entries = math.prod(shape := problem.map_shape(BLKQ, BLKK))
         size = 14 * entries + 16 * entries // problem.batch + 4096 * problem.sk
@@ -75,12 +76,11 @@ class BudgetSelector(NamedTuple):
         lut, counts = host_ref.encode_lut(block_map)
         q_order, k_order = orders or (None, None)
         chosen = [block_map, *orders] if finds_order else [block_map]
-        delivered = tuple(from_numpy(x, problem.place) for x in chosen if want_map)
-        return SparseBlocks(layout, inputs, lut, counts, log2_weights, q_order, k_order, delivered)
+        return SparseBlocks(layout, inputs, lut, counts, log2_weights, q_order, k_order, chosen)
 
     def plan(self, device: Device, problem: Problem, want_map: bool) -> BudgetPlan:
         finds_order = self.finds_order(problem.is_positional)
-        return plan_budget(device, problem, self.aim, self.dense_ranges, finds_order, want_map)
+        return plan_budget(device, problem, self.aim, self.dense_ranges, finds_order)
 
     def on_gpu(
         self, session: Session, plan: BudgetPlan, inputs: DeviceInputs, workspace: int
@@ -94,8 +94,9 @@ def _widened(inputs: HostInputs, dtype: str) -> HostInputs:
     """FP8 inputs in 16 bits, with their scales applied."""
     scales = (dict.fromkeys(FP8_SCALES, 1) | inputs.options(*FP8_SCALES)).values()
     operands = [widen(*x, numpy_dtype(dtype)) for x in zip(inputs.operands, scales, strict=True)]
-    others = tuple(name for name in inputs.args.given if name not in FP8_SCALES)
-    return HostInputs(operands, inputs.args._replace(given=others))
+    args = copy(inputs.args)
+    args.given = tuple(name for name in args.given if name not in FP8_SCALES)
+    return HostInputs(operands, args)
 
 
 def _check_order(order: TokenOrder, problem: Problem, mask: MaskSpec) -> None:

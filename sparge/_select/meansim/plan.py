@@ -22,7 +22,7 @@ from sparge._runtime.jit.source import Program, constant
 from sparge._runtime.launcher import Launcher, Workspace, bind_all
 from sparge._runtime.params import new_params
 from sparge._runtime.sending import value_fields
-from sparge._runtime.session import Session
+from sparge._runtime.session import Buffer, Session
 
 MEAN_KEY_COLUMNS = constant("VEC_ELEMENTS")
 SCORE_THREADS = constant("SCORE_THREADS")
@@ -65,7 +65,7 @@ class BlockMapPlan(SelectPlan):
         is_topk: bool,
         want_map: bool,
     ) -> None:
-        shape = batch, q_heads, nq, nk = problem.map_shape(blkq, blkk)
+        self._shape = shape = batch, q_heads, nq, nk = problem.map_shape(blkq, blkk)
         kv_heads, dim = batch * problem.kv_heads, padded_dim(problem.dim)
         q_blocks, k_blocks = batch * q_heads * nq, kv_heads * nk
 
@@ -78,7 +78,6 @@ class BlockMapPlan(SelectPlan):
         }
         self._space = space = Workspace({path: 4 * count for path, count in floats.items()})
         # A map that the caller never sees lies in the workspace.
-        self._map_arrays = (shape, "uint8"), (shape, "int32"), (shape[:3], "int32")
         sizes = () if want_map else (q_blocks * nk, 4 * q_blocks * nk, 4 * q_blocks)
         self._map_offsets = [space.reserve(size) for size in sizes]
         is_uniform = problem.is_uniform and is_topk and not (dense_ranges or as_spargeattn)
@@ -123,20 +122,20 @@ class BlockMapPlan(SelectPlan):
         self, session: Session, inputs: DeviceInputs, thresholds: tuple[float, ...], workspace: int
     ) -> SparseBlocks:
         """`thresholds` is three `DeviceValues`, joined."""
-        buffers = []
-        if self._map_offsets:
-            block_map, lut, counts = map(workspace.__add__, self._map_offsets)
+        chosen: tuple[Buffer, ...] = ()
+        if at := self._map_offsets:
+            block_map, lut, counts = workspace + at[0], workspace + at[1], workspace + at[2]
         else:
-            buffers = [session.empty(*array) for array in self._map_arrays]
-            block_map, lut, counts = [x.data_ptr() for x in buffers]
+            shape, empty = self._shape, session.empty
+            chosen = empty(shape, "uint8"), empty(shape, "int32"), empty(shape[:3], "int32")
+            block_map, lut, counts = [x.data_ptr() for x in chosen]
         if self._quantizer:
             pooled = self._space.addresses(workspace, POOLED_FIELDS)
             inputs = self._quantizer.launch(session, inputs, pooled)
-        q, k = inputs.operands[:2]
-        values = (q, k, block_map, lut, counts, *inputs.mask, *inputs.scales[:4], *thresholds)
+        arrays = inputs.operands[0], inputs.operands[1], block_map, lut, counts
+        values = arrays + inputs.mask + inputs.scales[:4] + thresholds
         self._launcher.run(self._launches, session.stream, values, workspace)
-        chosen = tuple(map(session.deliver, buffers)) if buffers else ()
-        return SparseBlocks(self.layout, inputs, lut, counts, chosen=chosen)
+        return SparseBlocks(self.layout, inputs, lut, counts, None, None, None, chosen)
 
 
 plan_blockmap = lru_cache(maxsize=256)(BlockMapPlan)

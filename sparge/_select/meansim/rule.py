@@ -1,7 +1,7 @@
 """The settings of `MeanSim` and `blockmap`, and their checks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -35,7 +35,6 @@ class MeanSimRule:
             object.__setattr__(self, name, check(name, getattr(self, name)))
 
 
-_FIELDS = [field.name for field in fields(MeanSimRule)]
 NO_RANGES = ()
 _PLAIN = {type(None), bool, int, float}
 
@@ -49,7 +48,7 @@ def as_rule(*values: Any) -> MeanSimRule:
 
 
 def _build(*values: Any) -> MeanSimRule:
-    return MeanSimRule(**dict(zip(_FIELDS, values, strict=True)))
+    return MeanSimRule(**dict(zip(_CHECKS, values, strict=True)))
 
 
 _build_once = lru_cache(maxsize=256, typed=True)(_build)
@@ -80,6 +79,7 @@ def _check_topk(value: Any) -> float | None:
     return fraction
 
 
+# In the order of the fields
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "simthreshd1": lambda name, x: as_scalar_or_array(name, x, _check_similarity),
     "cdfthreshd": lambda name, x: as_scalar_or_array(name, x, _check_cdf),

@@ -1,7 +1,6 @@
 """`MeanSim` as a `Selector`."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +10,6 @@ from sparge._attention.blocks import BlockLayout, SparseBlocks
 from sparge._attention.host import map_of
 from sparge._attention.inputs import DeviceInputs, HostInputs
 from sparge._attention.problem import Problem
-from sparge._core.arrays import from_numpy
 from sparge._core.checks import check_count, read_values
 from sparge._core.memory import require_host_memory
 from sparge._runtime.device import Device
@@ -22,10 +20,16 @@ from sparge._select.meansim.plan import BlockMapPlan, plan_blockmap
 from sparge._select.meansim.rule import THRESHOLDS, MeanSimRule
 
 
-class MeanSimSelector(NamedTuple):
+class MeanSimSelector:
     """It chooses the map, the LUT and the counts."""
 
-    rule: MeanSimRule
+    def __init__(self, rule: MeanSimRule) -> None:
+        self.rule = rule
+        # The thresholds as `DeviceValues`, if each is one number. That spares a warm call `send`.
+        similarity = math.nan if rule.simthreshd1 is None else rule.simthreshd1
+        topk = math.nan if rule.topk is None else rule.topk
+        are_scalars = float is type(similarity) is type(rule.cdfthreshd) is type(topk)
+        self._scalars = (0, similarity, 0, rule.cdfthreshd, 0, topk) if are_scalars else ()
 
     def check(self, problem: Problem, args: AttentionArgs) -> None:
         rule = self.rule
@@ -36,11 +40,10 @@ class MeanSimSelector(NamedTuple):
             )
         if problem.total_q:
             check_varlen(args, problem.map_shape(rule.blkq, rule.blkk), rule.dense_ranges)
-        for name in THRESHOLDS:
-            if (values := getattr(rule, name)) is not None and type(values) is not float:
-                check_count(name, values, problem.q_heads, "query heads", problem.place)
+        for name in () if self._scalars else THRESHOLDS:
+            check_count(name, getattr(rule, name), problem.q_heads, "query heads", problem.place)
 
-    def on_host(self, problem: Problem, inputs: HostInputs, want_map: bool) -> SparseBlocks:
+    def on_host(self, problem: Problem, inputs: HostInputs) -> SparseBlocks:
         rule = self.rule
         layout = BlockLayout(problem, problem.batch, problem.q_heads, rule.blkq, rule.blkk)
         shape = problem.map_shape(rule.blkq, rule.blkk)
@@ -53,8 +56,7 @@ class MeanSimSelector(NamedTuple):
             found = host_ref.blockmap(q, k, masks=sub_batch.masks, scale=problem.scale, **settings)
             map_of(sub_batch, block_map, layout)[:] = found
         lut, counts = host_ref.encode_lut(block_map)
-        chosen = [from_numpy(x, problem.place) for x in (block_map, lut, counts) if want_map]
-        return SparseBlocks(layout, inputs, lut, counts, chosen=tuple(chosen))
+        return SparseBlocks(layout, inputs, lut, counts, chosen=(block_map, lut, counts))
 
     def plan(self, device: Device, problem: Problem, want_map: bool) -> BlockMapPlan:
         rule = self.rule
@@ -65,10 +67,7 @@ class MeanSimSelector(NamedTuple):
     def on_gpu(
         self, session: Session, plan: BlockMapPlan, inputs: DeviceInputs, workspace: int
     ) -> SparseBlocks:
-        rule, heads = self.rule, plan.layout.map_heads
-        thresholds = (
-            send(session, rule.simthreshd1, heads)
-            + send(session, rule.cdfthreshd, heads)
-            + send(session, rule.topk, heads)
-        )
+        thresholds: tuple[float, ...] = self._scalars
+        for name in () if thresholds else THRESHOLDS:
+            thresholds += send(session, getattr(self.rule, name), plan.layout.map_heads)
         return plan.launch(session, inputs, thresholds, workspace)

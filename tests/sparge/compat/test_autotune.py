@@ -8,6 +8,7 @@ import sparge
 from sparge import compat
 from sparge.compat import SparseAttentionMeansim, load_sparse_attention_state_dict
 from tests.inputs import make_qkv
+from tests.supports import require_feature
 from tests.truth import relative_l1
 
 on_host_and_gpu = pytest.mark.parametrize("device", ["cpu", "gpu"], indirect=True)
@@ -36,6 +37,7 @@ def thresholds(layers):
 @on_host_and_gpu
 def test_a_file_loads_and_its_thresholds_are_used(device, tmp_path):
     """The name of layer 1 is the start of that of layer 10."""
+    require_feature(device, "pvthreshd")
     torch.save(state := thresholds(11), tmp_path / "tuned.pt")
     model = model_with(11, device)
     assert load_sparse_attention_state_dict(model, tmp_path / "tuned.pt") is model
@@ -82,6 +84,7 @@ def test_bad_files_change_nothing(tmp_path):
 
 @on_host_and_gpu
 def test_tuning_keeps_each_head_of_each_input_within_its_error(device):
+    require_feature(device, "pvthreshd")
     module, inputs = SparseAttentionMeansim(l1=0.04, pv_l1=0.05), []
     for seed in range(2):
         noise = torch.randn(3, 1, 2, 512, 64, generator=torch.Generator().manual_seed(seed))

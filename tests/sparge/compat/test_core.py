@@ -12,6 +12,7 @@ from sparge import compat
 from sparge.compat import _translate as translate
 from sparge.compat import utils
 from tests.inputs import make_qkv, random_map
+from tests.supports import require_feature
 from tests.truth import assert_attention, assert_follows_rule
 
 MASKS = "attn_mask=None dropout_p=0.0 is_causal=False scale=None smooth_k=True"
@@ -80,6 +81,7 @@ def test_dtypes_and_layouts(device):
 
 
 def test_pvthreshd_for_each_head(device):
+    require_feature(device, "pvthreshd")
     qkv, each = make_qkv(device, 512), torch.tensor([0.1, 50])
     out = compat.block_sparse_sage2_attn_cuda(*qkv, pvthreshd=each)
     assert torch.equal(out, sparge.attention(*qkv, pvthreshd=[0.1, 50]))
