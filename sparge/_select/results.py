@@ -31,6 +31,8 @@ def operations_for(arrays: Sequence[Array]) -> Any:
 
 
 class StoredBlocks(Blocks, Stored):
+    """Every public selector and result."""
+
     @staticmethod
     def _torch_ops() -> Any:
         from sparge._select import torch_ops
@@ -41,10 +43,12 @@ class StoredBlocks(Blocks, Stored):
 class MakesSelection(StoredBlocks):
     """`Budget`, `Within` and `Selection`."""
 
+    order: TokenOrder | None
+
     def _for_reuse(self, chosen: Sequence[Array], visibility: Visibility | None) -> Any:
         if not chosen:  # The call was dense.
             return None
-        order = TokenOrder(chosen[1], chosen[2]) if len(chosen) > 1 else self.order  # type: ignore[attr-defined]
+        order = TokenOrder(chosen[1], chosen[2]) if len(chosen) > 1 else self.order
         return Selection(chosen[0], order, visibility)
 
 
