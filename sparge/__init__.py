@@ -6,7 +6,7 @@ from typing import Any
 from sparge import mla
 from sparge._attention.api import AttentionStats, attention
 from sparge._core.errors import OutOfMemoryError, SlowPathWarning, UnsupportedError
-from sparge._core.public import publish
+from sparge._core.stored import publish
 from sparge._dropin.capture import capture, save_capture
 from sparge._dropin.report import Report
 from sparge._dropin.router import Router

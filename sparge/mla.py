@@ -1,6 +1,6 @@
 """Multi-head latent attention over a paged cache, with FlashMLA's interface."""
 
-from sparge._core.public import publish
+from sparge._core.stored import publish
 from sparge._mla.api import (
     FlashMLASchedMeta,
     flash_mla_sparse_fwd,

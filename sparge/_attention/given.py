@@ -1,5 +1,6 @@
 """The selector that chooses nothing: it passes on the caller's map, or keeps every block."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -40,10 +41,7 @@ class GivenMap:
         return SparseBlocks(layout, inputs, lut, counts)
 
     def plan(self, device: Device, problem: Problem, want_map: bool) -> SelectPlan:
-        if self.lut is None:
-            return _plan_dense(problem)
-        batch, heads, _ = self.counts.shape
-        return _plan_map(problem, batch, heads, self.blkq, self.blkk)
+        return _plan(problem, None if self.lut is None else self.counts.shape, self.blkq, self.blkk)
 
     def on_gpu(
         self, session: Session, plan: SelectPlan, inputs: DeviceInputs, workspace: int
@@ -58,14 +56,11 @@ DENSE = GivenMap()
 
 
 @lru_cache(maxsize=256)
-def _plan_dense(problem: Problem) -> SelectPlan:
-    packed = _pack_gqa(problem) if problem.sq == 1 else problem
-    return SelectPlan(BlockLayout(packed, 1, 1, DENSE.blkq, DENSE.blkk, problem.is_uniform))
-
-
-@lru_cache(maxsize=256)
-def _plan_map(problem: Problem, batch: int, heads: int, blkq: int, blkk: int) -> SelectPlan:
-    return SelectPlan(BlockLayout(problem, batch, heads, blkq, blkk))
+def _plan(problem: Problem, counts_shape: Sequence[int] | None, blkq: int, blkk: int) -> SelectPlan:
+    if counts_shape is not None:
+        return SelectPlan(BlockLayout(problem, counts_shape[0], counts_shape[1], blkq, blkk))
+    grouped = _pack_gqa(problem) if problem.sq == 1 else problem
+    return SelectPlan(BlockLayout(grouped, 1, 1, blkq, blkk, problem.is_uniform))
 
 
 def _pack_gqa(problem: Problem) -> Problem:

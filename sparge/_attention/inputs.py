@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from sparge._attention.args import FP8_SCALES, OPTIONS, AttentionArgs
 from sparge._attention.problem import Problem
-from sparge._attention.sequences import describe_sequences
+from sparge._attention.sequences import plan_sequences
 from sparge._core.arrays import Array
 from sparge._core.checks import read_values
 from sparge._masks.spec import CAUSAL, NO_MASK
@@ -74,9 +74,11 @@ def send_inputs(
             values += send(session, getattr(args, name), getattr(problem, OPTIONS[name].per), none)
         return values
 
-    described = (
-        describe_sequences(session, problem, spec, out_and_lse) if spec.has_lengths else (0, 0)
-    )
+    described = 0, 0
+    if spec.has_lengths:
+        mask_batch = 0 if spec.key_padding_mask is None else spec.key_padding_mask.shape[0]
+        plan = plan_sequences(session.device, problem, mask_batch)
+        described = plan.launch(session, spec, out_and_lse)
     mask = *send(session, spec.q_offset, problem.batch), *described
     if not args.given:
         return DeviceInputs(addresses, mask)

@@ -7,11 +7,7 @@ from typing import Any
 
 from host_ref.geometry import NO_WINDOW, Window, count_blocks
 from sparge._attention.kv import KvLayout
-from sparge._core.arrays import (
-    Array,
-    Place,
-    dtype_name,
-)
+from sparge._core.arrays import Array, Place, dtype_name
 from sparge._core.checks import as_real, check_choice
 from sparge._core.dtypes import FP8_DTYPES, GPU_DTYPES, HOST_DTYPES, output_dtype
 from sparge._core.shapes import (

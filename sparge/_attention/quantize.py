@@ -6,16 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 from host_ref.geometry import count_blocks
-from sparge._attention.fields import (
-    MASK_FIELDS,
-    POOL_THREADS,
-    SPAN,
-    means_pitch,
-    padded_dim,
-    set_geometry,
-    set_source,
-    set_strides,
-)
+from sparge._attention import fields
+from sparge._attention.fields import MASK_FIELDS, POOL_THREADS, SPAN, means_pitch, padded_dim
 from sparge._attention.inputs import DeviceInputs
 from sparge._attention.kernels import choose_kernel
 from sparge._attention.kv import KvLayout
@@ -46,9 +38,9 @@ def quantize_program(dtype: str, out_dtype: str, dim: int, v_dim: int) -> Progra
 def _prepare(device: Device, problem: Problem, blkq: int, blkk: int) -> tuple[Any, Program]:
     choose_kernel(device.arch, problem)  # Raises if no main loop takes these 8 bits.
     p = new_params("QuantizeParams")
-    set_geometry(p.geometry, problem, blkq, blkk)
+    fields.set_geometry(p.geometry, problem, blkq, blkk)
     for side, source in enumerate(p.sources):
-        set_source(source, problem, side)
+        fields.set_source(source, problem, side)
     p.dims[:] = problem.dim, problem.dim, problem.v_dim
     p.scale = problem.scale
     return p, quantize_program(problem.dtype, problem.out_dtype, problem.dim, problem.v_dim)
@@ -115,7 +107,7 @@ class WidenPlan:
         )
         strides = self.problem.strides
         for tensor, steps in zip(p.widened, strides, strict=True):
-            set_strides(tensor, steps)
+            fields.set_strides(tensor, steps)
         sizes = {f"widened.{i}.data": 2 * fp8.batch * x.batch for i, x in enumerate(strides)}
         self._space = Workspace(sizes)
         self._launcher = Launcher(p, _INPUTS, self._space)

@@ -15,8 +15,6 @@ from sparge._runtime.sending import send, value_fields
 from sparge._runtime.session import Session
 from sparge._runtime.support import SUPPORT
 
-SEQUENCE_THREADS = constant("SEQUENCE_THREADS")
-
 
 class SequencePlan:
     """`mask_batch` is that of the padding mask, or 0 without one."""
@@ -30,36 +28,25 @@ class SequencePlan:
         sizes = {"sequences": problem.batch * ctypes.sizeof(struct_types()["Sequence"])}
         if mask_batch:
             sizes["key_bits"] = 8 * problem.batch * count_blocks(problem.sk, SPAN)
-        self._space = Workspace(sizes)
+        self._problem, self._space = problem, Workspace(sizes)
         lengths = value_fields("kv_lens", "cu_seqlens.0", "cu_seqlens.1")
         self._launcher = Launcher(p, (*lengths, "key_mask", "out.data", "lse"), self._space)
-        self._launch = device.bind(
-            SUPPORT, "describe_sequences", p, problem.batch, SEQUENCE_THREADS
-        )
+        grid = problem.batch, constant("SEQUENCE_THREADS")
+        self._launch = device.bind(SUPPORT, "describe_sequences", p, *grid)
 
-    def launch(
-        self, session: Session, values: tuple[float, ...], has_key_bits: bool
-    ) -> tuple[int, int]:
-        workspace, offsets = session.scratch(self._space.size), self._space.offsets
+    def launch(self, session: Session, mask: MaskSpec, results: tuple[int, int]) -> tuple[int, int]:
+        """Returns the addresses of the sequences and of their key bits."""
+        problem, padding, at = self._problem, mask.key_padding_mask, self._space.offsets
+        values = (
+            *send(session, mask.kv_lens, problem.batch, problem.sk),
+            *send(session, mask.cu_seqlens_q, problem.batch + 1),
+            *send(session, mask.cu_seqlens_k, problem.batch + 1),
+            0 if padding is None else session.address_of(padding),
+            *(results if problem.total_q else (0, 0)),
+        )
+        workspace = session.scratch(self._space.size)
         self._launcher.run([self._launch], session.stream, values, workspace)
-        key_bits = workspace + offsets["key_bits"] if has_key_bits else 0
-        return workspace + offsets["sequences"], key_bits
+        return workspace + at["sequences"], 0 if padding is None else workspace + at["key_bits"]
 
 
 plan_sequences = lru_cache(maxsize=256)(SequencePlan)
-
-
-def describe_sequences(
-    session: Session, problem: Problem, mask: MaskSpec, out_and_lse: tuple[int, int]
-) -> tuple[int, int]:
-    """Returns the addresses of the sequences and of their key bits."""
-    padding = mask.key_padding_mask
-    plan = plan_sequences(session.device, problem, 0 if padding is None else padding.shape[0])
-    values = (
-        *send(session, mask.kv_lens, problem.batch, problem.sk),
-        *send(session, mask.cu_seqlens_q, problem.batch + 1),
-        *send(session, mask.cu_seqlens_k, problem.batch + 1),
-        0 if padding is None else session.address_of(padding),
-        *(out_and_lse if problem.total_q else (0, 0)),
-    )
-    return plan.launch(session, values, padding is not None)

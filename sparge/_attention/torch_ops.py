@@ -13,8 +13,7 @@ from sparge._attention.torch_args import ARGS_SCHEMA, as_tensor, flatten_args, r
 from sparge._core.arrays import dtype_name
 from sparge._core.dtypes import output_dtype
 from sparge._core.shapes import to_bhsd
-from sparge._core.torch_autograd import refuse_backward
-from sparge._core.torch_ops import Flat, define_op
+from sparge._core.torch_ops import Flat, define_op, refuse_backward
 
 
 def attention(

@@ -1,6 +1,8 @@
 """The form in which pickle and torch.save keep a public object."""
 
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, ClassVar
 
 State = dict[str, Any]
@@ -34,3 +36,11 @@ class Stored:
 
     def _restore(self, *args: Any, **state: Any) -> None:
         type(self).__init__(self, *args, **state)
+
+
+def publish(module: str) -> None:
+    """Makes `module` the home of all in its `__all__`, so that pickles name no private module."""
+    names = vars(sys.modules[module])
+    for name in names["__all__"]:
+        if not isinstance(names[name], ModuleType):
+            names[name].__module__ = module

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from sparge._core.arrays import dtype_name, is_gpu
 from sparge._core.checks import ScalarOrArray
-from sparge._core.torch_autograd import refuse_backward
 from sparge._core.torch_ops import (
     Flat,
     define_op,
     flatten_values,
     pick,
     read_flat_values,
+    refuse_backward,
     value_parameters,
 )
 from sparge._gemm import forward

@@ -5,8 +5,7 @@ from torch import Tensor
 
 from host_ref.mla import SCHEDULE_FIELDS
 from sparge._core.arrays import is_gpu, native_backend
-from sparge._core.torch_autograd import refuse_backward
-from sparge._core.torch_ops import Flat, define_op, pick
+from sparge._core.torch_ops import Flat, define_op, pick, refuse_backward
 from sparge._mla import forward
 from sparge._mla.plan import count_partitions
 from sparge._mla.problem import Inputs, Settings, count_row_groups, result_shapes

@@ -1,6 +1,5 @@
-"""The small kernels of `support.hip` that stand alone."""
+"""The program of the kernels that depend on no dtype, and the one that stores host values."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,15 +9,6 @@ from sparge._runtime.jit.source import Program
 from sparge._runtime.params import new_params
 
 SUPPORT = Program("support.hip")
-
-
-def encode_lut(
-    device: Device, stream: int, shape: Sequence[int], block_map: int, lut: int, counts: int
-) -> None:
-    params = new_params("EncodeLutParams")
-    params.block_map, params.lut, params.valid_block_num = block_map, lut, counts
-    params.nk = shape[-1]
-    device.bind(SUPPORT, "encode_lut", params, math.prod(shape[:-1]), device.wave)(stream)
 
 
 def store_values(

@@ -1,5 +1,6 @@
 """A block map, when it is made at once. `torch_ops` has the same functions for torch to trace."""
 
+import math
 from collections.abc import Sequence
 
 import host_ref
@@ -8,8 +9,9 @@ from sparge._attention.args import AttentionArgs
 from sparge._attention.checks import describe_call
 from sparge._attention.inputs import send_inputs
 from sparge._core.arrays import Array, from_numpy, native_backend, place_of, to_numpy
-from sparge._runtime import support
+from sparge._runtime.params import new_params
 from sparge._runtime.session import open_session
+from sparge._runtime.support import SUPPORT
 from sparge._select.meansim.rule import MeanSimRule
 from sparge._select.meansim.selector import MeanSimSelector
 
@@ -36,6 +38,9 @@ def encode_lut(block_map: Array) -> Sequence[Array]:
     with open_session(backend, place) as session:
         lut = session.empty(block_map.shape, "int32")
         counts = session.empty(block_map.shape[:-1], "int32")
-        addresses = session.address_of(block_map), lut.data_ptr(), counts.data_ptr()
-        support.encode_lut(session.device, session.stream, block_map.shape, *addresses)
+        p = new_params("EncodeLutParams")
+        p.block_map, p.nk = session.address_of(block_map), block_map.shape[-1]
+        p.lut, p.valid_block_num = lut.data_ptr(), counts.data_ptr()
+        q_blocks, device = math.prod(block_map.shape[:-1]), session.device
+        device.bind(SUPPORT, "encode_lut", p, q_blocks, device.wave)(session.stream)
         return session.deliver(lut), session.deliver(counts)

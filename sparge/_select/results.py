@@ -11,7 +11,7 @@ from host_ref.budget.blocks import BLKK, BLKQ
 from sparge._attention.args import AttentionArgs
 from sparge._attention.blocks import Blocks, Selector
 from sparge._attention.given import GivenMap
-from sparge._core.arrays import Array, dtype_name, is_tensor, moved, place_of
+from sparge._core.arrays import Array, dtype_name, is_tensor, moved, place_of, to_numpy
 from sparge._core.checks import as_block_size
 from sparge._core.extras import from_extra
 from sparge._core.memory import require_host_memory
@@ -21,7 +21,6 @@ from sparge._masks.visibility import Visibility
 from sparge._select import forward
 from sparge._select.budget.selector import BudgetSelector
 from sparge._select.checks import check_options
-from sparge._select.density import density
 from sparge._select.order import TokenOrder, check_order
 
 
@@ -88,7 +87,7 @@ class BlockMap(_UnderMasks, StoredBlocks):
     @property
     def density(self) -> float:
         """Kept blocks over visible blocks. Reading it waits for the device."""
-        return density(self.block_map, self.blkq, self.blkk, self._visibility)
+        return _density(self.block_map, self.blkq, self.blkk, self._visibility)
 
     @classmethod
     def from_mask(cls, mask: Array, *, blkq: int, blkk: int) -> "BlockMap":
@@ -159,7 +158,7 @@ class Selection(_UnderMasks, MakesSelection):
     @property
     def density(self) -> float:
         """Kept blocks over visible blocks. Reading it waits for the device."""
-        return density(self.block_map, self.blkq, self.blkk, self._visibility, self.order)
+        return _density(self.block_map, self.blkq, self.blkk, self._visibility, self.order)
 
     @from_extra("torch")
     def to(self, device: Any) -> "Selection":
@@ -170,6 +169,31 @@ class Selection(_UnderMasks, MakesSelection):
     def _selector(self, q: Array, args: AttentionArgs) -> Selector:
         check_options(self, args)
         return BudgetSelector("block_map", 0.0, (), self.order, self.block_map)
+
+
+def _density(
+    block_map: Array,
+    blkq: int,
+    blkk: int,
+    visibility: Visibility | None,
+    order: TokenOrder | None = None,
+) -> float:
+    """Waits for the device. With no visible block at all, the density is 0."""
+    maps = to_numpy(block_map)
+    if visibility is None:
+        return int(np.count_nonzero(maps)) / maps.size
+    k_order = None if order is None else to_numpy(order.k)
+    kept = total = 0
+    for b, mask in enumerate(mask for x in visibility.sub_batches() for mask in x.masks):
+        flags = mask.kept[None]
+        if k_order is not None:  # They follow their keys, so each KV head has its own.
+            flags = mask.kept.take(k_order[b, :, : len(mask.kept)], mode="clip")
+        for heads, row in zip(np.split(maps[b % len(maps)], len(flags)), flags, strict=True):
+            visible = mask._replace(kept=row).visible(blkq, blkk)
+            nq, nk = visible.shape
+            kept += int(np.count_nonzero(heads[:, :nq, :nk] * visible))
+            total += int(np.count_nonzero(visible)) * len(heads)
+    return kept / max(total, 1)
 
 
 def _moved(visibility: Visibility | None, device: Any) -> Visibility | None:

@@ -9,18 +9,11 @@ from torch import Tensor
 from host_ref.budget.blocks import BLKK, BLKQ
 from host_ref.geometry import count_blocks
 from sparge._attention import forward as attention_forward
+from sparge._attention import torch_args
 from sparge._attention import torch_ops as attention_ops
 from sparge._attention.args import AttentionArgs
 from sparge._attention.given import GivenMap
-from sparge._attention.torch_args import (
-    ARGS_SCHEMA,
-    as_tensor,
-    fields_of,
-    flatten_args,
-    read_args,
-    read_mask,
-    read_scalar_or_array,
-)
+from sparge._attention.torch_args import ARGS_SCHEMA, fields_of, flatten_args, read_args, read_mask
 from sparge._core.checks import DenseRanges, count_values
 from sparge._core.shapes import MAX_TOKENS, to_bhsd
 from sparge._core.torch_ops import Flat, define_op, flatten_values, value_parameters
@@ -58,7 +51,7 @@ def attention(
     if isinstance(selector, BudgetSelector):
         aim, goal, ranges, order, given_map = selector
         arrays = (None, None, given_map) if order is None else (order.q, order.k, given_map)
-        fields = aim, goal, _flatten_ranges(ranges), *[as_tensor(x) for x in arrays]
+        fields = aim, goal, _flatten_ranges(ranges), *[torch_args.as_tensor(x) for x in arrays]
         out, lse, *found = _budget(*operands, *fields, **flatten_args(args, *operands[:2]))
         count = 3 if selector.finds_order(args.mask.is_positional) else 1
         return out, lse if want_lse else None, found[:count]
@@ -70,7 +63,7 @@ def attention(
 
 
 def _run_blockmap(flat: Flat) -> Sequence[Tensor]:
-    thresholds = [read_scalar_or_array(flat, name) for name in THRESHOLDS]
+    thresholds = [torch_args.read_scalar_or_array(flat, name) for name in THRESHOLDS]
     rule = as_rule(*thresholds, *[flat[name] for name in _SETTINGS], _read_ranges(flat))
     return forward.blockmap((flat["q"], flat["k"]), rule, read_args(flat))
 

@@ -8,17 +8,9 @@ from typing import Any, Literal
 from host_ref.budget.blocks import BLKK, BLKQ
 from host_ref.budget.estimate import DENSITY_LEVELS, SAMPLES
 from host_ref.geometry import count_blocks
+from sparge._attention import fields
 from sparge._attention.blocks import BlockLayout, SelectPlan, SparseBlocks
-from sparge._attention.fields import (
-    MASK_FIELDS,
-    POOL_THREADS,
-    keys_are_ordered,
-    means_pitch,
-    padded_dim,
-    set_geometry,
-    set_ranges,
-    set_strides,
-)
+from sparge._attention.fields import MASK_FIELDS, POOL_THREADS, means_pitch, padded_dim
 from sparge._attention.inputs import DeviceInputs
 from sparge._attention.kv import KvLayout
 from sparge._attention.problem import Problem
@@ -67,13 +59,13 @@ class BudgetPlan(SelectPlan):
                 f"head, but the limit is {MAX_BLOCKS_IN_HEAD:,}. Split the queries."
             )
         p = new_params("BudgetParams")
-        set_ranges(p.dense[0], dense_ranges, problem.sq)
-        set_ranges(p.dense[1], dense_ranges, problem.sk)
+        fields.set_ranges(p.dense[0], dense_ranges, problem.sq)
+        fields.set_ranges(p.dense[1], dense_ranges, problem.sk)
         p.scale, p.softcap, p.pitch = problem.scale, problem.options.get("softcap", 0), pitch
 
         space = Workspace()
         arranged = _lay_out_tokens(p, problem, space)
-        set_geometry(p.geometry, arranged, BLKQ, BLKK)
+        fields.set_geometry(p.geometry, arranged, BLKQ, BLKK)
         sizes = {
             "sides.0.log_spread": 4 * q_blocks,
             "sides.1.log_spread": 4 * batch * problem.kv_heads * nk,
@@ -83,7 +75,7 @@ class BudgetPlan(SelectPlan):
             "lut": 4 * q_blocks * nk,
             "valid_block_num": 4 * q_blocks,
         }
-        if keys_are_ordered(arranged):
+        if fields.keys_are_ordered(arranged):
             sizes["ordered_key_bits"] = 8 * batch * problem.kv_heads * nk
         if aim == "rel_l1":
             samples = batch * heads * SAMPLES
@@ -156,13 +148,13 @@ def _lay_out_tokens(p: Any, problem: Problem, space: Workspace) -> Problem:
         if copied:
             offsets[f"sides.{i}.copy.data"] = start
         side.dim = dim
-        set_strides(side.source, problem.strides[i])
-        set_strides(side.copy, strides)
-        set_strides(side.means, strides)
+        fields.set_strides(side.source, problem.strides[i])
+        fields.set_strides(side.copy, strides)
+        fields.set_strides(side.means, strides)
     q_strides = problem.q_strides
     if not problem.is_positional:
         q_strides = contiguous_strides((batch, q_heads, nq * (BLKQ + 1), problem.dim), "BHSD")
-    set_strides(p.queries, q_strides)
+    fields.set_strides(p.queries, q_strides)
     kv_shape = batch, problem.kv_heads, nk * (BLKK + 1)
     kv = KvLayout.contiguous(kv_shape, problem.dim, problem.v_dim, has_means=True)
     return replace(problem, q_strides=q_strides, kv=kv)

@@ -4,15 +4,9 @@ from functools import lru_cache
 from typing import Any
 
 from host_ref.geometry import count_blocks
+from sparge._attention import fields
 from sparge._attention.blocks import BlockLayout, SelectPlan, SparseBlocks
-from sparge._attention.fields import (
-    MASK_FIELDS,
-    POOL_THREADS,
-    padded_dim,
-    set_geometry,
-    set_ranges,
-    set_source,
-)
+from sparge._attention.fields import MASK_FIELDS, POOL_THREADS, padded_dim
 from sparge._attention.inputs import DeviceInputs
 from sparge._attention.problem import Problem
 from sparge._attention.quantize import plan_quantize
@@ -84,11 +78,11 @@ class BlockMapPlan(SelectPlan):
         super().__init__(BlockLayout(problem, batch, q_heads, blkq, blkk, is_uniform), space.size)
 
         p = new_params("BlockMapParams")
-        set_geometry(p.geometry, problem, blkq, blkk)
-        set_source(p.q, problem, 0)
-        set_source(p.k, problem, 1)
-        set_ranges(p.dense[0], dense_ranges, problem.sq)
-        set_ranges(p.dense[1], dense_ranges, problem.sk)
+        fields.set_geometry(p.geometry, problem, blkq, blkk)
+        fields.set_source(p.q, problem, 0)
+        fields.set_source(p.k, problem, 1)
+        fields.set_ranges(p.dense[0], dense_ranges, problem.sq)
+        fields.set_ranges(p.dense[1], dense_ranges, problem.sk)
         p.scale, p.dim, p.attention_sink = problem.scale, problem.dim, attention_sink
         p.softcap = problem.options.get("softcap", 0)
         stride = WAVES_IN_STRIDE * device.wave
