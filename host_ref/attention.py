@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from host_ref.geometry import block_sizes
+from host_ref.geometry import block_means, block_sizes
 from host_ref.lut import decode_lut
 from host_ref.mask import Mask, Masks, each_mask, only_kept
-from host_ref.means import block_means
 from host_ref.quantize import head_scales, round_keys, round_queries, round_values
 from host_ref.softmax import TILE_KEYS, mask_skipped_tiles, soft_cap, softmax_v
 

@@ -14,7 +14,7 @@ V_DIM, QK_DIM = 512, 576  # A token is 512 latent elements, also used as V, then
 SCALES, ROPE_AT, FP8_TOKEN_BYTES = 4, 528, 656
 SMALLEST_SCALE = 2.0**-100
 TILE_KEYS = 64
-OPENING_COST = 1  # The fixed cost of starting a sequence, in tiles
+SEQUENCE_COST = 1  # The fixed cost of starting a sequence, in tiles
 SCHEDULE_FIELDS = 6  # Those of `Partition` in params.h
 
 
@@ -101,15 +101,15 @@ def schedule(counts: Sequence[int], partitions: int) -> tuple[NDArray, NDArray]:
 
     Returns the rows of `Partition`, and `num_splits`, the running sum of the sequences' splits.
     """
-    costs = [OPENING_COST + max(count_blocks(int(count), TILE_KEYS), 1) for count in counts]
-    quota = max(count_blocks(sum(costs), partitions), OPENING_COST + 1)
+    costs = [SEQUENCE_COST + max(count_blocks(int(count), TILE_KEYS), 1) for count in counts]
+    quota = max(count_blocks(sum(costs), partitions), SEQUENCE_COST + 1)
     rows = np.zeros((partitions + 1, SCHEDULE_FIELDS), np.int32)
     rows[:, 0] = len(costs)
     num_splits, slots, split_sequences = [0], 0, 0
     for sequence, (cost, end) in enumerate(zip(costs, accumulate(costs), strict=True)):
         start, cuts = end - cost, 0
         for partition in range(count_blocks(start, quota), count_blocks(end, quota)):
-            tile = max(partition * quota - start - OPENING_COST, 0)
+            tile = max(partition * quota - start - SEQUENCE_COST, 0)
             cuts += tile > 0
             rows[partition, :3] = sequence, tile, slots + cuts if tile else 0
         if cuts:

@@ -38,7 +38,7 @@ def head_scales(
 
 
 @np.errstate(all="ignore")
-def widen(x: NDArray, scale: ArrayLike, dtype: np.dtype) -> NDArray:
+def dequantize(x: NDArray, scale: ArrayLike, dtype: np.dtype) -> NDArray:
     """Dequantizes fp8 `[batch, heads, tokens, dim]`, with one scale or one for each head."""
     return (x.astype(np.float32) * np.asarray(scale, np.float32).reshape(-1, 1, 1)).astype(dtype)
 

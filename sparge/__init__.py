@@ -8,8 +8,7 @@ from sparge._attention.api import AttentionStats, attention
 from sparge._core.errors import OutOfMemoryError, SlowPathWarning, UnsupportedError
 from sparge._core.stored import publish
 from sparge._dropin.capture import capture, save_capture
-from sparge._dropin.report import Report
-from sparge._dropin.router import Router
+from sparge._dropin.router import Report, Router
 from sparge._dropin.sdpa import patch, scaled_dot_product_attention
 from sparge._gemm.api import SegmentGEMMWrapper, segment_gemm
 from sparge._score_mod import ScoreMod

@@ -10,18 +10,8 @@ import numpy as np
 import torch
 
 import sparge
-from benchmarks.targets.compare import (
-    HEADS,
-    ROUNDS,
-    K,
-    Result,
-    cudnn,
-    local_qkv,
-    random_map,
-    random_qkv,
-    speedup,
-    time_ratio,
-)
+from benchmarks.targets import compare
+from benchmarks.targets.compare import HEADS, ROUNDS, K, Result, cudnn, random_map, random_qkv
 from sparge._core.arrays import numpy_dtype
 from sparge.bench.machine import Machine, find_machine
 from sparge.bench.peers import flex_attention
@@ -66,7 +56,7 @@ def dense(machine: Machine) -> Iterator[Result]:
         for is_causal in (False, True):
             what = f"dense{', causal' * is_causal}, {tokens // K}K / cuDNN"
             ours = partial(sparge.attention, *qkv, is_causal=is_causal)
-            yield speedup(machine, what, ours, cudnn(qkv, is_causal), 0.95)
+            yield compare.speedup(machine, what, ours, cudnn(qkv, is_causal), 0.95)
 
 
 def whole(machine: Machine) -> Iterator[Result]:
@@ -74,14 +64,14 @@ def whole(machine: Machine) -> Iterator[Result]:
         qkv = random_qkv(tokens)
         ours = partial(sparge.attention, *qkv, sparge.MeanSim(topk=0.25))
         what = f"whole call, top-k 0.25, {tokens} / cuDNN"
-        yield speedup(machine, what, ours, cudnn(qkv), target)
+        yield compare.speedup(machine, what, ours, cudnn(qkv), target)
 
 
 def budget(machine: Machine) -> Iterator[Result]:
     """On random input `Within` runs dense, its worst case. Its overhead is measured on local
     input, against a `Budget` of the density that it finds."""
     for tokens, target in ((16 * K, None), (32 * K, 2.6), (128 * K, 3.0)):
-        qkv, local = random_qkv(tokens), local_qkv(tokens)
+        qkv, local = random_qkv(tokens), compare.local_qkv(tokens)
         _, stats = sparge.attention(*local, sparge.Within(0.05), return_stats=True)
         calls: dict[str, Call] = {
             "cuDNN": cudnn(qkv),
@@ -94,13 +84,13 @@ def budget(machine: Machine) -> Iterator[Result]:
         size, theirs = f"{tokens // K}K", ms["cuDNN"]
         if target:
             what = f"whole call, Budget(0.25), {size} / cuDNN"
-            yield time_ratio(what, ms["Budget"], theirs, target)
+            yield compare.time_ratio(what, ms["Budget"], theirs, target)
         added = ms["local Within"] - ms["local Budget"]
         detail = f"{ms['local Within']:.3f} against {ms['local Budget']:.3f} ms"
         what = f"Within over Budget({stats.density:.2f}), {size}, % of cuDNN"
         yield Result(what, 100 * added / theirs, 5, detail, is_limit=True)
         what = f"time of Within where it runs dense, {size} / cuDNN"
-        yield time_ratio(what, ms["Within"], theirs, 1.2, limit=True)
+        yield compare.time_ratio(what, ms["Within"], theirs, 1.2, limit=True)
 
 
 def blockmap(machine: Machine) -> Iterator[Result]:
@@ -115,7 +105,7 @@ def blockmap(machine: Machine) -> Iterator[Result]:
         ms = machine.time(calls, ROUNDS)
         for rule in ("top-k", "CDF"):
             what = f"block map time, {rule}, {tokens // K}K / q.sum(), k.sum()"
-            yield time_ratio(what, ms[rule], ms["read"], limit, limit=True)
+            yield compare.time_ratio(what, ms[rule], ms["read"], limit, limit=True)
 
 
 def python(machine: Machine) -> Iterator[Result]:

@@ -146,9 +146,9 @@ DEVICE T load_constant(const T* x) {
 }
 
 // Exact, or correctly rounded.
-DEVICE float round_down(float x) { return __builtin_floorf(x); }
-DEVICE float round_to_even(float x) { return __builtin_rintf(x); }
-DEVICE float square_root(float x) { return __builtin_sqrtf(x); }
+DEVICE float floor(float x) { return __builtin_floorf(x); }
+DEVICE float rint(float x) { return __builtin_rintf(x); }
+DEVICE float sqrt(float x) { return __builtin_sqrtf(x); }
 DEVICE double ceil(double x) { return __builtin_ceil(x); }
 DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 DEVICE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }  // Ignores a NaN.

@@ -102,9 +102,9 @@ DEVICE float half_to_float(u16 bits) {
   return x;
 }
 
-DEVICE float round_down(float x) { return floorf(x); }
-DEVICE float round_to_even(float x) { return rintf(x); }
-DEVICE float square_root(float x) { return __fsqrt_rn(x); }
+DEVICE float floor(float x) { return floorf(x); }
+DEVICE float rint(float x) { return rintf(x); }
+DEVICE float sqrt(float x) { return __fsqrt_rn(x); }
 DEVICE double ceil(double x) { return ::ceil(x); }
 DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 DEVICE float fmax(float a, float b) { return fmaxf(a, b); }

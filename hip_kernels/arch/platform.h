@@ -10,8 +10,7 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
-#define UNROLL _Pragma("unroll")
-#define UNROLL_FOR UNROLL for
+#define UNROLL_FOR _Pragma("unroll") for
 #define UNROLL_1_FOR _Pragma("unroll 1") for
 #define UNROLL_2_FOR _Pragma("unroll 2") for
 #define UNROLL_4_FOR _Pragma("unroll 4") for

@@ -30,7 +30,7 @@ DEVICE int modulo(int a, int b) { return b == 0 ? 0 : u32(a) - u32(floor_divide(
 
 // a / b may round up to an integer. The exact remainder then has the wrong sign.
 DEVICE Float2 divmod(float a, float b) {
-  const float quotient = round_down(a / b);
+  const float quotient = floor(a / b);
   const float remainder = quotient == 0 ? a : fma(-quotient, b, a);
   if (remainder != remainder && b != 0) return {remainder, remainder};  // For an infinite a
   const bool is_over = b < 0 ? remainder > 0 : remainder < 0;
@@ -51,8 +51,8 @@ DEVICE int power(int base, int exponent) {
 DEVICE float power(float base, float exponent) {
   const bool is_one = exponent == 0 || absolute(base) == 1;  // 0 * infinity would be NaN.
   const float size = is_one ? 1 : fast_exp2(exponent * fast_log2(absolute(base)));
-  const bool is_whole = round_down(exponent) == exponent;
-  const bool is_odd = is_whole && round_down(exponent / 2) != exponent / 2;
+  const bool is_whole = floor(exponent) == exponent;
+  const bool is_odd = is_whole && floor(exponent / 2) != exponent / 2;
   if (base < 0 && !is_whole && base != minus_infinity()) return bits_to_float(0x7fc00000u);
   return is_odd && int(float_to_bits(base)) < 0 ? -size : size;
 }
@@ -67,7 +67,7 @@ DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(x * -LOG2_E
 
 // To [-pi, pi]. 2 pi is a sum of two floats, since its rounding error is multiplied by `turns`.
 DEVICE float reduce_angle(float x) {
-  const float turns = round_to_even(x * 0.1591549431f);
+  const float turns = rint(x * 0.1591549431f);
   return fma(turns, 1.748455531e-7f, fma(turns, -6.283185482f, x));
 }
 DEVICE float sine(float x) { return fast_sine(reduce_angle(x)); }

@@ -40,8 +40,8 @@ template <Element ELEMENT, int THREADS>
 DEVICE void combine_row(const MlaParams& p) {
   const u32 rows = p.split.queries, row = group_index() % rows;
   const Partition listed = p.schedule[group_index() / rows];
-  if (listed.parts == 0) return;
-  const Split split = {p.split.out, p.split.lse, listed.parts, int(rows)};
+  if (listed.splits == 0) return;
+  const Split split = {p.split.out, p.split.lse, listed.splits, int(rows)};
   const Output to = output_of(p, listed.split_sequence, NO_SLOT, row, true);
   const auto finish = [&](float& out_scale, float& lse) { finish_row(p, row, out_scale, lse); };
   const i64 first = i64(listed.first_slot) * rows + row;

@@ -11,7 +11,7 @@ struct Partition {
   int slot;  // For the partial results of the split that starts here, if `tile` is not 0
   int split_sequence;
   int first_slot;
-  int parts;  // Its number of splits; 0 in the rows after the last split sequence
+  int splits;  // Of that sequence; 0 in the rows after the last split sequence
 };
 
 // A "row" is one head of one query. The cache's strides count bytes.

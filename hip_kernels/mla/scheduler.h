@@ -80,11 +80,11 @@ class SplitIterator {
   int sequence_;
 };
 
-constexpr int OPENING_COST = 1;  // The cost of a split's prologue and epilogue, in tiles
+constexpr int SEQUENCE_COST = 1;  // The cost of a split's prologue and epilogue, in tiles
 
 DEVICE u32 sequence_cost(const MlaParams& p, int sequence) {
   if (sequence >= p.batch) return 0;
-  return OPENING_COST + max(ceil_div(list_length(p, sequence), TILE_KEYS), 1);
+  return SEQUENCE_COST + max(ceil_div(list_length(p, sequence), TILE_KEYS), 1);
 }
 
 // An exclusive prefix sum over the lanes, which continues from call to call.
@@ -103,7 +103,7 @@ DEVICE void write_schedule(const MlaParams& p) {
   u32 total = 0;
   for (int first = 0; first < p.batch; first += WAVE)
     total += sum_lanes(sequence_cost(p, first + lane_index()));
-  const u32 budget = max(ceil_div(total, p.partitions), OPENING_COST + 1);
+  const u32 budget = max(ceil_div(total, p.partitions), SEQUENCE_COST + 1);
   const auto partitions_before = [&](u32 cost) { return (cost + budget - 1) / budget; };
 
   RunningSum costs, splits, split_sequences;
@@ -111,7 +111,7 @@ DEVICE void write_schedule(const MlaParams& p) {
     const int sequence = first + lane_index();
     const u32 cost = sequence_cost(p, sequence), start = costs.before(cost);
     // A partition that would start before the end of the first tile starts with the sequence.
-    const u32 first_tile = start + OPENING_COST, end = partitions_before(start + cost);
+    const u32 first_tile = start + SEQUENCE_COST, end = partitions_before(start + cost);
     const u32 first_cut = min(partitions_before(first_tile + 1), end), cuts = end - first_cut;
     const u32 earlier_splits = splits.before(cuts + 1), listed = split_sequences.before(cuts > 0);
     const int first_slot = earlier_splits - sequence + listed;
@@ -123,7 +123,7 @@ DEVICE void write_schedule(const MlaParams& p) {
     }
     if (cuts > 0) {
       Partition& row = p.schedule[listed];
-      row.split_sequence = sequence, row.first_slot = first_slot, row.parts = cuts + 1;
+      row.split_sequence = sequence, row.first_slot = first_slot, row.splits = cuts + 1;
     }
     if (sequence < p.batch) p.num_splits[sequence + 1] = earlier_splits + cuts + 1;
   }
@@ -132,7 +132,7 @@ DEVICE void write_schedule(const MlaParams& p) {
   for (u32 i = lane_index(); i <= u32(p.partitions); i += WAVE) {
     Partition& row = p.schedule[i];
     if (i >= partitions_before(total)) row.sequence = p.batch, row.tile = row.slot = 0;
-    if (i >= split_sequences.total) row.split_sequence = row.first_slot = row.parts = 0;
+    if (i >= split_sequences.total) row.split_sequence = row.first_slot = row.splits = 0;
   }
 }
 

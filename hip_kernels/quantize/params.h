@@ -9,7 +9,7 @@ struct QuantizeParams {
   Geometry geometry;
   Tensor sources[3];
   ScalarOrArray scales[3];  // Of FP8 inputs, for each head
-  Tensor widened[3];
+  Tensor dequantized[3];
   Quantized to;
   PooledBlocks pooled[2];   // Of Q and K, if the same pass is to pool them
   float* partial_stats[2];  // [batch, kv_heads, splits, DIM or V_DIM]: K's sums, V's absmax

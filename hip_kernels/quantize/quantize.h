@@ -155,7 +155,7 @@ DEVICE void quantize_values(const QuantizeParams& p, u32 span) {
 
 // One workgroup dequantizes the kept rows of one FP8 block to 16 bits.
 template <class Config, int DIM>
-DEVICE void widen_block(const QuantizeParams& p, int which, u32 index) {
+DEVICE void dequantize_block(const QuantizeParams& p, int which, u32 index) {
   using Rows = RowBatch<Config::ELEMENT, DIM>;
   const Geometry& g = p.geometry;
   const Block block = Block::at(g, p.sources[which], which == 0, index, which ? g.nk : g.nq);
@@ -169,7 +169,7 @@ DEVICE void widen_block(const QuantizeParams& p, int which, u32 index) {
           wide.vecs[c][j / 2] =
               pack<Config::WIDE_ELEMENT>(row.vecs[c][j] * scale, row.vecs[c][j + 1] * scale);
       const int token = block.first_token + x.row(i);
-      wide.store(token_address(p.widened[which], block.batch, block.head, token),
+      wide.store(token_address(p.dequantized[which], block.batch, block.head, token),
                  x.is_kept(i) ? p.dims[which] : 0);
     }
   });

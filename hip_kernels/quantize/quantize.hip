@@ -31,10 +31,10 @@ KERNEL(quantize_blocks, QuantizeParams, POOL_THREADS) {
 }
 
 // Dequantizes FP8 inputs for Budget and Within, whose block means need 16 bits.
-KERNEL(widen_blocks, QuantizeParams, POOL_THREADS) {
+KERNEL(dequantize_blocks, QuantizeParams, POOL_THREADS) {
   if constexpr (is_byte(Config::ELEMENT)) {
     constexpr int DIM = sparge::max(Config::DIM, Config::V_DIM);
     const OperandBlock at = OperandBlock::of_group(p.geometry);
-    widen_block<Config, DIM>(p, at.side, at.index);
+    dequantize_block<Config, DIM>(p, at.side, at.index);
   }
 }

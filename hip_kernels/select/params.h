@@ -47,7 +47,7 @@ struct OrderSide {
   int* order;        // [batch, heads, length]: the token at each position
   Vec128* features;  // [batch, heads, length, FEATURE_VECS]
   int* old_order;    // [batch, heads, padded_length]
-  u16* places;       // Likewise: each token's bin on the axis between the clusters
+  u16* bins;         // Likewise: each token's bin on the axis between the clusters
   Ranges dense;
   int heads;
   int length;
@@ -66,10 +66,10 @@ struct OrderParams {
 // Q, K or V, and its reordered copy.
 struct Arrangement {
   Tensor source;
-  Tensor copy;        // Contiguous, in whole blocks. Null for a Q that is not reordered.
-  Tensor means;       // The block means. They follow the copy, as more tokens.
-  const int* order;   // Null leaves the order as it is
-  float* log_spread;  // [batch, heads, blocks]: log2 of the RMS distance from the mean; or null
+  Tensor copy;           // Contiguous, in whole blocks. Null for a Q that is not reordered.
+  Tensor means;          // The block means. They follow the copy, as more tokens.
+  const int* order;      // Null leaves the order as it is
+  float* log_deviation;  // [batch, heads, blocks]: log2 of the RMS distance from the mean; or null
   int dim;
 };
 

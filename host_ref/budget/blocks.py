@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from host_ref.attention import Head
-from host_ref.geometry import divisors
-from host_ref.means import in_blocks
+from host_ref.geometry import divisors, in_blocks
 from host_ref.softmax import LOG2_E, soft_cap
 
 BLKQ, BLKK = 128, 64

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from host_ref.attention import Head
 from host_ref.budget.blocks import BLKK, BLKQ, block_softmax, row_lse, stratified_sample
 from host_ref.budget.rank import HIDDEN, Ranking
+from host_ref.geometry import block_means, in_blocks
 from host_ref.mask import Mask
-from host_ref.means import block_means, in_blocks
 
 # Each group of sampled queries is measured in its own few columns of V.
 GROUPS, GROUP_QUERIES, COLUMNS = 16, 32, 8

@@ -8,9 +8,8 @@ from numpy.typing import NDArray
 
 from host_ref.attention import Head
 from host_ref.budget.blocks import BLKK, BLKQ, block_softmax, row_lse
-from host_ref.geometry import any_in_block, divisors
+from host_ref.geometry import any_in_block, block_means, divisors, in_blocks
 from host_ref.mask import Mask
-from host_ref.means import block_means, in_blocks
 
 HIDDEN, FORCED = 0, 4095  # The priorities of a fully masked block, and of one that must be kept
 STEPS_IN_OCTAVE, PRIORITY_OF_ONE = 32, 3072  # priority = 32 * log2(error) + 3072

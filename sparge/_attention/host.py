@@ -13,6 +13,7 @@ from sparge._attention.blocks import BlockLayout, SparseBlocks
 from sparge._attention.inputs import HostInputs
 from sparge._attention.problem import Problem
 from sparge._core.arrays import Array, from_numpy, numpy_dtype, to_numpy
+from sparge._core.checks import read_values
 from sparge._core.memory import require_host_memory
 from sparge._core.shapes import as_bhsd
 from sparge._masks.visibility import SubBatch
@@ -26,14 +27,16 @@ def require_memory(problem: Problem) -> None:
 
 
 def read_inputs(problem: Problem, operands: Sequence[Array], args: AttentionArgs) -> HostInputs:
-    return HostInputs([as_bhsd(to_numpy(x), problem.layout) for x in operands], args)
+    options = {name: getattr(args, name) for name in args.given}
+    options |= {name: read_values(x) for name, x in options.items() if OPTIONS[name].per}
+    if args.score_mod is not None:
+        options["score_mod"] = args.score_mod._program.evaluator([*map(to_numpy, args.tables)])
+    return HostInputs([as_bhsd(to_numpy(x), problem.layout) for x in operands], args.mask, options)
 
 
 def forward(blocks: SparseBlocks, want_lse: bool) -> tuple[Array, Array | None]:
     layout, inputs, problem = blocks.layout, blocks.inputs, blocks.layout.problem
-    options = inputs.options(*OPTIONS) | {"out_dtype": numpy_dtype(problem.out_dtype)}
-    if program := problem.options.get("score_mod"):
-        options["score_mod"] = program.evaluator([*map(to_numpy, inputs.args.tables)])
+    options = inputs.options | {"out_dtype": numpy_dtype(problem.out_dtype)}
     out = np.zeros(problem.out_shape, options["out_dtype"])  # For a query outside all sequences
     lse = np.full(problem.lse_shape, -np.inf, np.float32)
     for sub_batch, (q, k, v) in inputs.sub_batches():

@@ -11,8 +11,7 @@ from sparge._attention.args import FP8_SCALES, OPTIONS, AttentionArgs
 from sparge._attention.problem import Problem
 from sparge._attention.sequences import plan_sequences
 from sparge._core.arrays import Array
-from sparge._core.checks import read_values
-from sparge._masks.spec import CAUSAL, NO_MASK
+from sparge._masks.spec import CAUSAL, NO_MASK, MaskSpec
 from sparge._masks.visibility import SubBatch, Visibility
 from sparge._runtime.sending import send, value_fields
 from sparge._runtime.session import Session
@@ -20,20 +19,16 @@ from sparge._runtime.session import Session
 
 class HostInputs(NamedTuple):
     operands: Sequence[NDArray]  # In BHSD
-    args: AttentionArgs
+    mask: MaskSpec
+    options: dict[str, Any]  # Those that are on, as arguments of `host_ref.attention`
 
     def sub_batches(self) -> Iterator[tuple[SubBatch, list[NDArray]]]:
         """Those that have both queries and keys, each with its operands."""
         q, *kv = self.operands
-        for sub_batch in Visibility.of(q, kv[0], "BHSD", self.args.mask).sub_batches():
+        for sub_batch in Visibility.of(q, kv[0], "BHSD", self.mask).sub_batches():
             arrays = [q[:, :, sub_batch.queries], *(x[:, :, sub_batch.keys] for x in kv)]
             if all(x.size for x in arrays):
                 yield sub_batch, arrays
-
-    def options(self, *names: str) -> dict[str, Any]:
-        """Those of these options that are on, as arguments of `host_ref`."""
-        given = {name: getattr(self.args, name) for name in names if name in self.args.given}
-        return {name: read_values(x) if OPTIONS[name].per else x for name, x in given.items()}
 
 
 @dataclass(slots=True)

@@ -7,20 +7,11 @@ from typing import Any
 
 from host_ref.geometry import NO_WINDOW, Window, count_blocks
 from sparge._attention.kv import KvLayout
+from sparge._core import shapes
 from sparge._core.arrays import Array, Place, dtype_name
 from sparge._core.checks import as_real, check_choice
 from sparge._core.dtypes import FP8_DTYPES, GPU_DTYPES, HOST_DTYPES, output_dtype
-from sparge._core.shapes import (
-    LAYOUTS,
-    MAX_STRIDE,
-    Strides,
-    as_strides,
-    check_shape,
-    check_shapes_agree,
-    check_size,
-    contiguous_strides,
-    to_bhsd,
-)
+from sparge._core.shapes import LAYOUTS, MAX_STRIDE, Strides, contiguous_strides, to_bhsd
 from sparge._masks.spec import MaskSpec
 from sparge._runtime.operands import (
     ALIGNMENT,
@@ -146,11 +137,11 @@ def _describe(
     _check_options(layout, scale, backend)
     operands = [*named("qkv", signatures).values()]
     triton, backend = asks_for_triton(backend), choose_backend(operands, backend)
-    shapes = [check_shape(x.name, x.shape, layout) for x in operands]
-    for x, shape in zip(operands, shapes, strict=True):
-        check_size(f"{x.name} has shape {list(x.shape)}", *shape[:3])
-    check_shapes_agree(shapes, layout)
-    (batch, q_heads, sq, dim), (_, kv_heads, sk, _) = shapes[:2]
+    bhsd = [shapes.check_shape(x.name, x.shape, layout) for x in operands]
+    for x, shape in zip(operands, bhsd, strict=True):
+        shapes.check_size(f"{x.name} has shape {list(x.shape)}", *shape[:3])
+    shapes.check_shapes_agree(bhsd, layout)
+    (batch, q_heads, sq, dim), (_, kv_heads, sk, _) = bhsd[:2]
     usable = [_usable_strides(x, layout, backend) for x in operands]
     strides = [
         own or contiguous_strides(x.shape, layout) for own, x in zip(usable, operands, strict=True)
@@ -162,7 +153,7 @@ def _describe(
         sq=sq,
         sk=sk,
         dim=dim,
-        v_dim=shapes[2][3] if len(shapes) > 2 else 0,
+        v_dim=bhsd[2][3] if len(bhsd) > 2 else 0,
         dtype=_check_dtype(operands, backend),
         layout=layout,
         is_causal=is_causal,
@@ -197,5 +188,5 @@ def _usable_strides(x: Operand, layout: str, backend: str) -> Strides | None:
         return None
     if any(2 * step % ALIGNMENT or step >= MAX_STRIDE for step in strides[:3]):
         return None
-    usable = as_strides(strides, layout)
+    usable = shapes.as_strides(strides, layout)
     return None if backend == "hip" and usable.token > MAX_HIP_TOKEN_STRIDE else usable

@@ -93,7 +93,7 @@ def plan_quantize(device: Device, problem: Problem, blkq: int, blkk: int) -> Qua
     return QuantizePlan(device, problem, blkq, blkk) if problem.is_quantized else None
 
 
-class WidenPlan:
+class DequantizePlan:
     """`problem` is what is left to do on the 16-bit copies."""
 
     def __init__(self, device: Device, fp8: Problem) -> None:
@@ -106,14 +106,14 @@ class WidenPlan:
             kv=KvLayout.contiguous(k_shape, fp8.dim, fp8.v_dim),
         )
         strides = self.problem.strides
-        for tensor, steps in zip(p.widened, strides, strict=True):
+        for tensor, steps in zip(p.dequantized, strides, strict=True):
             fields.set_strides(tensor, steps)
-        sizes = {f"widened.{i}.data": 2 * fp8.batch * x.batch for i, x in enumerate(strides)}
+        sizes = {f"dequantized.{i}.data": 2 * fp8.batch * x.batch for i, x in enumerate(strides)}
         self._space = Workspace(sizes)
         self._launcher = Launcher(p, _INPUTS, self._space)
         batch, heads, nq, nk = fp8.map_shape(SPAN, SPAN)
         blocks = batch * (heads * nq + 2 * fp8.kv_heads * nk)
-        self._launch = device.bind(program, "widen_blocks", p, blocks, POOL_THREADS)
+        self._launch = device.bind(program, "dequantize_blocks", p, blocks, POOL_THREADS)
 
     def launch(self, session: Session, inputs: DeviceInputs) -> DeviceInputs:
         workspace = session.scratch(self._space.size)

@@ -1,11 +1,36 @@
-"""`Router`: the public face of a `RouterImpl`. Unlike that class, it does not import torch."""
+"""`Router` and its `Report`: the public face of a `RouterImpl`, with no import of torch."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from sparge._dropin.report import Report
+from sparge._core.stored import Stored
 
 MIN_TOKENS = 8192  # On Hopper, `Budget(0.25)` is slower than dense attention a little below this.
 TOO_SHORT = "it is too short to gain. See min_tokens"
+
+
+@dataclass(frozen=True)
+class Report(Stored):
+    """Print it for a summary.
+
+    Attributes:
+        sparse: The calls that sparge computed with a selector or a map.
+        density: Their mean density, or `None` if none was measured.
+        dense: For each reason, the calls that sparge computed exactly.
+        passed_on: For each reason, the calls that fell back to torch or to the previous function.
+    """
+
+    sparse: int
+    density: float | None
+    dense: dict[str, int]
+    passed_on: dict[str, int]
+
+    def __str__(self) -> str:
+        density = "" if self.density is None else f", at a mean density of {self.density:.3f}"
+        lines = [f"{self.sparse:6} sparse{density}"]
+        for way, counts in (("dense", self.dense), ("passed on", self.passed_on)):
+            lines += [f"{count:6} {way}: {reason}" for reason, count in counts.items()]
+        return "\n".join(["sparge's attention calls:", *lines])
 
 
 class Router:

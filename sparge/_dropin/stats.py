@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparge._core.arrays import current_stream
 from sparge._dropin.density import Density
-from sparge._dropin.report import Report
+from sparge._dropin.router import Report
 
 MAX_PENDING_MAPS, MAX_PENDING_BYTES = 32, 2**23
 _LOCK = threading.Lock()

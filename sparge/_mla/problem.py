@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from host_ref.geometry import count_blocks
-from host_ref.mla import FP8_TOKEN_BYTES, OPENING_COST, QK_DIM, TILE_KEYS, V_DIM
+from host_ref.mla import FP8_TOKEN_BYTES, QK_DIM, SEQUENCE_COST, TILE_KEYS, V_DIM
 from sparge._core.arrays import Array, Place, dtype_name
 from sparge._core.dtypes import GPU_DTYPES, HOST_DTYPES
 from sparge._core.shapes import MAX_TOKENS, SMALLEST_SCALE
@@ -188,7 +188,7 @@ def _check_lists(given: dict[str, Operand], batch: int, sq: int, heads: int) -> 
 
 
 def _check_sizes(batch: int, rows: int, tokens: int, topk: int) -> None:
-    cost = batch * (count_blocks(topk or tokens, TILE_KEYS) + OPENING_COST + 1)
+    cost = batch * (count_blocks(topk or tokens, TILE_KEYS) + SEQUENCE_COST + 1)
     if rows > MAX_ROWS or max(tokens, topk, cost, batch * rows) > MAX_TOKENS:
         raise ValueError(
             f"{batch:,} sequences with {rows:,} queries times heads and up to "

@@ -51,7 +51,7 @@ class MakesSelection(StoredBlocks):
         return Selection(chosen[0], order, visibility)
 
 
-class _UnderMasks(Stored):
+class _RemembersMask(Stored):
     """A map that remembers the masks of its call, for its density."""
 
     def _state(self) -> dict[str, Any]:
@@ -65,7 +65,7 @@ class _UnderMasks(Stored):
 
 
 @dataclass(frozen=True, eq=False)
-class BlockMap(_UnderMasks, StoredBlocks):
+class BlockMap(_RemembersMask, StoredBlocks):
     """The blocks of the attention matrix to compute. Make one with `blockmap` or `from_mask`.
 
     Attention reads the LUT and the counts, so to change a map, pass a new mask to `from_mask`.
@@ -135,7 +135,7 @@ class BlockMap(_UnderMasks, StoredBlocks):
 
 
 @dataclass(frozen=True, eq=False)
-class Selection(_UnderMasks, MakesSelection):
+class Selection(_RemembersMask, MakesSelection):
     """What `Budget` or `Within` chose, from `stats.blocks`. Pass it as `blocks` to use it again.
 
     Attributes:

@@ -5,7 +5,7 @@
 
 namespace sparge {
 
-// A `log_spread` above all real ones, which marks a block that holds a dense token.
+// A `log_deviation` above all real ones, which marks a block that holds a dense token.
 constexpr float HOLDS_DENSE = 1000;
 
 // A mean that is not finite becomes 0, so that P * mean is 0 where P is.
@@ -104,10 +104,10 @@ DEVICE void arrange_block(const BudgetParams& p) {
 
   const float square = reduce<Sum, PARTIAL_SUMS>(square_sums[lane_index() % PARTIAL_SUMS]) * factor;
   const float variance = fmax(square - mean.squared_norm(), square * MIN_VARIANCE);
-  const float log_spread = fclamp(fast_log2(variance) / 2, 1 - HOLDS_DENSE, HOLDS_DENSE - 1);
+  const float log_deviation = fclamp(fast_log2(variance) / 2, 1 - HOLDS_DENSE, HOLDS_DENSE - 1);
   const bool any_dense = any_lane(dense_rows[lane_index() % PARTIAL_SUMS]);
-  if (x.log_spread && thread_index() == 0)
-    x.log_spread[index] = any_dense ? HOLDS_DENSE : log_spread;
+  if (x.log_deviation && thread_index() == 0)
+    x.log_deviation[index] = any_dense ? HOLDS_DENSE : log_deviation;
 }
 
 }  // namespace sparge

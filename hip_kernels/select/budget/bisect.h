@@ -121,7 +121,7 @@ class TwoMeans {
       group_barrier();
       if (works) {
         const int sum = reduce<Sum, 4>(column.dot(shared.sides[quarter].bytes));
-        if (quarter == 0) shared.direction.set(feature, int(round_down(sum * to_bytes + 0.5f)));
+        if (quarter == 0) shared.direction.set(feature, int(floor(sum * to_bytes + 0.5f)));
       }
       group_barrier();
     }
@@ -165,7 +165,7 @@ DEVICE void bisect_run(const OrderParams& p) {
 
   const i64 padded_start = i64(batch_head) * side.padded_length + first;
   int* const old_order = side.old_order + padded_start;
-  u16* const bins = side.places + padded_start;
+  u16* const bins = side.bins + padded_start;
   // Four adjacent lanes load each of their tokens together, to read whole cache lines.
   constexpr int IN_FLIGHT = 2;
   const int quarter = thread_index() % 4;
@@ -194,9 +194,9 @@ DEVICE void bisect_run(const OrderParams& p) {
   }
   histogram.finish();
 
-  histogram.partition(bins, count, wanted, [&](int from, const Vector<int, RUN>& to) {
-    const auto tokens = *reinterpret_cast<const Vector<int, RUN>*>(old_order + from);
-    UNROLL_FOR (int i = 0; i < RUN; ++i)
+  histogram.partition(bins, count, wanted, [&](int from, const Vector<int, LANE_ITEMS>& to) {
+    const auto tokens = *reinterpret_cast<const Vector<int, LANE_ITEMS>*>(old_order + from);
+    UNROLL_FOR (int i = 0; i < LANE_ITEMS; ++i)
       if (from + i < count) order[to[i]] = tokens[i];
   });
 }

@@ -5,7 +5,7 @@ using namespace sparge;
 
 KERNEL(arrange_tokens, BudgetParams, POOL_THREADS) { arrange_block<Config>(p); }
 // Samples and mean queries share a launch, so that K is read from memory once.
-KERNEL(score_keys, BudgetParams, PRODUCT_THREADS, 2) {
+KERNEL(score_keys, BudgetParams, MMA_THREADS, 2) {
   const KeyLoop<Config> loop(p, p.sampled ? SAMPLES : 0);
   if (loop.has_samples) compute_samples(p, loop);
   else score_pooled_queries(p, loop);

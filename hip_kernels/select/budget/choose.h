@@ -17,8 +17,8 @@ struct HeadPriorities {
   DEVICE HeadPriorities(const BudgetParams& p, int batch_head) : count(p.geometry.nq * p.pitch) {
     priorities = p.priorities + i64(batch_head) * count;
     group_barrier();
-    constexpr int STEP = HEAD_THREADS * RUN;
-    UNROLL_2_FOR (int first = thread_index() * RUN; first < count; first += STEP) {
+    constexpr int STEP = HEAD_THREADS * LANE_ITEMS;
+    UNROLL_2_FOR (int first = thread_index() * LANE_ITEMS; first < count; first += STEP) {
       const BinRun run = *reinterpret_cast<const BinRun*>(priorities + first);
       UNROLL_FOR (int priority : run.items)
         if (priority != HIDDEN) histogram.add(priority);
@@ -46,9 +46,9 @@ DEVICE void choose_in_head(const BudgetParams& p, int batch_head) {
   const int visible = head.visible();
   const int asked = p.density_grid ? blocks_within(p, batch_head, visible) : int(p.goal * visible);
   const int wanted = max(asked, head.histogram.at_least(FORCED));
-  const auto mark = [&](int first, const Vector<int, RUN>& positions) {
+  const auto mark = [&](int first, const Vector<int, LANE_ITEMS>& positions) {
     BinRun run;
-    UNROLL_FOR (int i = 0; i < RUN; ++i) run[i] = positions[i] < wanted ? FORCED : HIDDEN;
+    UNROLL_FOR (int i = 0; i < LANE_ITEMS; ++i) run[i] = positions[i] < wanted ? FORCED : HIDDEN;
     *reinterpret_cast<BinRun*>(head.priorities + first) = run;
   };
   head.histogram.partition(head.priorities, head.count, wanted, mark);

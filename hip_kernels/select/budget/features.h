@@ -65,7 +65,7 @@ DEVICE void describe_tokens(const OrderParams& p) {
   const i64 head_start = i64(batch_head) * side.length;
   const int* const list = side.list + i64(batch) * side.length;
   for (int i = start + thread_index(); i < min(start + DESCRIBED_TOKENS, side.length);
-       i += PRODUCT_THREADS)
+       i += MMA_THREADS)
     side.order[head_start + i] = list[i];
 
   const Sequence sequence = sequence_of(g, batch);

@@ -4,8 +4,8 @@
 
 namespace sparge {
 
-constexpr int RUN = 8;  // Adjacent items that a lane reads at once. Arrays are padded to it.
-using BinRun = Vector<u16, RUN>;
+constexpr int LANE_ITEMS = 8;  // Read at once, and adjacent. Arrays are padded to it.
+using BinRun = Vector<u16, LANE_ITEMS>;
 
 template <int THREADS, int BINS>
 class Histogram {
@@ -43,16 +43,16 @@ class Histogram {
   }
 
   // A stable partition that puts the `wanted` highest items first. It calls
-  // `visit(first, positions)` with the new positions of each RUN items. Earlier items win ties.
+  // `visit(first, positions)` with the new positions of a lane's items. Earlier items win ties.
   template <class Visit>
   DEVICE void partition(const u16* bins, int count, int wanted, Visit visit) const {
-    constexpr int STEP = RUN * WAVE;
+    constexpr int STEP = LANE_ITEMS * WAVE;
     const int cut = bin_for(wanted), ties_wanted = wanted - at_least(cut + 1);
     const int length = ceil_div(count, WAVES * STEP) * STEP;
     const int start = thread_index() / WAVE * length, end = min(start + length, count);
 
     int above = 0, ties = 0;
-    UNROLL_2_FOR (int first = start + lane_index() * RUN; first < end; first += STEP) {
+    UNROLL_2_FOR (int first = start + lane_index() * LANE_ITEMS; first < end; first += STEP) {
       const u32 both = Marks(bins, first, end, cut).count();
       above += both % TIE;
       ties += both / TIE;
@@ -61,13 +61,13 @@ class Histogram {
     ties = in_earlier_waves<2>(sum_lanes(ties));
 
     for (int step = start; step < end; step += STEP) {
-      const int first = step + lane_index() * RUN;
+      const int first = step + lane_index() * LANE_ITEMS;
       const Marks marks(bins, first, end, cut);
       const u32 so_far = prefix_sum(marks.count()), before = so_far - marks.count();
       int ties_left = ties_wanted - ties - before / TIE;
       int chosen_before = above + before % TIE + ties_wanted - max(ties_left, 0);
-      Vector<int, RUN> positions;
-      UNROLL_FOR (int i = 0; i < RUN; ++i) {
+      Vector<int, LANE_ITEMS> positions;
+      UNROLL_FOR (int i = 0; i < LANE_ITEMS; ++i) {
         const int tie = marks.bits / TIE >> i & 1;
         const int chosen = (marks.bits >> i & 1) | (ties_left > 0 ? tie : 0);
         positions[i] = chosen ? chosen_before : wanted + (first + i - chosen_before);
@@ -91,9 +91,9 @@ class Histogram {
     DEVICE Marks(const u16* bins, int first, int end, int cut) {
       if (first >= end) return;
       const BinRun run = *reinterpret_cast<const BinRun*>(bins + first);
-      UNROLL_FOR (int i = 0; i < RUN; ++i)
+      UNROLL_FOR (int i = 0; i < LANE_ITEMS; ++i)
         bits |= (run[i] > cut ? 1 : run[i] == cut ? TIE : 0) << i;
-      bits &= ((1 << min(end - first, RUN)) - 1) * (TIE + 1);
+      bits &= ((1 << min(end - first, LANE_ITEMS)) - 1) * (TIE + 1);
     }
 
     DEVICE u32 count() const { return popcount(bits % TIE) + popcount(bits / TIE) * TIE; }

@@ -6,8 +6,8 @@
 using namespace sparge;
 
 KERNEL(list_tokens, OrderParams, WAVE) { list_split(p); }
-KERNEL(find_features, OrderParams, PRODUCT_THREADS) { describe_tokens<Config>(p); }
+KERNEL(find_features, OrderParams, MMA_THREADS) { describe_tokens<Config>(p); }
 
 // One of these runs for each depth.
-KERNEL(split_long_runs, OrderParams, LONG_RUN_THREADS) { bisect_run<LONG_RUN_THREADS>(p); }
-KERNEL(split_short_runs, OrderParams, SHORT_RUN_THREADS) { bisect_run<SHORT_RUN_THREADS>(p); }
+KERNEL(bisect_long_runs, OrderParams, LONG_RUN_THREADS) { bisect_run<LONG_RUN_THREADS>(p); }
+KERNEL(bisect_short_runs, OrderParams, SHORT_RUN_THREADS) { bisect_run<SHORT_RUN_THREADS>(p); }

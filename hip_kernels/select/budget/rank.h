@@ -59,20 +59,20 @@ DEVICE void rank_q_block(const BudgetParams& p, int index) {
   const QBlock q_block = QBlock::at(g, index);
   const BlockInfo info = BlockInfo::of(g, q_block);
   const BlockScore* const scores = p.scores + i64(index) * g.nk;
-  const float* const log_spreads = p.sides[1].log_spread + q_block.batch_kv_head(g) * g.nk;
-  const bool is_dense_q = p.sides[0].log_spread[index] == HOLDS_DENSE;
+  const float* const log_spreads = p.sides[1].log_deviation + q_block.batch_kv_head(g) * g.nk;
+  const bool is_dense_q = p.sides[0].log_deviation[index] == HOLDS_DENSE;
   u16* const priorities = p.priorities + i64(index) * p.pitch;
   const float total = row_lse(g, scores, info);
 
   int best_priority = HIDDEN, best_block = 0;
   UNROLL_4_FOR (int block = lane_index(); block < p.pitch; block += WAVE) {
     const BlockScore score = scores[min(block, g.nk - 1)];
-    const float log_spread = log_spreads[min(block, g.nk - 1)];
-    const float log_error = score.lse - total + log_spread + score.log_unevenness();
+    const float log_deviation = log_spreads[min(block, g.nk - 1)];
+    const float log_error = score.lse - total + log_deviation + score.log_unevenness();
     const int steps = fclamp(log_error * STEPS_IN_OCTAVE + PRIORITY_OF_ONE, HIDDEN + 1, FORCED - 1);
     const bool is_sink = g.is_causal && block == info.sink_block(g);
     const bool forced =
-        is_dense_q || log_spread == HOLDS_DENSE || info.is_partial(g, block) || is_sink;
+        is_dense_q || log_deviation == HOLDS_DENSE || info.is_partial(g, block) || is_sink;
     const int priority = !info.is_visible(g, block) ? HIDDEN : forced ? FORCED : steps;
     priorities[block] = priority;
     if (priority > best_priority) {

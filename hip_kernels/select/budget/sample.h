@@ -38,12 +38,12 @@ struct StagedValues {
   Vec128 staged[BLKK / WAVE];
 
   DEVICE static auto& vecs(u32 wave) {
-    SHARED Vec128 of_wave[PRODUCT_WAVES][BLKK + 2];  // Padded against bank conflicts
+    SHARED Vec128 of_wave[MMA_WAVES][BLKK + 2];  // Padded against bank conflicts
     return of_wave[wave];
   }
 
-  DEVICE static u32 served_wave() { return thread_index() % PRODUCT_WAVES; }
-  DEVICE static u32 key(int i) { return i * WAVE + thread_index() / PRODUCT_WAVES; }
+  DEVICE static u32 served_wave() { return thread_index() % MMA_WAVES; }
+  DEVICE static u32 key(int i) { return i * WAVE + thread_index() / MMA_WAVES; }
 
   DEVICE void load(int block) {
     UNROLL_FOR (int i = 0; i < BLKK / WAVE; ++i)

@@ -8,7 +8,7 @@
 namespace sparge {
 
 constexpr int STRIP_ROWS = WAVE / 4, STRIP_COLUMNS = STRIP_ROWS / 4;
-constexpr int PRODUCT_WAVES = 4, PRODUCT_THREADS = PRODUCT_WAVES * WAVE;
+constexpr int MMA_WAVES = 4, MMA_THREADS = MMA_WAVES * WAVE;
 constexpr int STAGED_ROWS = 64, LANE_COLUMNS = STAGED_ROWS / 4;
 
 DEVICE int lane_row() { return thread_index() / ROW_STRIDE % STRIP_ROWS; }
@@ -107,7 +107,7 @@ DEVICE int stratified_sample(u32 stratum, u32 tokens, u32 salt = 0) {
 // Stages a workgroup's STAGED_ROWS rows of Y, through registers into shared memory.
 template <int DIM>
 class StagedRows {
-  static constexpr int VECS = DIM / VEC_ELEMENTS, PER_THREAD = STAGED_ROWS * VECS / PRODUCT_THREADS;
+  static constexpr int VECS = DIM / VEC_ELEMENTS, PER_THREAD = STAGED_ROWS * VECS / MMA_THREADS;
 
  public:
   template <class AddressOf>
@@ -138,7 +138,7 @@ class StagedRows {
 
  private:
   // Eight adjacent lanes read a cache line.
-  static constexpr int ROWS_AT_ONCE = PRODUCT_THREADS / 8, LINES = VECS / 8;
+  static constexpr int ROWS_AT_ONCE = MMA_THREADS / 8, LINES = VECS / 8;
   DEVICE static int row(int i) { return i / LINES * ROWS_AT_ONCE + thread_index() / 8; }
   DEVICE static int vec(int i) { return i % LINES * 8 + thread_index() % 8; }
 
@@ -151,7 +151,7 @@ class RegisterRows {
   static constexpr int STEPS = Config::DIM / (4 * VEC_ELEMENTS);
 
  public:
-  static constexpr int IN_WAVE = COUNT, IN_GROUP = PRODUCT_WAVES * COUNT;
+  static constexpr int IN_WAVE = COUNT, IN_GROUP = MMA_WAVES * COUNT;
   static constexpr int LANE_ROWS = COUNT / STRIP_ROWS;
   using Scores = float[LANE_ROWS][LANE_COLUMNS];
 

@@ -16,7 +16,7 @@ DEVICE u32 fixed_point_exp(float score, float row_max) {
   constexpr float EXP2_POLYNOMIAL[] = {0.0018671183f, 0.009017055f, 0.055799894f,
                                        0.24016446f,   0.6931513f,   1.f};
   const float exponent = max((score - row_max) * 1.442695f, float(-EXP_BITS - 1));
-  const float whole = round_down(exponent), fraction = exponent - whole;
+  const float whole = floor(exponent), fraction = exponent - whole;
   float power = 0;
   UNROLL_FOR (float coefficient : EXP2_POLYNOMIAL) power = power * fraction + coefficient;
   return u32(power * bits_to_float(u32(int(whole) + EXP_BITS + 127) << 23));
@@ -207,7 +207,7 @@ DEVICE void select_q_block(const BlockMapParams p, const Ranges (&dense)[2], int
   Candidates candidates{lut, similarity, simthreshd1, cache, cached, count, !(topk > 0)};
   candidates.load();
   const double total = double(candidates.total_weight);
-  const double target = topk > 0        ? round_down(float(min(topk, 1.)) * float(ranked))
+  const double target = topk > 0        ? floor(float(min(topk, 1.)) * float(ranked))
                         : AS_SPARGEATTN ? min(double(u64(max(0., cdf * total)) + 1), total)
                                         : ceil(cdf * total);
   Cut cut = find_cut(candidates, u64(max(1., target)));

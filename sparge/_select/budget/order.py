@@ -16,13 +16,13 @@ from sparge._runtime.jit.source import Launch, Program, constant
 from sparge._runtime.launcher import Launcher, Workspace
 from sparge._runtime.params import new_params
 
-PRODUCT_WAVES = constant("PRODUCT_WAVES")
+MMA_WAVES = constant("MMA_WAVES")
 LISTED_TOKENS = constant("LISTED_TOKENS")
 DESCRIBED_TOKENS = constant("DESCRIBED_TOKENS")
-RUN = constant("RUN")
-SPLITS = (
-    ("split_short_runs", constant("SHORT_RUN_THREADS")),
-    ("split_long_runs", constant("LONG_RUN_THREADS")),
+LANE_ITEMS = constant("LANE_ITEMS")
+BISECTIONS = (
+    ("bisect_short_runs", constant("SHORT_RUN_THREADS")),
+    ("bisect_long_runs", constant("LONG_RUN_THREADS")),
 )
 LONG_RUN = 2048  # Tokens. Longer runs are too few to fill a GPU with small workgroups.
 
@@ -41,14 +41,14 @@ class OrderPlan:
         for i, (side, (batch, heads, length), strides, block_rows) in enumerate(sides):
             set_strides(side.tokens, strides)
             side.heads, side.length, side.block_rows = heads, length, block_rows
-            side.padded_length = count_blocks(length, RUN) * RUN
+            side.padded_length = count_blocks(length, LANE_ITEMS) * LANE_ITEMS
             side.blocks = count_blocks(length, block_rows)
             set_ranges(side.dense, dense_ranges, length)
             tokens = batch * heads * side.padded_length
             sizes |= {
                 f"sides.{i}.features": PROBES * tokens,
                 f"sides.{i}.old_order": 4 * tokens,
-                f"sides.{i}.places": 2 * tokens,
+                f"sides.{i}.bins": 2 * tokens,
                 f"sides.{i}.list": 4 * batch * length,
                 f"sides.{i}.counts": 8 * batch,
             }
@@ -63,11 +63,11 @@ class OrderPlan:
         groups = problem.batch * sum(
             x.heads * count_blocks(x.length, DESCRIBED_TOKENS) for x in p.sides
         )
-        threads = PRODUCT_WAVES * device.wave
+        threads = MMA_WAVES * device.wave
         self._launches.append(device.bind(program, "find_features", p, groups, threads))
         for depth in range((max(x.blocks for x in p.sides) - 1).bit_length()):
             split = [x for x in p.sides if x.blocks > 1 << depth]
-            kernel, threads = SPLITS[max(x.length for x in split) >> depth > LONG_RUN]
+            kernel, threads = BISECTIONS[max(x.length for x in split) >> depth > LONG_RUN]
             runs = problem.batch * sum(x.heads for x in split) << depth
             launch = device.bind(program, kernel, p, runs, threads)
             self._launches.append(partial(_split_at, p, depth, launch))

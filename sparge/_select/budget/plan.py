@@ -14,7 +14,7 @@ from sparge._attention.fields import MASK_FIELDS, POOL_THREADS, means_pitch, pad
 from sparge._attention.inputs import DeviceInputs
 from sparge._attention.kv import KvLayout
 from sparge._attention.problem import Problem
-from sparge._attention.quantize import WidenPlan
+from sparge._attention.quantize import DequantizePlan
 from sparge._core.checks import DenseRanges
 from sparge._core.shapes import contiguous_strides
 from sparge._runtime.device import Device
@@ -22,7 +22,7 @@ from sparge._runtime.jit.source import Program, constant
 from sparge._runtime.launcher import Launcher, Workspace, bind_all
 from sparge._runtime.params import new_params
 from sparge._runtime.session import Session
-from sparge._select.budget.order import PRODUCT_WAVES, OrderPlan
+from sparge._select.budget.order import MMA_WAVES, OrderPlan
 
 Aim = Literal["density", "rel_l1", "block_map"]
 HEAD_THREADS = constant("HEAD_THREADS")
@@ -41,16 +41,11 @@ class BudgetPlan(SelectPlan):
     """Tokens are copied into their order. If they keep theirs, K and V are copied as they are."""
 
     def __init__(
-        self,
-        device: Device,
-        problem: Problem,
-        aim: Aim,
-        dense_ranges: DenseRanges,
-        finds_order: bool,
+        self, device: Device, problem: Problem, aim: Aim, ranges: DenseRanges, finds_order: bool
     ) -> None:
         # Block means need more bits than FP8 has.
-        self._widening = WidenPlan(device, problem) if problem.is_fp8 else None
-        problem = self._widening.problem if self._widening else problem
+        self._dequantizer = DequantizePlan(device, problem) if problem.is_fp8 else None
+        problem = self._dequantizer.problem if self._dequantizer else problem
         self._map_shape = batch, heads, nq, nk = problem.map_shape(BLKQ, BLKK)
         q_blocks, pitch = batch * heads * nq, means_pitch(nk)
         if nq * pitch > MAX_BLOCKS_IN_HEAD:
@@ -59,16 +54,16 @@ class BudgetPlan(SelectPlan):
                 f"head, but the limit is {MAX_BLOCKS_IN_HEAD:,}. Split the queries."
             )
         p = new_params("BudgetParams")
-        fields.set_ranges(p.dense[0], dense_ranges, problem.sq)
-        fields.set_ranges(p.dense[1], dense_ranges, problem.sk)
+        fields.set_ranges(p.dense[0], ranges, problem.sq)
+        fields.set_ranges(p.dense[1], ranges, problem.sk)
         p.scale, p.softcap, p.pitch = problem.scale, problem.options.get("softcap", 0), pitch
 
         space = Workspace()
         arranged = _lay_out_tokens(p, problem, space)
         fields.set_geometry(p.geometry, arranged, BLKQ, BLKK)
         sizes = {
-            "sides.0.log_spread": 4 * q_blocks,
-            "sides.1.log_spread": 4 * batch * problem.kv_heads * nk,
+            "sides.0.log_deviation": 4 * q_blocks,
+            "sides.1.log_deviation": 4 * batch * problem.kv_heads * nk,
             "scores": 8 * q_blocks * nk,
             "priorities": 2 * q_blocks * pitch,
             "log_weights": 2 * q_blocks * pitch,
@@ -88,7 +83,7 @@ class BudgetPlan(SelectPlan):
             }
         space.offsets |= {name: space.reserve(size) for name, size in sizes.items()}
         # Ordering is done before the other kernels start, so they share their memory.
-        self._ordering = OrderPlan(device, problem, dense_ranges) if finds_order else None
+        self._ordering = OrderPlan(device, problem, ranges) if finds_order else None
         size = max(space.size, self._ordering.workspace_bytes if self._ordering else 0)
         super().__init__(BlockLayout(arranged, batch, heads, BLKQ, BLKK), size)
 
@@ -113,8 +108,8 @@ class BudgetPlan(SelectPlan):
     ) -> SparseBlocks:
         """Null orders leave the tokens as they lie, and with a null given map one is chosen."""
         buffers = [session.empty(self._map_shape, "uint8")]
-        if self._widening:
-            inputs = self._widening.launch(session, inputs)
+        if self._dequantizer:
+            inputs = self._dequantizer.launch(session, inputs)
         if self._ordering:
             buffers += [session.empty(x, "int32") for x in self.layout.problem.token_shapes]
             order = [x.data_ptr() for x in buffers[1:]]
@@ -176,7 +171,7 @@ def _steps(p: Any, device: Device, problem: Problem, aim: Aim) -> list[tuple[str
     heads, wave = batch * q_heads, device.wave
 
     rows = nq + SAMPLES * (aim == "rel_l1")
-    groups = heads * count_blocks(rows, PRODUCT_WAVES * (32 if problem.dim <= 128 else 16))
+    groups = heads * count_blocks(rows, MMA_WAVES * (32 if problem.dim <= 128 else 16))
     p.blocks_per_split = _blocks_per_split(groups, nk, GROUPS_PER_UNIT * device.compute_units)
     estimate = [
         ("find_density_grid", heads, HEAD_THREADS),
@@ -190,7 +185,7 @@ def _steps(p: Any, device: Device, problem: Problem, aim: Aim) -> list[tuple[str
     ]
     return [
         ("arrange_tokens", heads * nq + 2 * batch * problem.kv_heads * nk, POOL_THREADS),
-        ("score_keys", groups * count_blocks(nk, p.blocks_per_split), PRODUCT_WAVES * wave),
+        ("score_keys", groups * count_blocks(nk, p.blocks_per_split), MMA_WAVES * wave),
         *([] if aim == "block_map" else choice),
         ("write_lut", heads * nq, wave),
     ]

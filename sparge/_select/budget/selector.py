@@ -1,14 +1,13 @@
 """`Budget`, `Within` and `Selection` as a `Selector`."""
 
 import math
-from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import host_ref
 from host_ref.budget.blocks import BLKK, BLKQ
-from host_ref.quantize import widen
+from host_ref.quantize import dequantize
 from sparge._attention.args import FP8_SCALES, AttentionArgs
 from sparge._attention.blocks import BlockLayout, SparseBlocks
 from sparge._attention.host import map_of, order_of
@@ -51,7 +50,7 @@ class BudgetSelector(NamedTuple):
         entries = math.prod(shape := problem.map_shape(BLKQ, BLKK))
         size = 14 * entries + 16 * entries // problem.batch + 4096 * problem.sk
         require_host_memory(size, "The ranking")
-        inputs = _widened(inputs, problem.out_dtype) if problem.is_fp8 else inputs
+        inputs = _dequantized(inputs, problem.out_dtype) if problem.is_fp8 else inputs
         block_map, log2_weights = np.zeros(shape, np.uint8), np.empty(shape)
         orders = [to_numpy(self.order.q), to_numpy(self.order.k)] if self.order else []
         if finds_order := self.finds_order(problem.is_positional):
@@ -64,14 +63,13 @@ class BudgetSelector(NamedTuple):
             if order and finds_order:
                 found = host_ref.budget.order_tokens(q, k, self.dense_ranges, sub_batch.masks)
                 order[0][:], order[1][:] = found
-            settings: dict[str, Any] = {self.aim: self.goal, **inputs.options("softcap")}
+            settings: dict[str, Any] = {self.aim: self.goal, "scale": problem.scale}
+            settings["softcap"] = inputs.options.get("softcap", 0.0)
             if self.block_map is not None:
                 settings["block_map"] = map_of(sub_batch, to_numpy(self.block_map), layout)
             settings |= {"dense_ranges": self.dense_ranges, "masks": sub_batch.masks}
             kept, weights = (map_of(sub_batch, x, layout) for x in (block_map, log2_weights))
-            kept[:], weights[:] = host_ref.budget.select_blocks(
-                q, k, v, order, scale=problem.scale, **settings
-            )
+            kept[:], weights[:] = host_ref.budget.select_blocks(q, k, v, order, **settings)
 
         lut, counts = host_ref.encode_lut(block_map)
         q_order, k_order = orders or (None, None)
@@ -90,13 +88,11 @@ class BudgetSelector(NamedTuple):
         return plan.launch(session, inputs, order, self.goal, given_map, workspace)
 
 
-def _widened(inputs: HostInputs, dtype: str) -> HostInputs:
+def _dequantized(inputs: HostInputs, dtype: str) -> HostInputs:
     """FP8 inputs in 16 bits, with their scales applied."""
-    scales = (dict.fromkeys(FP8_SCALES, 1) | inputs.options(*FP8_SCALES)).values()
-    operands = [widen(*x, numpy_dtype(dtype)) for x in zip(inputs.operands, scales, strict=True)]
-    args = copy(inputs.args)
-    args.given = tuple(name for name in args.given if name not in FP8_SCALES)
-    return HostInputs(operands, args)
+    options = dict(inputs.options)
+    scaled = zip(inputs.operands, [options.pop(name, 1) for name in FP8_SCALES], strict=True)
+    return HostInputs([dequantize(*x, numpy_dtype(dtype)) for x in scaled], inputs.mask, options)
 
 
 def _check_order(order: TokenOrder, problem: Problem, mask: MaskSpec) -> None:

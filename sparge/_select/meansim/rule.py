@@ -5,15 +5,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from sparge._core import checks
 from sparge._core.arrays import is_compiling
-from sparge._core.checks import (
-    ScalarOrArray,
-    as_block_size,
-    as_dense_ranges,
-    as_flag,
-    as_real,
-    as_scalar_or_array,
-)
+from sparge._core.checks import ScalarOrArray, as_real, as_scalar_or_array
 
 THRESHOLDS = ("simthreshd1", "cdfthreshd", "topk")
 
@@ -84,7 +78,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "simthreshd1": lambda name, x: as_scalar_or_array(name, x, _check_similarity),
     "cdfthreshd": lambda name, x: as_scalar_or_array(name, x, _check_cdf),
     "topk": lambda name, x: as_scalar_or_array(name, x, _check_topk),
-    **dict.fromkeys(("blkq", "blkk"), as_block_size),
-    **dict.fromkeys(("attention_sink", "smooth_k", "as_spargeattn"), as_flag),
-    "dense_ranges": lambda _, x: as_dense_ranges(x),
+    **dict.fromkeys(("blkq", "blkk"), checks.as_block_size),
+    **dict.fromkeys(("attention_sink", "smooth_k", "as_spargeattn"), checks.as_flag),
+    "dense_ranges": lambda _, x: checks.as_dense_ranges(x),
 }

@@ -19,6 +19,8 @@ from sparge._select.checks import check_varlen
 from sparge._select.meansim.plan import BlockMapPlan, plan_blockmap
 from sparge._select.meansim.rule import THRESHOLDS, MeanSimRule
 
+_ESTIMATED = "softcap", "scale_q", "scale_k"  # The options that the scores depend on
+
 
 class MeanSimSelector:
     """It chooses the map, the LUT and the counts."""
@@ -49,7 +51,7 @@ class MeanSimSelector:
         shape = problem.map_shape(rule.blkq, rule.blkk)
         one_head = 16 * max(problem.sq, problem.sk) * max(problem.dim, problem.v_dim, 64)
         require_host_memory(6 * math.prod(shape) + one_head, "The block map")
-        settings = vars(rule) | inputs.options("softcap", "scale_q", "scale_k")
+        settings = vars(rule) | {x: y for x, y in inputs.options.items() if x in _ESTIMATED}
         settings.update({name: read_values(settings[name]) for name in THRESHOLDS})
         block_map = np.zeros(shape, np.uint8)
         for sub_batch, (q, k, *_) in inputs.sub_batches():

@@ -31,7 +31,7 @@ using namespace sparge;
 struct Params { Table tables[8]; float* scores; int head, query; };
 ENTRY(64) run(Params p) {
   float* x = p.scores + thread_index();
-  UNROLL for (int i = 0; i < 32; ++i)
+  UNROLL_FOR (int i = 0; i < 32; ++i)
     x[64 * i] = ScoreMod::apply(p.tables, x[64 * i], 0, p.head, p.query, thread_index() + i, 0);
 }
 """
