@@ -1,19 +1,15 @@
 """The functions that a score_mod may call, under the names that Python, torch and NumPy give it."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from sparge._core.arrays import dtype_name
 from sparge._score_mod.operations import OPERATIONS, TABLE_TYPES
 
-if TYPE_CHECKING:
-    from sparge._score_mod.proxies import Value
-    from sparge._score_mod.trace import Trace
+Value = Any  # A traced value: see proxies.py
 
 ELEMENTWISE_ONLY = (
     "A score_mod sees one score at a time, so reductions, slices and matrix products have no place "
@@ -27,7 +23,14 @@ _ND_OPS |= {"matmul", "dot", "mm", "einsum", "linear", "view", "reshape", "unsqu
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
-def call(trace: Trace, name: str, *args: Any, **kwargs: Any) -> Any:
+class Tracer(Protocol):
+    def value(self, x: Any) -> Value: ...
+    def cast(self, x: Any, kind: str) -> Value: ...
+    def apply(self, name: str, *operands: Any) -> Value: ...
+    def load(self, array: Any, indices: tuple[Value, ...]) -> Value: ...
+
+
+def call(trace: Tracer, name: str, *args: Any, **kwargs: Any) -> Any:
     if name not in FUNCTIONS:
         raise TypeError(unsupported(name))
     try:
@@ -64,7 +67,7 @@ def _kind_of(dtype: Any) -> str:
     return TABLE_TYPES[name][0]
 
 
-def _to(t: Trace, x: Any, *targets: Any, dtype: Any = None, **placement: Any) -> Value:
+def _to(t: Tracer, x: Any, *targets: Any, dtype: Any = None, **placement: Any) -> Value:
     """`Tensor.to`. Devices among the targets are ignored."""
     for target in targets:
         if isinstance(target, type | np.dtype) or type(target).__name__ == "dtype":
@@ -74,27 +77,27 @@ def _to(t: Trace, x: Any, *targets: Any, dtype: Any = None, **placement: Any) ->
     return t.value(x) if dtype is None else t.cast(x, _kind_of(dtype))
 
 
-def _full_like(t: Trace, x: Any, fill_value: Any, dtype: Any = None, device: Any = None) -> Value:
+def _full_like(t: Tracer, x: Any, fill_value: Any, dtype: Any = None, device: Any = None) -> Value:
     return t.cast(fill_value, t.value(x).kind if dtype is None else _kind_of(dtype))
 
 
-def _new_full(t: Trace, x: Any, size: Any, fill_value: Any, **options: Any) -> Value:
+def _new_full(t: Tracer, x: Any, size: Any, fill_value: Any, **options: Any) -> Value:
     if size not in ((), []):
         raise TypeError(f"score_mod makes a tensor of size {size}. {ELEMENTWISE_ONLY}")
     return _full_like(t, x, fill_value, **options)
 
 
-def _clamp(t: Trace, input: Any, min: Any = None, max: Any = None) -> Value:
+def _clamp(t: Tracer, input: Any, min: Any = None, max: Any = None) -> Value:
     x = t.value(input) if min is None else t.apply("maximum", input, min)
     return x if max is None else t.apply("minimum", x, max)
 
 
-def _sign(t: Trace, input: Any) -> Value:
+def _sign(t: Tracer, input: Any) -> Value:
     x = t.value(input)
     return t.cast(t.apply("sub", x > 0, x < 0), x.kind)
 
 
-def _power(t: Trace, input: Any, exponent: Any) -> Value:
+def _power(t: Tracer, input: Any, exponent: Any) -> Value:
     """Common constant exponents avoid `exp2(y * log2(x))`, which is slower and less exact."""
     if isinstance(exponent, int | float) and exponent in (1, 2, 3, 4):
         x = result = t.cast(input, "float") if isinstance(exponent, float) else t.value(input) * 1
@@ -108,7 +111,7 @@ def _power(t: Trace, input: Any, exponent: Any) -> Value:
     return t.apply("pow", input, exponent)
 
 
-def _divide(t: Trace, input: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
+def _divide(t: Tracer, input: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "trunc":
         a, b = t.value(input), t.value(other)
         if "float" in (a.kind, b.kind):
@@ -120,7 +123,7 @@ def _divide(t: Trace, input: Any, other: Any, *, rounding_mode: str | None = Non
 
 
 def _rounding(name: str) -> Callable:
-    def rounded(t: Trace, input: Any) -> Value:
+    def rounded(t: Tracer, input: Any) -> Value:
         x = t.value(input)
         if x.kind != "float":
             return x
@@ -130,7 +133,7 @@ def _rounding(name: str) -> Callable:
 
 
 def _min_or_max(name: str) -> Callable:
-    def of_two(t: Trace, input: Any, other: Any = 0, **options: Any) -> Value:
+    def of_two(t: Tracer, input: Any, other: Any = 0, **options: Any) -> Value:
         if isinstance(other, int) or options:  # An integer is an axis.
             raise TypeError(
                 f"score_mod uses {name[:3]} as a reduction, but it sees one score at a time. "

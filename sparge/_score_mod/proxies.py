@@ -10,11 +10,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from sparge._core.arrays import Array
-from sparge._score_mod.functions import ELEMENTWISE_ONLY, FUNCTIONS, call, unsupported
+from sparge._score_mod.functions import ELEMENTWISE_ONLY, FUNCTIONS, Tracer, call, unsupported
 from sparge._score_mod.operations import KINDS
-
-if TYPE_CHECKING:
-    from sparge._score_mod.trace import Trace
 
 
 class ArrayConversionError(TypeError):
@@ -23,7 +20,7 @@ class ArrayConversionError(TypeError):
 
 class Proxy:
     __slots__ = ("trace",)
-    trace: Trace
+    trace: Tracer
     device = None  # So that `x.to(score.device)` and `device=score.device` do nothing
 
     if TYPE_CHECKING:  # They are set below.
@@ -99,7 +96,7 @@ class Value(Proxy):
     __slots__ = ("kind", "text")
     shape, ndim = (), 0
 
-    def __init__(self, trace: Trace, kind: str, text: str) -> None:
+    def __init__(self, trace: Tracer, kind: str, text: str) -> None:
         self.trace, self.kind, self.text = trace, kind, text
 
     @property
@@ -119,7 +116,7 @@ class TableProxy(Proxy):
 
     __slots__ = ("array", "indices")
 
-    def __init__(self, trace: Trace, array: Array, indices: tuple[Value, ...] = ()) -> None:
+    def __init__(self, trace: Tracer, array: Array, indices: tuple[Value, ...] = ()) -> None:
         self.trace, self.array, self.indices = trace, array, indices
 
     @property
@@ -149,7 +146,7 @@ class TableProxy(Proxy):
         return value
 
 
-def find_trace(items: Any) -> Trace | None:
+def find_trace(items: Any) -> Tracer | None:
     for x in _as_tuple(items):
         if isinstance(x, Proxy):
             return x.trace
