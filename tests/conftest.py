@@ -38,6 +38,8 @@ def pytest_itemcollected(item):
         item.add_marker("gpu")
     if fixtures & {"gfx942", "hip_runtime"}:
         item.add_marker("interpreted")
+    if item.path.parent.name == "integrations":  # They load frameworks, and run torch.compile.
+        item.add_marker("slow")
 
 
 def pytest_collection_modifyitems(items):

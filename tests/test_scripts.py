@@ -41,6 +41,7 @@ def test_the_loop_report(script):
     assert (result.returncode, result.stdout.count("\nmet ")) == (0, 6), result.stderr
 
 
+@pytest.mark.full("takes minutes; other tests run the commands of its steps")
 @pytest.mark.long
 def test_the_whole_mi300_check_in_the_interpreter(script, tmp_path):
     result = script("emulate", SCRIPTS / "check-mi300", "--report", "my report.md")

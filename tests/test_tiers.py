@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.tiers import SEEDS
+from tests.tiers import INTERPRETED_CASES, SEEDS
 
 SUITE = """
 import pytest
@@ -18,6 +18,7 @@ each, mark = pytest.mark.parametrize, pytest.mark
 @each("b", "xyz")
 def test_product(a, b): ...
 
+@mark.every_entry
 @each("place", ["host", pytest.param("mock", marks=mark.interpreted)])
 @each("seed", range(50))
 def test_random(place, seed): ...
@@ -38,7 +39,8 @@ def test_rare(): ...
 
 @mark.quick
 @mark.interpreted
-def test_kernel(): ...
+@each("a", "pqrs")
+def test_kernel(a): ...
 """
 
 
@@ -67,6 +69,7 @@ def test_the_default_tier_has_each_entry_in_few_cases(cases):
     assert {x for case in found["product"] for x in case} == set("pqrsxyz")
     assert len(found["product"]) == len(found["build"]) == len(found["whole"]) == 4
     assert len({(target, compiler) for _, target, compiler in found["build"]}) == 4
+    assert len(found["kernel"]) == INTERPRETED_CASES
     places = [place for _, place in found["random"]]
     assert (places.count("host"), places.count("mock")) == SEEDS["default"]
 

@@ -1,7 +1,8 @@
 """Which cases of each test run: `--quick`, the default, or `--full`. See docs/dev/testing.md.
 
 The default tier takes few cases of each product of `parametrize` lists, but every entry of every
-list, and only the first seeds. The quick tier takes those of them that run on the host.
+list, and only the first seeds. The interpreter is slow, so it gets only the first two such cases.
+The quick tier takes those of the default tier that run on the host.
 """
 
 import zlib
@@ -11,10 +12,12 @@ import pytest
 
 # How many values of a `seed` parameter run: on the host or a GPU, and in the interpreter
 SEEDS = {"quick": (4, 0), "default": (12, 6), "full": (None, 24)}
+INTERPRETED_CASES = 2  # Of each test, in the default tier
 MARKS = [
     "full(reason): only in the full tier",
     "slow: not in the quick tier",
     "quick: in the quick tier, though it runs a kernel",
+    "every_entry: in the default tier, the interpreter too takes each entry of each list",
     "every_case: the default tier leaves out none of its cases",
 ]
 
@@ -72,8 +75,9 @@ def _covering_cases(cases):
     """Greedily, until each entry occurs. Ties go by a hash, so tests differ in their choice."""
     entries = {x: _entries(x) for x in sorted(cases, key=lambda x: zlib.crc32(x.name.encode()))}
     chosen = [x for x in cases if x.get_closest_marker("every_case")]
+    is_capped = _place(cases[0]) == "interpreted" and not cases[0].get_closest_marker("every_entry")
     missing = set().union(*entries.values()).difference(*map(entries.get, chosen))
-    while missing:
+    while missing and not (is_capped and len(chosen) >= INTERPRETED_CASES):
         chosen.append(max(entries, key=lambda x: len(entries[x] & missing)))
         missing -= entries[chosen[-1]]
     return chosen

@@ -175,6 +175,7 @@ def test_quantizers_for_hopper(program):
     assert_clean(nvrtc.build(program, "sm_90a")[1], spill=SMALL_SPILL * is_crowded)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("blkq", "block_means"), [(64, False), (128, False), (128, True)])
 @pytest.mark.parametrize("v_dim", DIMS)
 @pytest.mark.parametrize("dim", DIMS)

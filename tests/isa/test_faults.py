@@ -92,6 +92,7 @@ def test_a_load_and_a_store_out_of_bounds(kernel, fault_in):
     assert "out of bounds: no allocation" in fault_in(rewritten(kernel, bounds))
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize(
     ("text", "message"),
     [

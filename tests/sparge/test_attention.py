@@ -10,6 +10,7 @@ from tests.inputs import BLOCK_SIZES, as_bshd, make_qkv, random_case, random_map
 from tests.truth import assert_attention, checked_blockmap
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize("seed", range(60))
 def test_random_shapes_and_options(device, seed):
     rng = random.Random(seed)
@@ -25,6 +26,7 @@ def test_random_shapes_and_options(device, seed):
     assert_attention(out, q, k, v, blocks, lse=lse, **options)
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize("blkq", [64, 128])
 @pytest.mark.parametrize("v_dim", [64, 128, 192, 256])
 @pytest.mark.parametrize("dim", [64, 128, 192, 256])
@@ -79,6 +81,7 @@ def test_a_selector_equals_its_map(device, is_causal):
     assert stats.density == blocks.density < 0.7
 
 
+@pytest.mark.quick
 def test_stats_count_only_visible_blocks(device):
     q, k, v = make_qkv(device, 256, batch=2)
     mask = torch.tensor([[1, 0, 1, 1], [1, 0, 0, 1]], device=device)
@@ -101,6 +104,7 @@ def test_a_mask_broadcasts(device, leading):
     assert_attention(sparge.attention(q, k, v, blocks), q, k, v, blocks)
 
 
+@pytest.mark.quick
 def test_a_query_with_no_key_gives_zeros_and_minus_infinity(device):
     q, k, v = make_qkv(device, 384, 128)
     mask = torch.tensor([[1, 1], [0, 0], [1, 0]], device=device)
@@ -120,6 +124,7 @@ def test_offsets_in_a_tensor(device, dtype):
         assert_attention(out, q, k, v, is_causal=True, q_offset=offset.long())
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize("scale", [0.0, -0.2, 1e-40, 1e-20, 5.0])
 def test_any_scale(device, scale):
     q, k, v = make_qkv(device, 300)

@@ -46,6 +46,7 @@ def test_random_shapes_and_options(device, seed):
     assert_same_map(sparge.blockmap(*as_bshd((q, k)), layout="BSHD", **options), blocks)
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize(
     ("kernel", "few_products", "compute_units"),
     [("score_and_select", 2**30, 1), ("score_few_blocks", 0, 1000), ("score_blocks", 0, 1)],
@@ -60,6 +61,7 @@ def test_each_way_to_score(any_gpu, monkeypatch, kernel, few_products, compute_u
     assert kernel in seen.kernels
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize(
     ("scores", "options", "expected"),
     [
@@ -90,6 +92,7 @@ def test_the_choice_for_one_q_block(device, scores, options, expected):
     assert kept(device, scores, **options) == expected
 
 
+@pytest.mark.quick
 def test_causal_topk_counts_visible_blocks_and_keeps_the_diagonal(device):
     q, k = with_scores(device, [4, 3, 2, 1, 0, 9], queries=256)
     blocks = checked_blockmap(q, k, topk=0.5, blkq=64, is_causal=True, q_offset=32)
@@ -140,6 +143,11 @@ def test_thresholds_for_each_head(device, kind):
         assert torch.equal(blocks.block_map[:, h], alone.block_map[:, h])
 
 
+@pytest.mark.parametrize(
+    "device",
+    ["cpu", "gpu", pytest.param("gfx942", marks=pytest.mark.full("takes 20 seconds"))],
+    indirect=True,
+)
 def test_hundreds_of_heads_each_with_its_own_default(device):
     q, k, _ = make_qkv(device, 64, 256, heads=300, dim=8)
     mixed = checked_blockmap(q, k, topk=[0.25, None, -1] * 100).block_map

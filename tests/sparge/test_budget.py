@@ -60,6 +60,7 @@ def test_each_head_spends_exactly_its_budget(device, tokens):
     assert out.isfinite().all()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_a_full_budget_is_exact(device, is_causal):
     qkv = make_qkv(device, 300, 333, heads=1)
@@ -76,6 +77,7 @@ def test_similar_tokens_are_found_wherever_they_lie(device):
     assert error < min(0.1, relative_l1(top_k, exact) / 3)
 
 
+@pytest.mark.slow
 def test_q_blocks_with_many_tiles_of_block_means(device):
     qkv = make_qkv(device, sized(device, 700, 9), sized(device, 33000, 8300), heads=1)
     options = {"is_causal": True, "q_offset": qkv[1].shape[2] - qkv[0].shape[2]}

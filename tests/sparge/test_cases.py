@@ -167,6 +167,7 @@ def test_a_map_that_does_not_fit(device, shape, blkq):
         sparge.attention(*make_qkv(device, 300, batch=2), blocks)
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize("entry", [5, 2**31 - 1, 2**25, -2, -(2**31)])
 def test_a_damaged_lut_ends_at_the_first_entry_out_of_range(device, entry):
     q, k, v = map(among_nans, make_qkv(device, 100, 320))

@@ -19,6 +19,7 @@ PROFILES = [
 ]
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize("seed", range(120))
 def test_random_combinations(device, seed):
     rng = random.Random(seed)

@@ -13,6 +13,7 @@ from tests.inputs import BACKEND, make_qkv, random_map
 GOOD = (2, 4, 100, 64)
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize(
     ("q", "k", "v", "message"),
     [
@@ -33,6 +34,7 @@ def test_shapes(device, q, k, v, message):
         sparge.attention(one.expand(q), one.expand(k), one.expand(v))
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

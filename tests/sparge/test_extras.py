@@ -17,6 +17,7 @@ def last_words(missing, code):
     return run.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("missing", "extra", "code"),
     [

@@ -36,6 +36,7 @@ def test_head_sizes_in_e5m2_with_a_float16_output(device, dim, v_dim):
     checked_attention(*qkv, out_dtype=torch.float16, is_causal=True, q_offset=100, **scales)
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_finite_value_is_read_exactly_or_its_format_is_refused(device, name):
     """The same bits mean twice as much in OCP as in FNUZ, and their NaNs differ."""

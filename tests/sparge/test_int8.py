@@ -29,6 +29,7 @@ def test_few_tokens(device, sq, sk):
     checked_attention(*make_qkv(device, sq, sk), **INT8)
 
 
+@pytest.mark.quick
 def test_it_does_round(device):
     qkv = make_qkv(device, 70, 200, heads=1)
     assert 0.005 < relative_l1(sparge.attention(*qkv, **INT8), sparge.attention(*qkv)) < 0.05
@@ -107,6 +108,7 @@ def test_hidden_keys_set_no_mean_key_and_no_scale(device, mask, kind):
     checked_attention(q, *poisoned, make_blocks(kind, q, k), **masks, **INT8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "gpu"], indirect=True)
 def test_within_keeps_a_bound_that_leaves_room_for_the_rounding(device):
     qkv = make_qkv(device, 2500, kv_heads=1)

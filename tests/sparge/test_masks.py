@@ -24,6 +24,7 @@ from tests.variant_inputs import (
 )
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize("kind", ["dense", "map", "MeanSim", "Budget"])
 @pytest.mark.parametrize("mask", MASKS)
 def test_each_mask_with_each_kind_of_blocks(device, mask, kind):
@@ -46,6 +47,7 @@ def test_head_sizes(device, dim, v_dim):
     checked_attention(q[:, :, : sized(device, None, 40)], k, v, **masks)
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize("mask", MASKS)
 def test_maps_equal_the_hosts_and_follow_the_rule(device, mask):
     qkv = make_qkv(device, *sized(device, (900, 2500), (200, 600)), batch=2, kv_heads=1)
@@ -61,6 +63,7 @@ def test_maps_equal_the_hosts_and_follow_the_rule(device, mask):
         assert_follows_rule(checked_blockmap(q, k, **options), q, k, **options)
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize(
     ("window", "q_offset"),
     [((0, 0), 0), ((63, -1), 1), ((None, 64), -70), ((1, 0), 250), ((2**31 - 1, 2**31 - 1), 9)],
@@ -70,6 +73,7 @@ def test_the_edges_of_a_window(device, window, q_offset):
     checked_attention(*qkv, window_size=window, q_offset=q_offset)
 
 
+@pytest.mark.quick
 def test_every_length_around_the_edges_of_tiles(device):
     lengths = sized(device, [*range(260)], [1, 31, 32, 33, 64, 65, 128])
     qkv = make_qkv(device, 3, 260, batch=len(lengths), heads=1)
@@ -116,6 +120,7 @@ def test_hidden_keys_play_no_part_in_the_choice(device, kind):
     assert torch.equal(first, second)
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize("hidden_by", ["kv_lens", "key_padding_mask", "window_size"])
 def test_hidden_blocks_cost_nothing(gfx942, hip_runtime, hidden_by, monkeypatch):
     """Two blocks of 32 are visible."""
@@ -189,6 +194,7 @@ def test_a_dense_range_forces_a_block_only_through_a_kept_key(device):
     assert stats.blocks.block_map[:, 0, 0, [0, 1, 4, 9]].tolist() == [[0, 1, 0, 1], [1, 0, 1, 1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "gpu"], indirect=True)
 @pytest.mark.parametrize("mask", MASKS)
 def test_within_keeps_its_bound_in_each_sequence(device, mask):

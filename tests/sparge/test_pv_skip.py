@@ -53,6 +53,7 @@ def test_a_dropped_tile_leaves_the_denominator_and_the_lse(device):
     assert_attention(out, q, k, v, lse=lse, scale=SCALE, key_padding_mask=k[:, 0, :, 0] == 0)
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize(
     "reason", ["they come first", "a key is near", "a query needs them", "off"]
 )

@@ -20,6 +20,7 @@ def with_jumps(device, dtype, jump):
     return q, k, v
 
 
+@pytest.mark.every_entry
 @dtypes
 @pytest.mark.parametrize("jump", [9, 14, 24, 100, 6000])
 def test_a_jump_within_and_beyond_the_range_of_p(device, dtype, jump):

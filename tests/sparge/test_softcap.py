@@ -63,6 +63,7 @@ def test_the_map_equals_the_hosts_where_scores_saturate_or_are_nan(any_gpu):
     assert checked_blockmap(q, k, topk=0.4, softcap=0.2).density < 0.7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "gpu"], indirect=True)
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_within_measures_the_capped_attention(device, is_causal):

@@ -77,6 +77,7 @@ def positions(name, varlen):
     return {"all": {}, "causal": causal, "window": {"window_size": (200, 9), **moved}}[name]
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize("kind", ["dense", "MeanSim", "Budget"])
 @pytest.mark.parametrize("position", ["all", "causal", "window"])
 def test_each_sequence_is_computed_as_if_alone(device, kind, position):

@@ -32,6 +32,7 @@ def test_real_inputs(device, capture):
         assert_within(qkv, rel_l1, exact, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "gpu"], indirect=True)
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(("dim", "v_dim"), [(64, 64), (128, 128), (200, 72), (40, 256)])
@@ -41,6 +42,7 @@ def test_other_inputs(device, is_causal, dim, v_dim):
     assert_within(qkv, 0.05, sparge.attention(*qkv, **options), **options)
 
 
+@pytest.mark.slow
 def test_a_head_with_no_structure_runs_dense_beside_one_that_does_not(device):
     qkv = clustered_qkv(device, sized(device, 4096, 640), heads=2)
     for seed, x in enumerate(qkv):
@@ -54,6 +56,7 @@ def test_a_head_with_no_structure_runs_dense_beside_one_that_does_not(device):
     assert relative_l1(out[:, 0], exact[:, 0]) <= 0.14
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "gpu"], indirect=True)
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("sharpness", [0.1, 0.3, 1, 3])

@@ -20,6 +20,7 @@ def on(device, values, dtype=torch.int64):
     return torch.tensor(values, dtype=dtype, device=device)
 
 
+@pytest.mark.every_entry
 @pytest.mark.filterwarnings("ignore:FP8 weights with d_out contiguous")
 @pytest.mark.parametrize("column_major", [False, True])
 @pytest.mark.parametrize(("dtype", "out_dtype"), PAIRS, ids=str)
@@ -39,6 +40,7 @@ def test_each_dtype_and_layout(device, dtype, out_dtype, column_major):
     assert_product(out, x, weights, lengths, column_major=column_major)
 
 
+@pytest.mark.every_entry
 @SLOW
 @pytest.mark.parametrize("seed", range(48))
 def test_random_products(device, seed):
@@ -111,6 +113,7 @@ def test_row_major_fp8_is_reported_on_hopper(gpu):
         sparge.segment_gemm(*operands(gpu, [5], 16, 16, FP8[0]), seg_lens=[5])
 
 
+@pytest.mark.quick
 def test_more_segments_than_a_wave_reads_at_once(device):
     lengths = [(i % 64 in (0, 62, 63)) * (1 + i % 5) for i in range(300)]
     indices = [i % 3 for i in range(300)]
@@ -126,6 +129,7 @@ def test_a_segment_taller_than_a_band_of_tiles(device):
     assert_product(sparge.segment_gemm(x, weights, seg_lens=lengths), x, weights, lengths)
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize("backend", ["auto", "host"])
 @pytest.mark.parametrize(
     ("name", "bounds", "indptr"),
@@ -159,6 +163,7 @@ def test_a_weight_index_out_of_range_on_the_device_gives_zeros(any_gpu, backend)
     assert_product(out[15:], x[15:], weights, [5], [1])
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize("dtype", [*FP8, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz], ids=str)
 def test_every_fp8_value(device, dtype):
     """Times the identity, in x and in the weights. What is not finite must not become so."""

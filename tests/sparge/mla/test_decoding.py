@@ -14,6 +14,7 @@ from tests.inputs import sized
 from tests.sparge.mla.cases import FORMATS, MODES, Decoding
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("mode", MODES)
 def test_each_mode_and_format(device, mode, form):
@@ -21,11 +22,13 @@ def test_each_mode_and_format(device, mode, form):
     Decoding(device, lengths, mode, form, topk=topk, heads=sized(device, 128, 40), seed=1).check()
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize("heads", [1, 16, 24, 32, 64, 65, 96, 128])
 def test_head_counts(device, heads):
     Decoding(device, sized(device, [300, 90], [40]), heads=heads, sinks=True).check()
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize(("sq", "heads"), [(2, 16), (5, 24), (3, 64)])
 @pytest.mark.parametrize("mode", ["positions", "dense"])
 def test_a_causal_mask_ends_at_the_last_token(device, mode, sq, heads):
@@ -33,6 +36,7 @@ def test_a_causal_mask_ends_at_the_last_token(device, mode, sq, heads):
     Decoding(device, [65, 2], mode, sq=sq, heads=heads, topk=65, causal=True).check()
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize("seed", range(60))
 def test_random_decoding(device, seed):
     rng = random.Random(seed)
@@ -83,6 +87,7 @@ def test_a_split_sequence_with_no_key_at_all(device):
     Decoding(device, [0], topk=300, sinks=True).check()
 
 
+@pytest.mark.quick
 def test_a_maximum_that_keeps_growing(device):
     """Each tile then rescales the output, and a sequence's first split counts for little."""
     case = Decoding(device, [300], "dense", page_size=300)

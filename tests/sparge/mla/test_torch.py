@@ -17,6 +17,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "gpu"], indirect=True)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compile_without_a_graph_break(device, dynamic):

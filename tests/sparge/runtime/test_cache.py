@@ -64,6 +64,7 @@ def test_a_home_that_cannot_be_written(tmp_path, monkeypatch):
         assert fetch(b"built") == b"built"
 
 
+@pytest.mark.slow
 def test_processes_compile_the_same_kernel_at_once(directory):
     def start():
         command, environment = [sys.executable, "-c", COMPILE], os.environ | {"SPARGE_LOG": "1"}

@@ -51,6 +51,7 @@ def test_a_gpu_that_is_not_current_is_used_and_then_left(hip_runtime):
     assert (hip_runtime.launches[-1].device, hip_runtime.current) == (0, 1)
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize(
     "function",
     [
@@ -153,6 +154,7 @@ def test_of_two_runtimes_only_torchs_will_do(torchs_copy, mock_library, hip_pyth
         assert python(code, LD_PRELOAD=str(other)) == str(torchs_copy)
 
 
+@pytest.mark.every_entry
 @pytest.mark.parametrize(
     ("before", "variables", "message"),
     [
