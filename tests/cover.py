@@ -7,10 +7,12 @@ The cover is a set of facts: a compiler builds an entry file for a target, with 
 `Config`; the interpreter launches a kernel; it executes an opcode. Child processes are not seen.
 """
 
+import io
 import json
 import os
 import re
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -120,7 +122,10 @@ def main():
         sys.exit("There is no record. Run: scripts/test --full --record-cover")
     record = {x["case"]: x for x in map(json.loads, RECORD.read_text().splitlines())}
     found = _Tiers()
-    pytest.main([str(ROOT / "tests"), "--full", "--collect-only", "-p", "no:terminal"], [found])
+    with redirect_stdout(io.StringIO()) as output:
+        status = pytest.main([str(ROOT / "tests"), "--full", "--collect-only", "-qq"], [found])
+    if status:
+        sys.exit(output.getvalue())
     cover = {}
     for tier, cases in found.cases.items():
         entries = [record[case] for case in cases & record.keys()]

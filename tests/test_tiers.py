@@ -34,6 +34,11 @@ def test_build(compiler, target, dim): ...
 @each("b", "xy")
 def test_whole(a, b): ...
 
+@mark.every_case(b="x")
+@each("a", "pqr")
+@each("b", "xy")
+def test_half(a, b): ...
+
 @mark.full("a reason")
 def test_rare(): ...
 
@@ -65,18 +70,19 @@ def cases(tmp_path):
 
 def test_the_default_tier_has_each_entry_in_few_cases(cases):
     found = cases()
-    assert found.keys() == {"product", "random", "build", "whole", "kernel"}
+    assert found.keys() == {"product", "random", "build", "whole", "half", "kernel"}
     assert {x for case in found["product"] for x in case} == set("pqrsxyz")
     assert len(found["product"]) == len(found["build"]) == len(found["whole"]) == 4
     assert len({(target, compiler) for _, target, compiler in found["build"]}) == 4
     assert len(found["kernel"]) == INTERPRETED_CASES
+    assert sorted(b for b, _ in found["half"]) == [*"xxxy"]
     places = [place for _, place in found["random"]]
     assert (places.count("host"), places.count("mock")) == SEEDS["default"]
 
 
 def test_the_quick_and_the_full_tier(cases):
     quick, full = cases("--quick"), cases("--full")
-    assert quick.keys() == {"product", "random", "build", "kernel"}
+    assert quick.keys() == {"product", "random", "build", "half", "kernel"}
     assert quick["random"] == [[str(seed), "host"] for seed in range(SEEDS["quick"][0])]
     assert [len(full[x]) for x in ("product", "random", "build", "rare")] == [12, 50 + 24, 8, 1]
 

@@ -18,7 +18,7 @@ MARKS = [
     "slow: not in the quick tier",
     "quick: in the quick tier, though it runs a kernel",
     "every_entry: in the default tier, the interpreter too takes each entry of each list",
-    "every_case: the default tier leaves out none of its cases",
+    "every_case(**params): the default tier takes all its cases, or all with these parameters",
 ]
 
 
@@ -74,13 +74,18 @@ def _entries(item):
 def _covering_cases(cases):
     """Greedily, until each entry occurs. Ties go by a hash, so tests differ in their choice."""
     entries = {x: _entries(x) for x in sorted(cases, key=lambda x: zlib.crc32(x.name.encode()))}
-    chosen = [x for x in cases if x.get_closest_marker("every_case")]
+    chosen = [x for x in cases if _is_required(x)]
     is_capped = _place(cases[0]) == "interpreted" and not cases[0].get_closest_marker("every_entry")
     missing = set().union(*entries.values()).difference(*map(entries.get, chosen))
     while missing and not (is_capped and len(chosen) >= INTERPRETED_CASES):
         chosen.append(max(entries, key=lambda x: len(entries[x] & missing)))
         missing -= entries[chosen[-1]]
     return chosen
+
+
+def _is_required(item):
+    marks = item.iter_markers("every_case")
+    return any(all(item.callspec.params[k] == x for k, x in m.kwargs.items()) for m in marks)
 
 
 def _is_quick(item):

@@ -56,7 +56,10 @@ VARIANTS = {
 }
 VARIANTS["all in 8 bits"] = replace(VARIANTS["all in 16 bits"], byte_elements=INT8)
 # Every variant at the usual size, and the two that are furthest from plain at the others
-VARIANT_CASES = [(name, 128, 128) for name in VARIANTS] + [
+VARIANT_CASES = [
+    pytest.param(x, 128, 128, marks=[pytest.mark.quick] * (x == "masked")) for x in VARIANTS
+]
+VARIANT_CASES += [
     (name, dim, blkq)
     for name in ("masked", "int8")
     for dim, blkq in ((64, 128), (128, 64), (192, 64), (256, 128))
@@ -99,6 +102,7 @@ def test_portable_kernels_for_gfx942(compiler, program):
     assert_fits_cdna(compiler, program, "gfx942")
 
 
+@pytest.mark.every_case(dim=64, v_dim=128, blkq=64)  # For its prefetch depth
 @pytest.mark.parametrize(("blkq", "block_means"), [(64, False), (128, False), (128, True)])
 @pytest.mark.parametrize("v_dim", DIMS)
 @pytest.mark.parametrize("dim", DIMS)
@@ -112,12 +116,14 @@ def test_attention_for_gfx942(compiler, dim, v_dim, blkq, block_means):
             assert waves_per_simd(notes) >= max(config.waves_per_simd, 2 * small)
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize("program", QUANTIZERS, ids=str)
 def test_quantizers_for_cdna(compiler, program):
     assert_fits_cdna(compiler, program, "gfx942", spills=8)
     assert_fits_cdna(clang, program, "gfx950")
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize(("name", "dim", "blkq"), VARIANT_CASES)
 def test_variants_for_gfx942(compiler, name, dim, blkq):
     config = warp.choose_config(dim, dim, blkq, VARIANTS[name])
@@ -140,6 +146,8 @@ def attention_programs(dim):
     return [warp.choose_config(*config).program(dtype) for dtype, config in configs]
 
 
+@pytest.mark.every_case(target="gfx950")
+@pytest.mark.every_case(compiler="hipRTC")
 @pytest.mark.parametrize("dim", DIMS)
 @pytest.mark.parametrize(
     ("compiler", "target"),
@@ -175,7 +183,7 @@ def test_quantizers_for_hopper(program):
     assert_clean(nvrtc.build(program, "sm_90a")[1], spill=SMALL_SPILL * is_crowded)
 
 
-@pytest.mark.quick
+@pytest.mark.every_case
 @pytest.mark.parametrize(("blkq", "block_means"), [(64, False), (128, False), (128, True)])
 @pytest.mark.parametrize("v_dim", DIMS)
 @pytest.mark.parametrize("dim", DIMS)
@@ -213,6 +221,7 @@ def long_context_programs(target):
     return programs
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize("program", long_context_programs("gfx942"), ids=str)
 def test_mla_and_gemm_for_gfx942(compiler, program):
     assert_fits_cdna(compiler, program, "gfx942")

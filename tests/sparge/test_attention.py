@@ -46,8 +46,12 @@ def test_every_tile_shape_over_many_uneven_q_blocks(device, dim, v_dim, blkq):
     assert_attention(out, q, k, v, blocks, lse=lse)
 
 
+@pytest.mark.parametrize("may_split", [False, True])
 @pytest.mark.parametrize(("blkq", "blkk"), BLOCK_SIZES)
-def test_q_blocks_that_keep_hundreds_of_k_blocks(device, blkq, blkk):
+def test_q_blocks_that_keep_hundreds_of_k_blocks(device, blkq, blkk, may_split, monkeypatch):
+    """A wave reads 64 LUT entries at a time, and only an unsplit Q block here has more."""
+    if not may_split:
+        monkeypatch.setattr("sparge._attention.plan.MAX_SPLITS", 1)
     q, k, v = make_qkv(device, *sized(device, (300, 20_000), (1, 150 * blkk)))
     blocks = random_map(q, k, blkq, blkk, seed=sized(device, 0, 1))
     assert blocks.valid_block_num.max() > 100
