@@ -7,7 +7,7 @@
 #define KERNEL(NAME, PARAMS, ...)                             \
   DEVICE void run_##NAME(const PARAMS& p);                    \
   ENTRY(__VA_ARGS__) NAME(const __grid_constant__ PARAMS p) { \
-    await_earlier_kernels();                                  \
+    griddepcontrol_wait();                                    \
     run_##NAME(p);                                            \
   }                                                           \
   DEVICE void run_##NAME(const PARAMS& p)
@@ -21,7 +21,7 @@ using LaneMask = u32;
 constexpr LaneMask ALL_LANES = 0xffffffffu;
 
 // Programmatic dependent launch: a kernel may start before the previous one ends, and waits here.
-DEVICE void await_earlier_kernels() {
+DEVICE void griddepcontrol_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

@@ -14,7 +14,7 @@ constexpr int PRODUCER_REGISTERS = 3 * 168 - gemm::CONSUMERS * CONSUMER_REGISTER
 ENTRY((gemm::CONSUMERS + 1) * WARPGROUP, 1)
 __cluster_dims__(Config::CLUSTER, 1, 1)
     segment_gemm(const __grid_constant__ Sm90GemmParams params) {
-  await_earlier_kernels();
+  griddepcontrol_wait();
   extern SHARED Smem pipeline[];
   if (thread_index() == 0) pipeline->init();
   cluster_barrier();

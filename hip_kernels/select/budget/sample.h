@@ -78,7 +78,7 @@ DEVICE void compute_samples(const BudgetParams& p, const KeyLoop<Config>& loop) 
   int queries[LANE_ROWS];
   UNROLL_FOR (int r = 0; r < LANE_ROWS; ++r) queries[r] = sampled_query(g, head, loop.row(r));
 
-  const auto store_means = [&](int block, const auto& results) {
+  const auto store_means = [&](int block, const BlockSoftmax* results) {
     float sums[LANE_ROWS][STRIP_COLUMNS] = {};
     UNROLL_FOR (int first = 0; first < LANE_COLUMNS; first += VEC_ELEMENTS) {
       Vec128 probs[LANE_ROWS], of_v;
