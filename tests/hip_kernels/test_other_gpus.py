@@ -59,6 +59,7 @@ def test_hip_kernels_for_nvidia(target, dim):
         assert spill <= (64 if dim <= 128 else 512), report
 
 
+@pytest.mark.every_case(target="sm_80")
 @pytest.mark.every_case(target="gfx942")
 @pytest.mark.every_case(target="sm_90a")
 @pytest.mark.parametrize(

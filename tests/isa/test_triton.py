@@ -59,6 +59,7 @@ def test_matmul(run, element, side):
     np.testing.assert_array_equal(out, a.astype(float) @ b.astype(float))
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize("side", ["", "-16"], ids=["32x32", "16x16"])
 @pytest.mark.parametrize("pair", [("i8", "i8"), *product(FLOAT8, FLOAT8)], ids="+".join)
 def test_matmul_of_bytes(run, pair, side):
