@@ -45,6 +45,7 @@ def anchors(text):
     return {re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings}
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_the_kernels_and_runs_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
@@ -91,6 +92,7 @@ def test_backticked_paths_exist():
 
 
 @pytest.mark.parametrize("page", EXAMPLES)
+@pytest.mark.slow
 def test_the_examples_run(page, tmp_path):
     """Each page has a process of its own, since some examples register or install names."""
     strict = "import sparge, warnings; warnings.simplefilter('error', sparge.SlowPathWarning)"

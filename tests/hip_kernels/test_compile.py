@@ -168,8 +168,8 @@ def test_python_lays_out_the_parameters_as_a_compiler_does(amd_tools):
         for field, _ in kind._fields_
     ]
     assert len(checks) > 50
-    source = '#include "attention/params.h"\nusing namespace sparge;\n' + "\n".join(checks)
-    run_clang(source, "--offload-arch=gfx942")
+    includes = [f'#include "{name}"' for name in kernel_files() if name.endswith("params.h")]
+    run_clang("\n".join([*includes, "using namespace sparge;", *checks]), "--offload-arch=gfx942")
 
 
 @pytest.mark.parametrize("program", PORTABLE, ids=str)
@@ -259,5 +259,5 @@ def test_each_nvidia_kernel_waits_for_the_one_before_it():
     """KERNEL sees to that. One that is declared otherwise must start with the wait."""
     for name, text in kernel_files().items():
         if name.endswith(".hip"):
-            waiting = re.findall(r"ENTRY\([^{]*\{\s*await_earlier_kernels\(\);", text)
+            waiting = re.findall(r"ENTRY\([^{]*\{\s*griddepcontrol_wait\(\);", text)
             assert len(re.findall(r"ENTRY\(|__global__", text)) == len(waiting), name

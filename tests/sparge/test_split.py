@@ -113,7 +113,7 @@ def test_one_query_in_each_of_the_heads_that_share_keys(splitting, case):
     checked_attention(*qkv, **options)
 
 
-def test_packed_sequences(splitting):
+def test_varlen(splitting):
     q, k, v = few_queries(splitting)
     starts = {"cu_seqlens_q": [0, 1, 2, 4], "cu_seqlens_k": [0, 9, 9, k.shape[2]]}
     out, lse = sparge.attention(q, k, v, return_lse=True, **starts)

@@ -154,6 +154,7 @@ def test_the_utilities(device, capsys):
     assert capsys.readouterr().out.startswith("Cossim: 0.600000, L1: 0.571400")
 
 
+@pytest.mark.slow
 def test_install_redirects_imports_of_spas_sage_attn():
     code = """
 import importlib.util, sys, types

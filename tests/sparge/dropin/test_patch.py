@@ -197,6 +197,7 @@ def test_patch_is_thread_local_and_ends_on_an_exception():
 
 @on_host_and_gpu
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.slow
 def test_all_steps_lengths_and_routers_share_one_graph(device, backend):
     def blocks(layer, step):
         return sparge.Budget(0.5) if layer + step > 0 else None

@@ -56,7 +56,7 @@ def check_all(device):
         ulysses_attention(qkv[0].requires_grad_(), *qkv[1:])
 
 
-@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.full("starts slowly"))])
 def test_processes_on_gloo(count, tmp_path):
     on_ranks(count, check_all, tmp_path, "cpu")
 

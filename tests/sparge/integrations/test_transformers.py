@@ -226,7 +226,9 @@ def test_sparse_decoding_keeps_the_newest_keys(device, cache, lengths, sparse_ca
 
 
 @on_host_and_gpu
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize(
+    "family", ["llama", pytest.param("mistral", marks=pytest.mark.full("slow"))]
+)
 def test_a_compiled_model_with_a_static_cache(device, family):
     model, inputs = small(family, device, **FAMILIES[family][0]), padded(device)
     register(sparge.Budget(0.75), min_tokens=0)

@@ -63,7 +63,7 @@ def check_in_xdit():
         register(None, backend="SPARGE")
 
 
-@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.full("starts slowly"))])
 def test_in_xdit(count, tmp_path):
     triton = Path(sys.prefix) / "triton"  # xDiT imports it, and a torch for the CPU brings none.
     require(find_spec("triton") or triton.exists(), "needs Triton")
