@@ -8,6 +8,7 @@ import sparge
 from sparge.integrations.distributed import _shard_heads, ulysses_attention
 from tests.inputs import make_qkv, random_map
 from tests.sparge.integrations.ranks import on_ranks
+from tests.supports import missing_on
 
 
 def own(x, group=None):
@@ -33,7 +34,8 @@ def check_all(device):
         assert_as_one_process(qkv, sparge.Budget(0.5), is_causal=True)
         if kv_heads % ranks == 0:  # Otherwise keys are ordered for fewer query heads.
             assert_as_one_process(qkv, sparge.Budget(0.5, dense_ranges=[(-30, None)]))
-        assert_as_one_process(qkv, random_map(*qkv[:2]), pvthreshd=(9 * each).tolist())
+        pvthreshd = None if "pvthreshd" in missing_on(device) else (9 * each).tolist()
+        assert_as_one_process(qkv, random_map(*qkv[:2]), pvthreshd=pvthreshd)
 
     assert_as_one_process(make_qkv(device, 403, heads=5), sparge.Budget(0.5))
     qkv = make_qkv(device, 256, heads=4)

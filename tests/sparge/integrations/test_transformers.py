@@ -227,7 +227,7 @@ def test_sparse_decoding_keeps_the_newest_keys(device, cache, lengths, sparse_ca
 
 @on_host_and_gpu
 @pytest.mark.parametrize(
-    "family", ["llama", pytest.param("mistral", marks=pytest.mark.full("slow"))]
+    "family", ["llama", pytest.param("mistral", marks=pytest.mark.full("compiles slowly"))]
 )
 def test_a_compiled_model_with_a_static_cache(device, family):
     model, inputs = small(family, device, **FAMILIES[family][0]), padded(device)
