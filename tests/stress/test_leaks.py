@@ -65,7 +65,8 @@ def growth(device, name, calls, monkeypatch):
     filling = [(lengths()[0], sk) for sk in rng.sample(range(1, MOST_KEYS), FILLING_CALLS)]
 
     def settled_memory():
-        for pair in filling:
+        # The first round may find a plan, and so pass by the caches that making it fills.
+        for pair in filling * 2:
             operation(*pair)
         if device == "cuda":
             torch.cuda.synchronize()
