@@ -65,7 +65,7 @@ def growth(device, name, calls, monkeypatch):
     filling = [(lengths()[0], sk) for sk in rng.sample(range(1, MOST_KEYS), FILLING_CALLS)]
 
     def settled_memory():
-        # The first round may find a plan, and so pass by the caches that making it fills.
+        # Twice: a hit in the plan cache leaves older entries in the caches that planning uses.
         for pair in filling * 2:
             operation(*pair)
         if device == "cuda":
