@@ -96,11 +96,6 @@ DEVICE u32 byte_perm(u32 low, u32 high) {
   return __builtin_amdgcn_perm(high, low, A | B << 8 | C << 16 | D << 24);
 }
 
-// The lower (0) or upper (1) 16 bits of two words, as one word.
-DEVICE u32 join_halves(u32 first, u32 second, int half) {
-  return half ? byte_perm<2, 3, 6, 7>(first, second) : byte_perm<0, 1, 4, 5>(first, second);
-}
-
 // Rounds two floats to 16 bits each. Only gfx950 has an instruction for bfloat16. Elsewhere ROUGH
 // takes one instruction per number: it rounds ties away from zero, and may lose a NaN.
 template <Element ELEMENT, bool ROUGH = false>
@@ -115,7 +110,7 @@ DEVICE u32 pack(float first, float second) {
     if (ROUGH) return bits + 0x8000;
     return x != x ? 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1);
   };
-  return join_halves(round(first), round(second), 1);
+  return byte_perm<2, 3, 6, 7>(round(first), round(second));
 #endif
 }
 

@@ -66,10 +66,6 @@ DEVICE u32 byte_perm(u32 low, u32 high) {
   return __byte_perm(low, high, A | B << 4 | C << 8 | D << 12);
 }
 
-DEVICE u32 join_halves(u32 first, u32 second, int half) {
-  return half ? byte_perm<2, 3, 6, 7>(first, second) : byte_perm<0, 1, 4, 5>(first, second);
-}
-
 template <Element ELEMENT, bool ROUGH = false>
 DEVICE u32 pack(float first, float second) {
   u32 pair;

@@ -86,6 +86,11 @@ DEVICE float fabs(float x) { return fmax(x, -x); }
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE float minus_infinity() { return bits_to_float(0xff800000u); }
 
+// The lower (0) or upper (1) 16 bits of two words, as one word.
+DEVICE u32 join_halves(u32 first, u32 second, int half) {
+  return half ? byte_perm<2, 3, 6, 7>(first, second) : byte_perm<0, 1, 4, 5>(first, second);
+}
+
 // Rounds N numbers to 16 bits each.
 template <Element ELEMENT, int N>
 DEVICE Vector<u32, N / 2> pack(const Vector<float, N>& x) {

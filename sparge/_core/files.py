@@ -4,7 +4,6 @@ import os
 import sys
 import time
 import uuid
-from contextlib import suppress
 from pathlib import Path
 
 # Windows replaces no file that a process has open, be it a reader or a virus scanner.
@@ -16,15 +15,18 @@ def write_atomically(path: Path, data: bytes) -> None:
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         temporary.write_bytes(data)
-        deadline = time.monotonic() + RETRY_SECONDS
-        while time.monotonic() < deadline:
-            with suppress(PermissionError):
-                return os.replace(temporary, path)
-            time.sleep(0.01)
-        try:
-            os.replace(temporary, path)
-        except PermissionError as error:
-            reason = "it is protected, or open in another program"
-            raise PermissionError(error.errno, reason, str(path)) from error
+        _replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _replace(source: Path, target: Path) -> None:
+    deadline = time.monotonic() + RETRY_SECONDS
+    while True:
+        try:
+            return os.replace(source, target)
+        except PermissionError as error:
+            if time.monotonic() >= deadline:
+                reason = "it is protected, or open in another program"
+                raise PermissionError(error.errno, reason, str(target)) from error
+        time.sleep(0.01)

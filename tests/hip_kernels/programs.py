@@ -23,28 +23,28 @@ BIASES = np.ones((16, 81), np.float32)
 RELATIVE = ScoreMod(
     lambda score, b, h, q, k: score + BIASES[h, (k - q).clamp(-40, 40) + 40]
 )._program
-INT8 = "int8", "float8_e4m3"
+INT8_FP8 = {"qk_element": "int8", "v_element": "float8_e4m3"}
 VARIANTS = {
     "masked": Features(masked=True),
     "softcap": Features(options=("softcap",)),
     "score_mod": Features(score_mod=ALIBI),
     "score_mod with a table": Features(score_mod=RELATIVE),
     "pvthreshd": Features(options=("pvthreshd",)),
-    "int8": Features(byte_elements=INT8),
-    "pvthreshd in int8": Features(options=("pvthreshd",), byte_elements=INT8),
-    "e4m3": Features(byte_elements=("float8_e4m3",) * 2),
-    "e5m2": Features(byte_elements=("float8_e5m2",) * 2),
-    "masked int8 with block means": Features(masked=True, block_means=True, byte_elements=INT8),
-    "masked int8 with 16-bit V": Features(masked=True, byte_elements=INT8[:1]),
+    "int8": Features(**INT8_FP8),
+    "pvthreshd in int8": Features(options=("pvthreshd",), **INT8_FP8),
+    "e4m3": Features(qk_element="float8_e4m3", v_element="float8_e4m3"),
+    "e5m2": Features(qk_element="float8_e5m2", v_element="float8_e5m2"),
+    "masked int8 with block means": Features(masked=True, block_means=True, **INT8_FP8),
+    "masked int8 with 16-bit V": Features(masked=True, qk_element="int8"),
     "all in 16 bits": Features(masked=True, options=("softcap", "pvthreshd"), score_mod=ALIBI),
 }
 KEY_LISTS = {
     "plain": Features(key_lists=True),
     "masked": Features(masked=True, key_lists=True),
     "softcap": Features(scale_is_positive=False, options=("softcap",), key_lists=True),
-    "int8": Features(masked=True, byte_elements=INT8[:1], key_lists=True),
+    "int8": Features(masked=True, qk_element="int8", key_lists=True),
 }
-VARIANTS["all in 8 bits"] = replace(VARIANTS["all in 16 bits"], byte_elements=INT8)
+VARIANTS["all in 8 bits"] = replace(VARIANTS["all in 16 bits"], **INT8_FP8)
 
 
 def portable_programs(dim):

@@ -115,7 +115,7 @@ def test_variants_for_gfx942(compiler, name, dim, blkq):
 def test_variants_for_other_cdna(amd_tools, name):
     program = warp.choose_config(128, 128, 128, VARIANTS[name]).program("float16")
     assert_fits_cdna(clang, program, "gfx950")
-    if not VARIANTS[name].byte_elements:
+    if not VARIANTS[name].qk_element:
         assert_fits_cdna(hiprtc.binary, program, "gfx90a")
 
 

@@ -17,6 +17,8 @@ class GatherLoader {
  public:
   using Params = StridedAttentionParams;
   static constexpr int WARPS = WARPGROUP / WAVE;
+  using QRows = RowGather<WARPS, QUERIES>;
+  using KvRows = RowGather<WARPS, KEYS>;
 
   struct Source {
     const u16 *keys, *values;  // Of key 0
@@ -39,7 +41,7 @@ class GatherLoader {
     const Geometry& g = p_.geometry;
     const QBlock q_block = QBlock::at(g, work.q_block(p_));
     const Sequence sequence = sequence_of<Config::MASKED>(g, q_block.batch);
-    const int query = lane_row<QUERIES>();
+    const int query = QRows::lane_row();
     const bool exists = q_block.first_query(g) + query < sequence.sq;
     const int token = exists ? q_block.token(g, p_.q_order, query, sequence.sq) : -1;
     const HeadRows head = query_rows<Config>(params_, q_block, sequence);
@@ -47,7 +49,8 @@ class GatherLoader {
       if (exists && column < head.columns)
         prefetch_l2(head.first + u64(token) * head.stride + column);
     pipeline_.q.empty.wait(q_state_.advance().phase ^ 1);
-    gather<QK_WIDTH>(pipeline_.q_matrix(), head.stride, head.columns, head.first, token);
+    QRows::template copy<QK_WIDTH>(pipeline_.q_matrix(), head.stride, head.columns, head.first,
+                                   token);
     if (is_first()) pipeline_.q_work = work;
     arrive(pipeline_.q.full);
   }
@@ -56,7 +59,7 @@ class GatherLoader {
     const Sequence sequence = sequence_of<Config::MASKED>(p_.geometry, kv.batch);
     const Source source = {kv.keys<Config>(params_, sequence).first,
                            kv.values<Config>(params_, sequence).first, kv,
-                           key_in_column<Config>(p_, tile, lane_row<KEYS>())};
+                           key_in_column<Config>(p_, tile, KvRows::lane_row())};
     if (tile.flags & WEIGHTED_TILE)
       next_key_ = key_after(tile.first_key[0], !(tile.flags & LAST_TILE));
     load_k(tile, source, q_block);
@@ -82,7 +85,7 @@ class GatherLoader {
   DEVICE void load_plain_tiles(int first_key, int end_key, Source& previous) {
     UNROLL_1_FOR (; first_key < end_key; first_key += KEYS) {
       const Source source = {previous.keys, previous.values, previous.kv,
-                             first_key + lane_row<KEYS>()};
+                             first_key + KvRows::lane_row()};
       load_k({}, source, 0);
       load_v(previous);
       previous.key = source.key;
@@ -91,8 +94,8 @@ class GatherLoader {
 
   DEVICE void load_v(const Source& source) {
     const int stage = acquire_stage();
-    gather<Config::V_DIM>(pipeline_.values(stage), params_.operands.v.token_stride, p_.v_dim,
-                          source.values, source.key);
+    KvRows::template copy<Config::V_DIM>(pipeline_.values(stage), params_.operands.v.token_stride,
+                                         p_.v_dim, source.values, source.key);
     arrive(pipeline_.stages[stage].full);
   }
 
@@ -137,22 +140,17 @@ class GatherLoader {
  private:
   DEVICE static bool is_first() { return thread_index() % WARPGROUP == 0; }
 
-  template <int ROWS>
-  DEVICE static int lane_row() {
-    return RowGather<WARPS, ROWS>::lane_row();
-  }
-
   DEVICE int key_after(int entry, bool exists) const {
-    return exists ? p_.key_lists.keys[u32(entry + KEYS + lane_row<KEYS>())] : -1;
+    return exists ? p_.key_lists.keys[u32(entry + KEYS + KvRows::lane_row())] : -1;
   }
 
   DEVICE void load_k(const TileOf<Config>& tile, const Source& source, int q_block) {
     const int stage = acquire_stage();
     const HeadRows any_head = KvLayout{}.keys<Config>(params_, {});
-    gather<QK_WIDTH>(pipeline_.keys(stage), any_head.stride, any_head.columns, source.keys,
-                     source.key);
-    if (IN_QUANTIZED_ROWS<Config> && RowGather<WARPS, KEYS>::is_first_with_row())
-      cp_async_word(shared_address(pipeline_.key_scales[stage] + lane_row<KEYS>()),
+    KvRows::template copy<QK_WIDTH>(pipeline_.keys(stage), any_head.stride, any_head.columns,
+                                    source.keys, source.key);
+    if (IN_QUANTIZED_ROWS<Config> && KvRows::is_first_with_row())
+      cp_async_word(shared_address(pipeline_.key_scales[stage] + KvRows::lane_row()),
                     source.kv.key_scale(p_, source.key));
     if (is_first()) pipeline_.describe(stage, p_, q_block, tile);
     arrive(pipeline_.stages[stage].full);
@@ -163,12 +161,6 @@ class GatherLoader {
   DEVICE static void arrive(Mbarrier& full) {
     full.cp_async_arrive();
     full.arrive_if(is_first());
-  }
-
-  template <int DIM, int ROWS>
-  DEVICE static void gather(SwizzledMatrix<ROWS> to, u32 stride, int dim, const u16* from,
-                            int lane_token) {
-    RowGather<WARPS, ROWS>::template copy<DIM>(to, stride, dim, from, lane_token);
   }
 
   const Params& params_;

@@ -1,6 +1,6 @@
 // Segment GEMM on CDNA. Persistent workgroups take tiles round-robin.
 // sparge/_gemm/plan.py chooses the fields of Config.
-#include "arch/cdna.h"
+#include "arch/amd_main_loop.h"
 #include "gemm/warp/main_loop.h"
 
 using namespace sparge;

@@ -3,7 +3,7 @@
 // One wave cannot hold Q and the output for 32 rows. So two waves share the rows, with half the
 // columns of both each. They add their partial S through LDS, and compute the same softmax.
 #pragma once
-#include "arch/cdna.h"
+#include "arch/amd_main_loop.h"
 #include "attention/warp/output.h"
 #include "mla/epilogue.h"
 #include "mla/warp/staging.h"

@@ -11,7 +11,8 @@ from sparge._runtime.jit.source import Program
 from sparge._score_mod import ScoreModProgram
 
 FLAGS = [name for name, option in OPTIONS.items() if option.is_compiled]
-ROUNDED = {None: (), "int8": ("int8",), "int8_fp8": ("int8", "float8_e4m3")}  # By `precision`
+# The elements of Q and K, and of V, for each `precision`
+ROUNDED = {None: (None, None), "int8": ("int8", None), "int8_fp8": ("int8", "float8_e4m3")}
 
 
 @dataclass(frozen=True)
@@ -21,20 +22,22 @@ class Features:
     masked: bool = False  # By more than the causal mask
     options: tuple[str, ...] = ()  # Those of the `FLAGS` that are on
     score_mod: ScoreModProgram | None = None
-    byte_elements: tuple[str, ...] = ()  # Those of Q and K, and then of V, that have 8 bits
+    qk_element: str | None = None  # These two are None in 16 bits.
+    v_element: str | None = None
     key_lists: bool = False
 
     @classmethod
     def of(cls, problem: Problem) -> "Features":
         fp8 = problem.dtype.removesuffix("uz").removesuffix("fn")  # In the GPU's own kind
-        rounded = ROUNDED[problem.options.get("precision")]
+        qk, v = (fp8, fp8) if problem.is_fp8 else ROUNDED[problem.options.get("precision")]
         return cls(
             scale_is_positive=problem.scale > SMALLEST_SCALE,
             block_means=problem.kv.has_means,
             masked=problem.has_lengths or problem.window != NO_WINDOW,
             options=tuple(name for name in FLAGS if name in problem.options),
             score_mod=problem.options.get("score_mod"),
-            byte_elements=(fp8, fp8) if problem.is_fp8 else rounded,
+            qk_element=qk,
+            v_element=v,
             key_lists=problem.kv.has_lists,
         )
 
@@ -44,11 +47,11 @@ class Features:
 
     @property
     def qk_bytes(self) -> int:
-        return 1 if self.byte_elements else 2
+        return 1 if self.qk_element else 2
 
     @property
     def v_bytes(self) -> int:
-        return 1 if self.byte_elements[1:] else 2
+        return 1 if self.v_element else 2
 
     @property
     def has_scale_for_each_key(self) -> bool:
@@ -62,7 +65,7 @@ class Features:
     def program(self, file: str, out_dtype: str, config: Any, **more: int) -> Program:
         """`config` is a dataclass that holds these features and an architecture's constants."""
         given = (vars(config) | vars(self)).items()
-        qk, v = (*self.byte_elements, out_dtype, out_dtype)[:2]
+        qk, v = self.qk_element or out_dtype, self.v_element or out_dtype
         constants = {name: value for name, value in given if isinstance(value, int)} | more
         named: dict[str, int | str] = {f"has_{name}": name in self.options for name in FLAGS}
         named |= {"has_score_mod": self.score_mod is not None, "qk_element": qk, "v_element": v}

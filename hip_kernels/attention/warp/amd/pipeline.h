@@ -1,7 +1,7 @@
 // AMD's KvPipeline. LDS holds one tile of K and one of V, and registers hold the next of each.
 // While K is read from LDS, V is replaced there, and vice versa.
 #pragma once
-#include "arch/cdna.h"
+#include "arch/amd_main_loop.h"
 #include "attention/tiles.h"
 #include "attention/warp/amd/staging.h"
 
