@@ -44,19 +44,21 @@ struct KeyScales<Config, Layout, true> {
   }
 };
 
+// Whether logits = scale * S, with scale > 0. Only then may a main loop bypass `transform`. Every
+// option that changes the logits must turn this off.
+template <class Config>
+constexpr bool IS_PLAIN_SCALING =
+    Config::SCALE_IS_USUAL && !Config::HAS_SOFTCAP && !Config::HAS_SCORE_MOD;
+
 template <class Config, class Layout, class UserScoreMod = ScoreMod>
 class Logits {
   static constexpr bool QUANTIZED = is_byte(Config::QK_ELEMENT);
   static constexpr bool HAS_SOFTCAP = Config::HAS_SOFTCAP, HAS_SCORE_MOD = Config::HAS_SCORE_MOD;
   // A positive scale keeps the order of the scores, so the softmax can apply it in its FMA.
   static constexpr bool DEFERS_SCALE =
-      !HAS_SCORE_MOD && (HAS_SOFTCAP || QUANTIZED || Config::SCALE_IS_POSITIVE);
+      !HAS_SCORE_MOD && (HAS_SOFTCAP || QUANTIZED || Config::SCALE_IS_USUAL);
 
  public:
-  // Whether logits = scale * S, with scale > 0. Only then may a main loop bypass `transform`. Every
-  // option that changes the logits must turn this off.
-  static constexpr bool IS_PLAIN_SCALING =
-      Config::SCALE_IS_POSITIVE && !HAS_SOFTCAP && !HAS_SCORE_MOD;
   using RawScore = conditional_t<Config::QK_ELEMENT == Element::INT8, int, float>;
 
   DEVICE explicit Logits(const AttentionParams& p) : p_(p) {}

@@ -68,8 +68,9 @@ struct KeyList {
   float out_factor;  // out = out_factor * out + residual
 };
 
-// A list is ascending, and padded to a multiple of LIST_TILE with key -1 and a log weight of -inf.
-// The same padding keeps the keys of each LIST_TILE entries less than 2 GiB apart on AMD GPUs.
+// A list is ascending. Its last key pads it to a multiple of LIST_TILE, with the lowest finite log
+// weight. The same padding keeps the keys of each LIST_TILE entries less than 2 GiB apart on AMD
+// GPUs.
 struct KeyLists {
   KeyList* lists;  // [q_blocks]
   int* keys;

@@ -88,7 +88,7 @@ def _sample_of(problem: Problem) -> Problem:
         sk=KEYS,
         layout="BHSD",
         is_causal=True,
-        scale=problem.dim**-0.5 * (1 if features.scale_is_positive else -1),
+        scale=problem.dim**-0.5 * (1 if features.scale_is_usual else -1),
         place=None,
         in_place=(False,) * 3,
         q_strides=contiguous_strides((1, Q_HEADS, QUERIES, problem.dim), "BHSD"),

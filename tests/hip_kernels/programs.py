@@ -41,7 +41,7 @@ VARIANTS = {
 KEY_LISTS = {
     "plain": Features(key_lists=True),
     "masked": Features(masked=True, key_lists=True),
-    "softcap": Features(scale_is_positive=False, options=("softcap",), key_lists=True),
+    "softcap": Features(scale_is_usual=False, options=("softcap",), key_lists=True),
     "int8": Features(masked=True, qk_element="int8", key_lists=True),
 }
 VARIANTS["all in 8 bits"] = replace(VARIANTS["all in 16 bits"], **INT8_FP8)

@@ -30,7 +30,7 @@ NVIDIAS = ["sm_80", "sm_86", "sm_89", "sm_120"]
 MATRIX_INSTRUCTIONS = {"gfx1": "v_wmma_f32_16x16x16", "gfx9": "v_mfma_f32", "sm_9": "wgmma.mma"}
 STATIC_SHARED_BYTES = 48 * 1024  # NVIDIA's limit for a kernel that asks for no more
 INT8 = Features(qk_element="int8")
-EVERYTHING = Features(scale_is_positive=False, block_means=True, masked=True, options=("softcap",))
+EVERYTHING = Features(scale_is_usual=False, block_means=True, masked=True, options=("softcap",))
 
 
 def matrix_instruction(target):

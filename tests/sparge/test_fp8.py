@@ -71,7 +71,7 @@ def test_numpy_arrays(device):
     arrays = [x.view(torch.uint8).cpu().numpy().view(ml_dtypes.float8_e4m3fn) for x in qkv]
     out = sparge.attention(*arrays, backend=BACKEND[device], **scales)
     assert out.dtype == ml_dtypes.bfloat16
-    expected = sparge.attention(*qkv, **scales).float().cpu().numpy()
+    expected = sparge.attention(*qkv, backend=BACKEND[device], **scales).float().cpu().numpy()
     np.testing.assert_array_equal(out.astype(np.float32), expected)
 
 

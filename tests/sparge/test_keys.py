@@ -54,6 +54,22 @@ def test_random_shapes_and_masks(device, seed):
     assert isinstance(stats.blocks, sparge.KeySelection)
 
 
+@pytest.mark.every_case
+@pytest.mark.parametrize("exponent", [-17, -15.9, 5.9, 7, 20])
+def test_weights_at_extreme_scales(gpu, exponent):
+    """The tensor cores take the scale in float16, where it fits."""
+    q, k, v = make_qkv(gpu, 300, 1500, dim=128, dtype=torch.bfloat16)
+    checked_attention(q * 2**-exponent / 11, k, v, budget(0.2), scale=2**exponent)
+
+
+def test_a_lists_padding_counts_for_nothing_among_very_low_logits(device):
+    q, k, v = make_qkv(device, 70, 300, heads=1, dim=64, dtype=torch.bfloat16)
+    q[..., 0], k[..., 0] = 1024, -1024  # Far below the padding's log weight
+    out, stats = run((q, k, torch.ones_like(v)), budget(0.3))
+    assert stats.density < 1
+    torch.testing.assert_close(out, torch.ones_like(out), atol=0.02, rtol=0)
+
+
 @pytest.mark.parametrize("q_offset", [230, 1000])
 def test_a_diagonal_past_the_last_key(device, q_offset):
     qkv = make_qkv(device, 140, 330, heads=1)

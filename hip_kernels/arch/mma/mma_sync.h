@@ -24,6 +24,14 @@ DEVICE void mma_16x8(T* upper, T* lower, const u32* a, const u32* b) {
 
 #undef SPARGE_MMA
 
+// The same in float16, with 16 bytes each.
+DEVICE void mma_16x8x8(float* sums, u32 upper_a, u32 lower_a, u32 b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
+      " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(upper_a), "r"(lower_a), "r"(b));
+}
+
 // Reads four matrices of 8 x 16 bytes. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool TRANSPOSES>
 DEVICE Vec128 ldmatrix(u32 address) {

@@ -12,6 +12,7 @@
 #include "attention/sm90/pipeline.h"
 #include "attention/sm90/pv.h"
 #include "attention/sm90/speculative_softmax.h"
+#include "attention/sm90/weight_operands.h"
 
 namespace sparge {
 
@@ -132,13 +133,14 @@ class Consumer {
   }
 
   // S = Q K^T
-  DEVICE void issue_qk(RawScores& raw, int stage) {
+  DEVICE void issue_qk(RawScores& raw, int stage, const WeightOperands<Config>& weights) {
     constexpr Element QK = Config::QK_ELEMENT;
     const auto k = pipeline_.keys(stage);
     wgmma_fence();
     Wgmma<QK, KEYS, false, false>::run(raw, q_operand(0), k.descriptor(0, 0));
     UNROLL_FOR (int step = 1; step < Q_STEPS; ++step)
       Wgmma<QK, KEYS, true, false>::run(raw, q_operand(step), k.descriptor(0, step * MMA_DEPTH));
+    weights.issue(raw);
     wgmma_commit();
   }
 
@@ -150,15 +152,17 @@ class Consumer {
     RawScores int_scores;
     RawScores& raw = raw_storage(int_scores, scores);
     const KeyScales<Config, Layout> key_scales(pipeline_.key_scales[k]);
+    const WeightOperands<Config> weights(pipeline_, k, p_.scale);
     if (!IS_FIRST && !FP8_PV) pingpong_wait();
-    issue_qk(raw, k);
+    issue_qk(raw, k, weights);
     const KvTile tile = pipeline_.tiles[k];  // Read late, so that QK need not wait for it.
     if (!IS_FIRST) v_ = next_stage();
     if (HAS_PV) pv_.start(values());
     if (!IS_FIRST) FP8_PV ? pingpong_wait() : pingpong_arrive();
 
     q_block_ended_ = has(tile, LAST_TILE);
-    const bool is_weighted = HAS_WEIGHTS<Config> && has(tile, WEIGHTED_TILE);
+    const bool is_weighted =
+        HAS_WEIGHTS<Config> && !WEIGHS_BY_PRODUCT<Config> && has(tile, WEIGHTED_TILE);
     const bool needs_stage = is_weighted || IN_QUANTIZED_ROWS<Config>;  // For the logits
     const auto wait_qk = [&] {
       wgmma_wait<HAS_PV>(raw);

@@ -16,9 +16,8 @@ class IntegerScores {
   static constexpr int N = Config::TILE_KEYS / 2, ROWS = Layout::ROWS;
 
  public:
-  static constexpr bool APPLIES = Config::QK_ELEMENT == Element::INT8 &&
-                                  is_byte(Config::V_ELEMENT) &&
-                                  Logits<Config, Layout>::IS_PLAIN_SCALING;
+  static constexpr bool APPLIES =
+      Config::QK_ELEMENT == Element::INT8 && is_byte(Config::V_ELEMENT) && IS_PLAIN_SCALING<Config>;
 
   DEVICE IntegerScores(int (&raw)[N], const Logits<Config, Layout>& logits,
                        const KeyScales<Config, Layout>& key_scales)

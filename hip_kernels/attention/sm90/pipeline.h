@@ -56,6 +56,9 @@ struct alignas(1024) Pipeline {
     q.init(CONSUMER_WARPS, PRODUCERS);
     if (Config::KEY_LISTS) output.init(CONSUMER_WARPS, 2 * WARPGROUP);
     v_arrived.init(1);
+    if (Config::KEY_LISTS)  // See weight_operands.h.
+      UNROLL_FOR (int i = 0; i < sizeof(log_weights) / sizeof(Vec128); ++i)
+        reinterpret_cast<Vec128*>(log_weights)[i] = {};
     fence_proxy_async();
   }
 };

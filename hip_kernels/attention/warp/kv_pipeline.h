@@ -7,7 +7,7 @@
 //   Columns                                   the output's Layout, for first_column, column_of,
 //                                             register_of and CONTIGUOUS
 //   key_scales()                              with IN_QUANTIZED_ROWS, after the key operands
-//   log_weights(tile)                         likewise, for a WEIGHTED_TILE
+//   weigh(scores, tile, scale)                likewise: adds a WEIGHTED_TILE's log weights
 //   spare<T, N>()                             more shared memory
 // MAIN_LOOP_KERNEL(name, Params) opens the kernel, whose parameters are `p`.
 #pragma once

@@ -60,7 +60,7 @@ class MainLoop {
       logits_.template transform<BIAS>(scores, raw, tile, key_scales);
       if (tile.flags & NEEDS_MASK) mask<Layout>(scores, tile, g_.sk);
       if (HAS_WEIGHTS<Config> && (tile.flags & WEIGHTED_TILE))
-        add_log_weights<Layout>(scores, pipeline.log_weights(tile), logits_.softmax_scale());
+        pipeline.weigh(scores, tile, logits_.softmax_scale());
       const bool needs_pv = !Config::HAS_PVTHRESHD || any_lane(pv_skip_.needs_pv(scores));
       if (needs_pv) {
         softmax_.update_max(scores, offset_);

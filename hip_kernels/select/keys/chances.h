@@ -83,12 +83,15 @@ DEVICE float miss_chance(float priority, float factor) {
   return saturate(fma(-priority, factor, 1));
 }
 
+// Between 0 and 1.
+DEVICE float start_of_run(int m_block, int run) {
+  return bits_to_float(hash(m_block, run) >> 9 | 127 << 23) - 1;
+}
+
 // Systematic sampling within a run. Every number is a multiple of 2**-24, so no sum is rounded.
 class RunDraw {
  public:
-  DEVICE RunDraw() {}
-  DEVICE RunDraw(int m_block, int run)
-      : remainder_(bits_to_float(hash(m_block, run) >> 9 | 127 << 23) - 1) {}
+  DEVICE RunDraw(int m_block, int run) : remainder_(start_of_run(m_block, run)) {}
 
   // 1 if the next key is missed, and 0 if it is drawn.
   DEVICE float next(float miss_chance) {

@@ -33,6 +33,25 @@ struct PairSums {
   float row_max[2];
 };
 
+// As RunDraw, but each key waits for one addition instead of three. Its sums are rounded, so about
+// one key in a million fares differently.
+class RoundedDraw {
+  static constexpr float ROUNDER = 0x1.8p23f;  // Adding it rounds to a whole number.
+
+ public:
+  DEVICE RoundedDraw(float start = 0) : sum_(start - 0.5f) {}
+
+  // 1 if the next key is drawn, and 0 if it is missed.
+  DEVICE float next(float chance) {
+    const float before = drawn_;
+    drawn_ = (sum_ += chance) + ROUNDER;
+    return drawn_ - before;
+  }
+
+ private:
+  float sum_, drawn_ = ROUNDER;
+};
+
 // The draws of all levels, for one run of keys at a time. bfloat16 has the range that weights need.
 template <class Config>
 class LevelProducts {
@@ -56,10 +75,10 @@ class LevelProducts {
   }
 
   template <class ValuesOf>
-  DEVICE void add(RunDraw draw, const float (&p)[2][RUN], const Vec128& priority_bytes,
+  DEVICE void add(float start, const float (&p)[2][RUN], const Vec128& priority_bytes,
                   const Vec128& value_scores, ValuesOf values_of) {
-    RunDraw draws[LEVELS];
-    UNROLL_FOR (RunDraw& x : draws) x = draw;
+    RoundedDraw draws[LEVELS];
+    UNROLL_FOR (RoundedDraw& x : draws) x = start;
     const BFloat16x2 shrinkage(shrinkage_), less_shrinkage(-shrinkage_);
     UNROLL_FOR (int first = 0; first < RUN; first += HALF) {
       const Vec128 values = values_of(first);
@@ -82,14 +101,13 @@ class LevelProducts {
       UNROLL_FOR (int level = 0; level < LEVELS; ++level) {
         const BFloat16x2 inverse_factor(shrinkage_ * fast_reciprocal(factors_[level]));
         UNROLL_FOR (int word = 0; word < WORDS; ++word) {
-          float missed[2], terms[2];
+          float chances[2], drawn[2];
           UNROLL_FOR (int j = 0; j < 2; ++j) {
-            const float chance = miss_chance(priorities[2 * word + j], factors_[level]);
-            missed[j] = draws[level].next(chance), terms[j] = missed[j] - chance;
+            chances[j] = saturate(priorities[2 * word + j] * factors_[level]);
+            drawn[j] = draws[level].next(chances[j]);
           }
-          const BFloat16x2 term(terms[0], terms[1]);
-          const BFloat16x2 is_drawn =
-              BFloat16x2::of_exact(missed[0], missed[1]).fma(BFloat16x2(-1), BFloat16x2(1));
+          const BFloat16x2 is_drawn = BFloat16x2::of_exact(drawn[0], drawn[1]);
+          const BFloat16x2 term = is_drawn.fma(BFloat16x2(-1), {chances[0], chances[1]});
           const BFloat16x2 above_1 = inverses[word].fma_relu(inverse_factor, less_shrinkage);
           const BFloat16x2 weight = is_drawn.fma(above_1, is_drawn);
           UNROLL_FOR (int r = 0; r < 2; ++r) rows[r][word] = (exact[r][word] * weight).bits();
@@ -215,7 +233,7 @@ DEVICE void compute_pairs(const KeyParams& p) {
     const Vec128 priorities = with_certain_keys(
         priorities_of(stage.scores[thread_index()], value_scores),
         kept & ~dense_in_run(p, run) & (Config::POSITIONAL ? sampled.in_run(run) : WHOLE_RUN));
-    products.add({q_block.m_block, run}, logits, priorities, value_scores,
+    products.add(start_of_run(q_block.m_block, run), logits, priorities, value_scores,
                  [&](int first) { return stage.operand(first); });
   };
   const auto address = [&](int r) {

@@ -84,23 +84,28 @@ class ListWriter {
     return start + entries <= p_.list_entries ? start : -1;
   }
 
+  struct ListEnd {
+    int entry, last_key;
+  };
+
   // Returns the length, without the last padding.
   DEVICE int write_entries(int start) const {
-    int end = start;
+    constexpr float LOWEST_HALF = -65504;
+    ListEnd end = {start};
     for (int first = spans_.first; first < spans_.end; first = end_of_piece(first)) {
-      end = padded(end);
+      end.entry = padded(end.entry);
       for (int span = first; span < end_of_piece(first); span += LIST_THREADS)
-        end += write_chunk(end, span, end_of_piece(first));
+        append_chunk(end, span, end_of_piece(first));
       static_assert(LIST_THREADS >= LIST_TILE);
-      if (const int entry = end + thread_index(); entry < padded(end))
-        write_entry(entry, -1, minus_infinity());
+      if (const int entry = end.entry + thread_index(); entry < padded(end.entry))
+        write_entry(entry, end.last_key, LOWEST_HALF);
     }
-    return end - start;
+    return end.entry - start;
   }
 
   // Each thread finds the keys of one span. They pass through shared memory, so that adjacent
   // threads write adjacent entries.
-  DEVICE int write_chunk(int start, int first_span, int end_span) const {
+  DEVICE void append_chunk(ListEnd& end, int first_span, int end_span) const {
     constexpr int IN_FLIGHT = 4;
     SHARED u16 keys[LIST_THREADS * SPAN];
     const int span = first_span + thread_index();
@@ -129,10 +134,10 @@ class ListWriter {
                                      : -fast_log2(chance);
         const bool is_sampled =
             key[j] >= sampled.first && key[j] < sampled.end && !is_dense(p_.dense[1], key[j]);
-        write_entry(start + first + j * LIST_THREADS, key[j], is_sampled ? log_weight : 0);
+        write_entry(end.entry + first + j * LIST_THREADS, key[j], is_sampled ? log_weight : 0);
       }
     }
-    return count;
+    if (count) end = {end.entry + count, first_span * SPAN + keys[count - 1]};
   }
 
   DEVICE void write_entry(u32 entry, int key, float log_weight) const {

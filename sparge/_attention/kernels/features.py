@@ -1,5 +1,6 @@
 """The features that are compiled into a main loop."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +14,12 @@ from sparge._score_mod import ScoreModProgram
 FLAGS = [name for name, option in OPTIONS.items() if option.is_compiled]
 # The elements of Q and K, and of V, for each `precision`
 ROUNDED = {None: (None, None), "int8": ("int8", None), "int8_fp8": ("int8", "float8_e4m3")}
+SCALES_FOR_LISTS = 2.0**-16, 2.0**6  # See attention/weight_product.h.
 
 
 @dataclass(frozen=True)
 class Features:
-    scale_is_positive: bool = True
+    scale_is_usual: bool = True  # Any other takes one more multiplication for each logit.
     block_means: bool = False
     masked: bool = False  # By more than the causal mask
     options: tuple[str, ...] = ()  # Those of the `FLAGS` that are on
@@ -30,8 +32,9 @@ class Features:
     def of(cls, problem: Problem) -> "Features":
         fp8 = problem.dtype.removesuffix("uz").removesuffix("fn")  # In the GPU's own kind
         qk, v = (fp8, fp8) if problem.is_fp8 else ROUNDED[problem.options.get("precision")]
+        least, most = SCALES_FOR_LISTS if problem.kv.has_lists else (SMALLEST_SCALE, math.inf)
         return cls(
-            scale_is_positive=problem.scale > SMALLEST_SCALE,
+            scale_is_usual=least < problem.scale < most,
             block_means=problem.kv.has_means,
             masked=problem.has_lengths or problem.window != NO_WINDOW,
             options=tuple(name for name in FLAGS if name in problem.options),

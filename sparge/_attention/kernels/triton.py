@@ -65,7 +65,7 @@ def build_kernel(
         "MASKED": features.masked,
         "BLOCK_MEANS": features.block_means,
         "HAS_SOFTCAP": ("softcap" in features.options),
-        "POSITIVE": features.scale_is_positive,
+        "POSITIVE": features.scale_is_usual,
     }
     options = {"num_warps": tiles.waves, "num_stages": tiles.stages, "enable_fp_fusion": True}
     options |= {"maxnreg": tiles.registers} if tiles.registers else {}

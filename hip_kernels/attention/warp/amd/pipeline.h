@@ -2,7 +2,7 @@
 // While K is read from LDS, V is replaced there, and vice versa.
 #pragma once
 #include "arch/amd_main_loop.h"
-#include "attention/tiles.h"
+#include "attention/mask.h"
 #include "attention/warp/amd/staging.h"
 
 #define MAIN_LOOP_KERNEL(NAME, PARAMS) \
@@ -72,8 +72,9 @@ class KvPipeline {
     multiply_and_copy<V, VECTOR_OPS>(k_, keys_of(tiles[2]), multiply);
   }
 
-  DEVICE const u16* log_weights(const TileOf<Config>& tile) const {
-    return log_weights_of<Config>(p_, q_block_, tile);
+  template <int N>
+  DEVICE void weigh(float (&scores)[N], const TileOf<Config>& tile, float scale) const {
+    add_log_weights<Mma::Layout>(scores, log_weights_of<Config>(p_, q_block_, tile), scale);
   }
 
   template <class T, int N>

@@ -4,7 +4,8 @@
 #include "arch/bytes.h"
 #include "arch/copy/cp_async.h"
 #include "arch/mma/mma_sync.h"
-#include "attention/tiles.h"
+#include "attention/mask.h"
+#include "attention/weight_product.h"
 
 #define MAIN_LOOP_KERNEL(NAME, PARAMS) \
   KERNEL(NAME, PARAMS, Config::WAVES* WAVE, Config::WAVES_PER_SIMD * 4 / Config::WAVES)
@@ -88,13 +89,14 @@ class KvPipeline {
   using V = conditional_t<IN_QUANTIZED_SPANS<Config, Config::V_ELEMENT>,
                           ByteTile<Config, Config::V_DIM, SPAN>,
                           GatheredTile<Config, Config::V_DIM, true>>;
+  using Layout = typename WarpMma<Config::WAVE_QUERIES>::Layout;
   using Gather = RowGather<Config::WAVES, Config::TILE_KEYS>;
   static constexpr int SCALE_BYTES = IN_QUANTIZED_ROWS<Config> * Config::TILE_KEYS * sizeof(float);
   static constexpr int WEIGHT_BYTES = HAS_WEIGHTS<Config> * Config::TILE_KEYS * sizeof(u16);
 
  public:
   static constexpr int LOOKAHEAD = 1;
-  using Columns = typename WarpMma<Config::WAVE_QUERIES>::Layout;
+  using Columns = Layout;
 
   struct KvTile : TileOf<Config> {
     int lane_key;  // That of RowGather's `lane_row`, or -1
@@ -130,8 +132,19 @@ class KvPipeline {
     return reinterpret_cast<const float*>(memory() + K::BYTES + V::BYTES);
   }
 
-  DEVICE static const u16* log_weights(const TileOf<Config>&) {
-    return reinterpret_cast<const u16*>(memory() + K::BYTES + V::BYTES + SCALE_BYTES);
+  // In the product, every row of b repeats the weights.
+  template <int N>
+  DEVICE static void weigh(float (&scores)[N], const TileOf<Config>&, float scale) {
+    if constexpr (WEIGHS_BY_PRODUCT<Config>) {
+      const u32 a = Layout::first_column() ? 0 : weight_factor(scale);
+      Vec128 b[Config::TILE_KEYS / 32];
+      UNROLL_FOR (int i = 0; i < Config::TILE_KEYS / 32; ++i)
+        b[i] = ldmatrix<true>(shared_address(log_weights() + 32 * i + (lane_index() & -8)));
+      UNROLL_FOR (int i = 0; i < N; i += 4)
+        mma_16x8x8(scores + i, a, a, element(b, Layout::column_of(i) / 8));
+    } else {
+      add_log_weights<Layout>(scores, log_weights(), scale);
+    }
   }
 
   template <class T, int N>
@@ -147,6 +160,10 @@ class KvPipeline {
     return reinterpret_cast<u8*>(start);
   }
 
+  DEVICE static const u16* log_weights() {
+    return reinterpret_cast<const u16*>(memory() + K::BYTES + V::BYTES + SCALE_BYTES);
+  }
+
   DEVICE static void wait_for_copies() {
     cp_async_commit();
     cp_async_wait<0>();
@@ -156,7 +173,7 @@ class KvPipeline {
     k_.copy(tile);
     const int first = thread_index() * VEC_ELEMENTS;
     if (HAS_WEIGHTS<Config> && (tile.flags & WEIGHTED_TILE) && first < Config::TILE_KEYS)
-      cp_async(shared_address(log_weights(tile) + first),
+      cp_async(shared_address(log_weights() + first),
                log_weights_of<Config>(p_, q_block_, tile) + first, true);
     if (IN_QUANTIZED_ROWS<Config> && Gather::is_first_with_row())
       cp_async_word(shared_address(key_scales() + Gather::lane_row()),
