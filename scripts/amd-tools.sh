@@ -39,9 +39,55 @@ prepare_triton() {
     --target "$venv/triton" triton==3.9.0 >&2 && touch "$venv/triton.installed"
 }
 
+# hipRTC 6.4 on the comgr of ROCm 7.0, which knows gfx950. It is unpacked with its own glibc, and
+# nothing is installed on the system.
+prepare_newer_hiprtc() {
+  local folder=$venv/hiprtc-sid keys=/usr/share/keyrings/debian-archive-keyring.gpg package
+  [ ! -e "$folder/installed" ] || return 0
+  if [ ! -e $keys ] || ! command -v apt-get >/dev/null; then
+    echo "The hipRTC for gfx950 comes from Debian sid, which needs apt-get and $keys." >&2
+    return 1
+  fi
+  echo "Unpacking Debian sid's hipRTC in $folder" >&2
+  local apt=$folder/apt
+  mkdir -p "$apt"/{lists,archives}/partial "$folder/lib"
+  touch "$apt/status"
+  echo "deb [signed-by=$keys] http://deb.debian.org/debian sid main" >"$apt/sources.list"
+  local get=(apt-get -qq -o "Dir::Etc::SourceList=$apt/sources.list" -o Dir::Etc::SourceParts=-
+    -o "Dir::State::Lists=$apt/lists" -o "Dir::State::Status=$apt/status" -o "Dir::Cache=$apt"
+    -o Debug::NoLocking=1)
+  "${get[@]}" update >&2 && "${get[@]}" install --yes --download-only --no-install-recommends \
+    libhiprtc6 libhiprtc-builtins6 libamd-comgr3 >&2 || return 1
+  for package in "$apt"/archives/*.deb; do dpkg --extract "$package" "$folder" || return 1; done
+  ln -sf ../usr/lib/x86_64-linux-gnu/libhiprtc.so.6 "$folder/lib/libhiprtc.so"
+  (cd "$apt/archives" && echo lib{hiprtc6,amd-comgr,llvm}*.deb) >"$folder/installed"
+  rm -r "$apt"
+}
+
+# AMD's builds of LLVM 22 (ROCm 7.2) and 23. The second asks for zlib and zstd under ROCm's names.
+# It calls neither, so it gets libraries that only define their symbols.
+prepare_amd_llvm() {
+  local folder=$venv/amd-llvm name
+  [ ! -e "$folder/installed" ] || return 0
+  echo "Installing AMD's LLVM in $folder" >&2
+  python -m pip install --quiet --disable-pip-version-check --no-deps --no-compile --upgrade \
+    --python-version 3.11 --only-binary :all: --target "$folder" \
+    rocm-llvm-python==7.2.2.562.46 rocm-bindings-compiler==10.0.0.0.1.2 >&2 || return 1
+  local llvm=$folder/rocm/bindings/llvm
+  echo "AMDROCM_SYSDEPS_1.0 { *; };" >"$folder/versions"
+  for name in z zstd; do
+    llvm-nm-22 --dynamic --undefined-only "$llvm/libLLVM.so" |
+      sed -n 's/.* \(.*\)@AMDROCM_SYSDEPS.*/void \1(void) { __builtin_trap(); }/p' |
+      clang-22 -x c - -shared -fPIC -nostdlib -fuse-ld=lld "-Wl,--version-script=$folder/versions" \
+        -o "$llvm/librocm_sysdeps_$name.so.1" || return 1
+  done
+  touch "$folder/installed"
+}
+
 prepare_amd_tools() {
   local status=0
   prepare_llvm || status=1
   prepare_hiprtc || status=1
+  has_amd_gpu || prepare_newer_hiprtc || status=1
   return $status
 }

@@ -13,7 +13,7 @@ from sparge._runtime import rocm
 from sparge._runtime.device import open_device
 from sparge._runtime.jit import hiprtc
 from sparge._runtime.libraries import loaded_copies
-from tests.compilers import COMPILERS, require, require_amd_tools
+from tests.compilers import ALL_COMPILERS, COMPILERS, require, require_amd_tools, require_hiprtc_for
 from tests.inputs import BACKEND, INTERPRETED
 from tests.isa import mock
 from tests.isa.runtime import RUNTIME
@@ -104,6 +104,7 @@ def hip_runtime(mock_library, monkeypatch):
 def interpreted_device(target):
     @pytest.fixture(name=target)
     def fixture(hip_runtime, monkeypatch):
+        require_hiprtc_for(target)
         monkeypatch.setenv("SPARGE_EMULATE_ARCH", target)
         hip_runtime.target = target + TARGETS[target].features
         mock.treat_cpu_tensors_as_gpu_tensors(monkeypatch)
@@ -112,14 +113,16 @@ def interpreted_device(target):
     return fixture
 
 
-gfx942, gfx1100, gfx1201 = map(interpreted_device, TARGETS)
+gfx942, gfx950, gfx90a, gfx1100, gfx1201 = map(interpreted_device, TARGETS)
 
 
 @pytest.fixture(params=COMPILERS)
 def compiler(request, amd_tools, monkeypatch):
     """Each AMD compiler in turn, which the HIP back end then uses too."""
-    monkeypatch.setattr(hiprtc, "binary", COMPILERS[request.param])
-    return COMPILERS[request.param]
+    chosen = ALL_COMPILERS[request.param]
+    require(getattr(chosen, "is_installed", True), f"needs {request.param}")
+    monkeypatch.setattr(hiprtc, "binary", chosen)
+    return chosen
 
 
 @pytest.fixture(params=["cpu", "gpu", EMULATED])

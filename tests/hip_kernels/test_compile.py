@@ -15,7 +15,8 @@ from sparge._runtime.jit import hiprtc, nvrtc
 from sparge._runtime.jit.source import Program, kernel_files
 from sparge._runtime.params import struct_types
 from sparge._runtime.support import SUPPORT
-from tests.compilers import SMALL_SPILL, assert_clean, clang, run_clang
+from tests.compilers import SMALL_SPILL, assert_clean
+from tests.compilers.clang_22 import clang, run_clang
 from tests.hip_kernels.programs import (
     DIMS,
     DTYPES,

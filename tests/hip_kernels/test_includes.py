@@ -7,7 +7,7 @@ import pytest
 
 from sparge._runtime.jit import nvrtc
 from sparge._runtime.jit.source import Program, included_files, kernel_files
-from tests.compilers import run_clang
+from tests.compilers.clang_22 import run_clang
 
 # The other folders that each folder may include
 USES = {

@@ -12,7 +12,8 @@ from sparge._attention.quantize import quantize_program
 from sparge._runtime.arch import RTX_SHARED_KIB, arch_of
 from sparge._runtime.jit import hiprtc, nvrtc
 from sparge._runtime.support import SUPPORT
-from tests.compilers import SMALL_SPILL, assert_clean, clang
+from tests.compilers import SMALL_SPILL, assert_clean
+from tests.compilers.clang_22 import clang
 from tests.hip_kernels.programs import (
     DIMS,
     DTYPES,

@@ -10,9 +10,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from tests.isa import dot, matrix, scalar_float, transfers, waits  # noqa: F401  They add decoders.
+from tests.isa import dot, matrix, scalar_float, waits  # noqa: F401  They add decoders.
 from tests.isa.code_object import EXEC, TTMP, Fault, parse_text
 from tests.isa.dpp import decode_dpp
+from tests.isa.load_to_lds import decode_load_to_lds, is_load_to_lds
 from tests.isa.memory import Lds
 from tests.isa.mnemonics import decoder_of
 from tests.isa.operands import signed
@@ -20,8 +21,9 @@ from tests.isa.scalar import BRANCHES
 from tests.isa.vopd import decode_vopd
 from tests.isa.wave import LANE, Step, Wave
 
-LDS_BYTES = 64 * 1024
 MAX_STEPS = 5_000_000  # Of a wave. Past this it counts as hung.
+# These may come before the address of the arguments. They hold garbage, so using one is a fault.
+UNSET_SGPRS = ("private_segment_buffer", 4), ("dispatch_ptr", 2), ("queue_ptr", 2)
 # What a launch here provides. The hardware would set up others differently.
 REQUIRED = {
     "float_round_mode_32": 0,
@@ -31,19 +33,15 @@ REQUIRED = {
     "fp16_overflow": 0,
     "uses_dynamic_stack": 0,
     "system_sgpr_workgroup_info": 0,
-    "user_sgpr_private_segment_buffer": 0,
-    "user_sgpr_dispatch_ptr": 0,
-    "user_sgpr_queue_ptr": 0,
     "user_sgpr_kernarg_segment_ptr": 1,
-    "user_sgpr_dispatch_id": 0,
-    "user_sgpr_private_segment_size": 0,
 }
 
 
 def launch(kernel, memory, arguments, groups, threads, shared=0, tracing=False):
     """`arguments` is the kernel's argument segment. With `tracing`, returns each wave's steps."""
     lds_bytes = kernel.descriptor["group_segment_fixed_size"] + shared
-    if not 0 < threads <= kernel.notes[".max_flat_workgroup_size"] or lds_bytes > LDS_BYTES:
+    most_threads, most_bytes = kernel.notes[".max_flat_workgroup_size"], kernel.target.lds_kib << 10
+    if not 0 < threads <= most_threads or lds_bytes > most_bytes:
         raise Fault(f"{kernel.name} cannot have {threads} threads and {lds_bytes} bytes of LDS")
     if len(arguments) != kernel.descriptor["kernarg_size"]:
         raise Fault(f"{kernel.name} takes {kernel.descriptor['kernarg_size']} bytes of arguments")
@@ -108,6 +106,8 @@ def _decode_text(text):
     modifiers = dict(modifiers)
     if name == "v_dual":
         execute = decode_vopd(text)
+    elif "lds" in modifiers or "_load_lds_" in name:
+        execute = decode_load_to_lds(name, operands, modifiers)
     elif name.endswith("_dpp"):
         execute = decode_dpp(name.removesuffix("_dpp"), operands, modifiers)
     else:
@@ -121,7 +121,7 @@ def _prepare(wave, kernel, arguments, group, index, threads):
     """Preloaded arguments are left to the entry code, which loads them for older firmware."""
     first_thread = index * wave.size
     wave.set(EXEC, 2, 2 ** min(threads - first_thread, wave.size) - 1)
-    wave.set(0, 2, arguments)
+    wave.set(sum(n * kernel.descriptor[f"user_sgpr_{x}"] for x, n in UNSET_SGPRS), 2, arguments)
     if wave.target.generation >= 12:  # The ids y and z, the wave's in its workgroup, and x
         wave.s[TTMP + 7 : TTMP + 10] = 0, index << 25, group
     else:
@@ -169,7 +169,7 @@ def _check_ready(w, instruction):
     if name.startswith(("ds_read", "ds_load")):
         queue = "lds"
     elif "_load_" in name and first.is_vector and w.target.generation < 12:
-        queue = "memory"
+        queue = None if is_load_to_lds(instruction) else "memory"
     clashes = [first.mask & mask for key, mask in w.in_flight.items() if key != queue]
     if any(clashes) or any(x.mask & w.unready for x in others):
         raise Fault("missing wait: a load into one of these registers may still be on its way")

@@ -45,7 +45,7 @@ class Memory:
         return words, (addresses - first) // unit + _WORDS[: size // unit]
 
 
-READ, WRITE, ATOMIC, UNWRITTEN = 1, 2, 4, 8
+READ, WRITE, ATOMIC, UNWRITTEN, FILLING = 1, 2, 4, 8, 16
 _CLASHES = {READ: WRITE | ATOMIC | UNWRITTEN, WRITE: READ | WRITE | ATOMIC}
 _CLASHES[ATOMIC] = READ | WRITE | UNWRITTEN
 
@@ -70,6 +70,8 @@ class Lds:
         except IndexError:
             raise Fault(f"out of bounds: LDS has {self.words.nbytes} bytes") from None
         if np.count_nonzero(state):
+            if np.count_nonzero(state & FILLING):
+                raise Fault("missing wait: a load into this LDS may still be on its way")
             clashes = state & _CLASHES[kind]
             if np.count_nonzero(clashes & UNWRITTEN):
                 raise Fault(
@@ -86,10 +88,21 @@ class Lds:
         self._own[kind][index] = True
         return index
 
+    def start_filling(self, addresses, values):
+        """For a load from memory, which may write at any time until its wave has waited for it."""
+        (index,) = self.claim(WRITE, (addresses + 4 * _WORDS[: len(values)]).ravel(), 4)
+        self.words[index] = values.ravel()
+        self._state[index] |= FILLING
+        return index
+
+    def finish_filling(self, index):
+        self._state[index] &= ~np.uint8(FILLING)
+        self._own[WRITE][index] = True
+
     def switch_wave(self):
         for kind, touched in self._own.items():
             self._state |= touched * np.uint8(kind)
             touched[:] = False
 
     def pass_barrier(self):
-        self._state &= UNWRITTEN
+        self._state &= UNWRITTEN | FILLING

@@ -1,4 +1,4 @@
-"""RDNA gave many instructions a new name. Each is defined once, under the name it has on gfx942."""
+"""Many instructions have another name on other GPUs. Each is defined under that of gfx942."""
 
 import re
 
@@ -25,6 +25,7 @@ _RENAMED = {
     r"^ds_store": "ds_write",
     r"_2addr_stride64": "2st64",
     r"_2addr": "2",
+    r"^(v_mfma_\w+x\d+)(b?f16|i8)(_1k)?$": r"\1_\2",  # gfx90a's
 }
 
 

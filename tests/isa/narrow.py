@@ -32,12 +32,18 @@ def to_half_toward_zero(x):
     return np.where(abs(nearest) > abs(x), np.nextafter(nearest, np.float16(0)), nearest)
 
 
+def require_no_scale(scales):
+    if any(x.constant != 1.0 for x in scales):
+        raise Fault("unknown scale: only 1.0 is known")
+
+
 def define_float8(name):
-    @decodes(f"v_cvt_pk_{name}_f32")
+    @decodes(f"v_cvt_pk_{name}_f32", f"v_cvt_scalef32_pk_{name}_f32")
     def decode_narrowing(operands, modifiers):
         """Rounds to nearest even. What is too large is not finite, unless the wave saturates."""
-        reads = [reader(x, "f32") for x in operands[1:]]
-        half = flags(modifiers, "op_sel", 0)[2]
+        reads = [reader(x, "f32") for x in operands[1:3]]
+        require_no_scale(operands[3:])
+        half = flags(modifiers, "op_sel", 0)[-1]
         write = subdword_writer(operands[0], "u32", f"WORD_{half}", "UNUSED_PRESERVE")
 
         def execute(w):
@@ -58,6 +64,20 @@ def define_float8(name):
     define(f"v_cvt_f32_{name}", "f32 < u32", lambda a, values: values[a & 0xFF], implicit=table)
     define(f"v_cvt_pk_f32_{name}", "u64 < u16", widen_pair, implicit=table)
 
+    def define_scaled_widening(result, kind, widen):
+        @decodes(f"v_cvt_scalef32_pk_{result}_{name}")
+        def decode(operands, modifiers):
+            require_no_scale(operands[2:])
+            read = reader(operands[1], "u16", f"WORD_{flags(modifiers, 'op_sel', 0)[0]}")
+            write = writer(operands[0], kind)
+            return lambda w: write(w, widen(read(w), table(w)))
+
+    def widen_to_halves(pair, values):
+        return pack(values[pair & 0xFF].astype(np.float16), values[pair >> 8].astype(np.float16))
+
+    define_scaled_widening("f32", "u64", widen_pair)
+    define_scaled_widening("f16", "u32", widen_to_halves)
+
 
 def define_packing(name, kind, convert):
     define(f"v_cvt_pk_{name}", f"u32 < {kind} {kind}", lambda a, b: pack(convert(a), convert(b)))
@@ -65,6 +85,8 @@ def define_packing(name, kind, convert):
 
 define_float8("fp8")
 define_float8("bf8")
+define_packing("f16_f32", "f32", np.float16)
+define_packing("bf16_f32", "f32", lambda x: x.astype(ml_dtypes.bfloat16))
 define_packing("rtz_f16_f32", "f32", to_half_toward_zero)
 for i in range(4):
     define(f"v_cvt_f32_ubyte{i}", "f32 < u32", lambda a, i=i: np.float32(a >> 8 * i & 0xFF))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sparge._runtime.jit.source import Program
-from tests.compilers import clang
+from tests.compilers.clang_22 import clang
 from tests.isa.code_object import Fault, read_kernels
 from tests.isa.faults import find
 from tests.isa.interpreter import launch

@@ -17,16 +17,15 @@ from tests.isa.code_object import Fault, read_kernels
 from tests.isa.faults import find, without
 from tests.isa.interpreter import launch
 from tests.isa.memory import Memory
-from tests.isa.targets import RDNA, TARGETS
+from tests.isa.targets import CDNA, RDNA, TARGETS
 
 TRITON = Path(sys.prefix) / "triton"  # Where scripts/amd-tools.sh puts it
 DTYPES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
-FLOAT8 = {
-    "gfx942": {"fp8e4b8": ml_dtypes.float8_e4m3fnuz, "fp8e5b16": ml_dtypes.float8_e5m2fnuz},
-    "gfx1201": {"fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2},
-}
+OCP = {"fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
+FNUZ = {"fp8e4b8": ml_dtypes.float8_e4m3fnuz, "fp8e5b16": ml_dtypes.float8_e5m2fnuz}
+FLOAT8 = {"gfx942": FNUZ, "gfx950": OCP, "gfx1201": OCP}
 # Each target, with the suffix of the kernels for each size of its matrix instructions
-SHAPES = [("gfx942", ""), ("gfx942", "-16"), *((target, "") for target in RDNA)]
+SHAPES = [*product(CDNA, ("", "-16")), *((target, "") for target in RDNA)]
 pytestmark = pytest.mark.every_case  # Each takes a fraction of a second.
 each_target = pytest.mark.parametrize("target", TARGETS)
 
@@ -95,8 +94,8 @@ def test_matmul_of_bytes(run, target, side, pair):
     )
     out = np.zeros((128, 64), np.int32 if is_integer else np.float32)
     first, second = ("fp8" if "e4" in x else "bf8" for x in pair)  # Triton may swap them.
-    kinds = "iu?8" if is_integer else f"{first}_{second}|{second}_{first}"
-    opcode = rf"v_(mfma|wmma)_\w+_({kinds})"
+    kinds = "iu?8" if is_integer else f"{first}_{second}|{second}_{first}|f8f6f4"
+    opcode = rf"v_(mfma|wmma)_\w+({kinds})"
     run(f"matmul_bytes-{'+'.join(pair)}{side}", 2, (a, b, out), change=having(opcode))
     np.testing.assert_array_equal(out, a.astype(float) @ b.astype(float))
 
@@ -132,6 +131,40 @@ def test_conversions_of_float8(run, element):
     assert set(out) == {0x7F, 0xFF}
     run(f"convert-fp32+{element}", 1, (x, out), change=lambda x: without(x, "s_setreg"))
     assert set(out) == {0x80}
+
+
+@pytest.mark.parametrize("target", ["gfx950"])
+def test_conversions_of_ocp_float8(run):
+    codes = np.arange(1024).astype(np.uint8)
+    values = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    for result, dtype in ("fp32", np.float32), ("fp16", np.float16):
+        wide = np.zeros(1024, dtype)
+        run(f"convert-fp8e4nv+{result}", 1, (codes, wide), change=having("v_cvt_scalef32.*op_sel"))
+        np.testing.assert_array_equal(wide, values)
+    x, out = np.nan_to_num(values) * np.float32(0.93), np.zeros(1024, ml_dtypes.float8_e4m3fn)
+    run("convert-fp32+fp8e4nv", 1, (x, out), change=having("v_cvt_scalef32_pk_fp8_f32.*op_sel"))
+    np.testing.assert_array_equal(out.view(np.uint8), x.astype(out.dtype).view(np.uint8))
+
+
+@pytest.mark.parametrize("target", ["gfx950"])
+@pytest.mark.parametrize(
+    ("name", "opcode"),
+    [
+        ("attention-bf16", "buffer_load_dwordx4 .* lds"),
+        ("attention-bf16", "ds_read_b64_tr_b16"),
+        ("attention-bf16", "v_permlane32_swap_b32"),
+        ("attention-bf16", "v_bitop3_b32"),
+        ("attention-bf16", "v_cvt_pk_bf16_f32"),
+        ("attention-bf16", "v_mfma_f32_32x32x16_bf16"),
+        ("attention-fp16", "v_cvt_pk_f16_f32"),
+        ("matmul_bytes-i8+i8", "v_mfma_i32_32x32x32_i8"),
+        ("matmul_bytes-i8+i8", "ds_read_b64_tr_b8"),
+        ("matmul_bytes-fp8e4nv+fp8e5", "v_mfma_f32_32x32x64_f8f6f4 .*(cbsz|blgp):1"),
+    ],
+)
+def test_these_kernels_have_gfx950s_own_opcodes(compiled, target, name, opcode):
+    (kernel,) = read_kernels((compiled(target) / f"{name}.hsaco").read_bytes()).values()
+    assert find(kernel, opcode)
 
 
 @each_target
@@ -190,7 +223,9 @@ def test_arithmetic(run):
     ("target", "dropped", "message"),
     [
         *((target, "s_barrier", "missing barrier") for target in TARGETS),
-        *((target, "ds_(write|store)", "LDS that nothing wrote") for target in TARGETS),
+        *((x, "ds_(write|store)|buffer.* lds", "LDS that nothing wrote") for x in TARGETS),
+        ("gfx950", "s_waitcnt vmcnt", "missing wait: a load into this LDS"),
+        ("gfx90a", "s_waitcnt vmcnt", "missing wait"),
         ("gfx942", "s_waitcnt vmcnt", "missing wait"),
         ("gfx942", r"s_waitcnt lgkmcnt\([1-9]", "missing wait"),
         ("gfx1100", "s_waitcnt vmcnt", "missing wait"),

@@ -177,6 +177,28 @@ for suffix in ("u8", "i8", "u16", "i16", "b32", "b64", "b96", "b128"):
         define_lds("2st64", suffix, size, 64)
 
 
+def define_transposed_read(bits):
+    """Each lane reads 8 bytes. Those of 16 lanes form rows of 16 items. Each gets a column."""
+
+    @decodes(f"ds_read_b64_tr_b{bits}")
+    def decode(operands, modifiers):
+        (to, place), offset = operands, int(modifiers.pop("offset", 0))
+
+        def execute(w):
+            if not w.is_full:
+                raise Fault("a transposed read needs all lanes, and some are off")
+            index, _ = claim(w, READ, place, offset, 8)
+            items = w.lds.words[index.T.ravel()].view(f"u{bits // 8}").reshape(4, -1, 16)
+            rows(w, to)[:] = items.swapaxes(1, 2).copy().view(np.uint32).reshape(w.size, 2).T
+            w.start("lds", to.mask, touches_lds=True)
+
+        return execute
+
+
+define_transposed_read(16)
+define_transposed_read(8)
+
+
 def combine_in_turn(w, words, index, kind, combine, operand, results):
     """Lane by lane, since several may aim at one word."""
     words, values = words.view(TYPES[kind]), w.views[TYPES[kind]]

@@ -10,8 +10,9 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 FOLDER, TARGET = sys.argv[1:]
-WAVE, SIDES = (64, (32, 16)) if TARGET == "gfx942" else (32, (16,))  # Of a matrix instruction
-FLOAT8 = {"gfx942": ("fp8e4b8", "fp8e5b16"), "gfx1201": ("fp8e4nv", "fp8e5")}.get(TARGET, ())
+IS_CDNA, OCP = TARGET.startswith("gfx9"), ("fp8e4nv", "fp8e5")
+WAVE, SIDES = (64, (32, 16)) if IS_CDNA else (32, (16,))  # Of a matrix instruction
+FLOAT8 = {"gfx942": ("fp8e4b8", "fp8e5b16"), "gfx950": OCP, "gfx1201": OCP}.get(TARGET, ())
 
 
 @triton.jit
@@ -117,8 +118,9 @@ if __name__ == "__main__":
         build(matmul_bytes, "i8+i8", "i32", side)
         for pair in product(FLOAT8, FLOAT8):
             build(matmul_bytes, "+".join(pair), "fp32", side)
-    for element in FLOAT8 if TARGET == "gfx942" else ():
+    for element in FLOAT8 if IS_CDNA else ():
         build(convert, f"fp32+{element}", element)
         build(convert, f"{element}+fp32", "fp32")
+        build(convert, f"{element}+fp16", "fp16")
     for element in ("i8", "i16"):
         build(narrow_arithmetic, element, element)

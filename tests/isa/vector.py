@@ -5,7 +5,7 @@ import operator
 
 import numpy as np
 
-from tests.isa.code_object import parse_operand
+from tests.isa.code_object import Fault, parse_operand
 from tests.isa.definitions import define, define_each, flags
 from tests.isa.operands import TYPES, pair_reader, reader, scalar_reader, writer
 from tests.isa.scalar import COMPARISONS
@@ -272,6 +272,46 @@ def _swap(operands, modifiers):
         writes[1](w, first)
 
     return execute
+
+
+def define_lane_swap(distance):
+    @decodes(f"v_permlane{distance}_swap_b32")
+    def decode(operands, modifiers):
+        """Swaps the first register's odd runs of so many lanes with the second's even ones."""
+
+        def execute(w):
+            if not w.is_full:
+                raise Fault("unknown use of a swap between lanes: some are off")
+            first, second = (w.v[x.row].reshape(-1, 2, distance) for x in operands)
+            first[:, 1], second[:, 0] = second[:, 0].copy(), first[:, 1].copy()
+
+        return execute
+
+
+define_lane_swap(16)
+define_lane_swap(32)
+
+
+def define_truth_table(bits):
+    @decodes(f"v_bitop3_b{bits}")
+    def decode(operands, modifiers):
+        """Bit 4a + 2b + c of the table is the result for the bits a, b and c."""
+        table = int(modifiers.pop("bitop3", "0"), 0)
+        write, reads = (
+            writer(operands[0], f"u{bits}"),
+            [reader(x, f"u{bits}") for x in operands[1:]],
+        )
+        terms = [(i >> 2, i >> 1 & 1, i & 1) for i in range(8) if table >> i & 1]
+
+        def execute(w):
+            a, b, c = ((~x, x) for x in (read(w) for read in reads))
+            write(w, sum(a[i] & b[j] & c[k] for i, j, k in terms))
+
+        return execute
+
+
+define_truth_table(16)
+define_truth_table(32)
 
 
 @decodes("v_writelane_b32")

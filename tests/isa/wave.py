@@ -50,6 +50,7 @@ class Transfer:
     registers: int  # A mask of those that it has yet to fill
     step: int
     touches_lds: bool = False
+    lds_words: np.ndarray | None = None  # Those that a load from memory has yet to fill
 
 
 class Wave:
@@ -98,8 +99,8 @@ class Wave:
         else:
             np.copyto(rows, values, "unsafe", self.lanes)
 
-    def start(self, queue, registers=0, touches_lds=False):
-        self.queues[queue].append(Transfer(registers, self.steps - 1, touches_lds))
+    def start(self, queue, registers=0, touches_lds=False, lds_words=None):
+        self.queues[queue].append(Transfer(registers, self.steps - 1, touches_lds, lds_words))
         self.in_flight[queue] |= registers
         self.unready |= registers
 
@@ -108,9 +109,11 @@ class Wave:
         if len(transfers) <= remaining:
             return
         while len(transfers) > remaining:
-            step = transfers.popleft().step
+            done = transfers.popleft()
+            if done.lds_words is not None:
+                self.lds.finish_filling(done.lds_words)
             if self.trace:
-                self.trace[step].awaited_at = self.steps - 1
+                self.trace[done.step].awaited_at = self.steps - 1
         registers = 0
         for transfer in transfers:
             registers |= transfer.registers

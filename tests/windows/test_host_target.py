@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from sparge._runtime.jit import hiprtc
-from tests.compilers import run_clang
+from tests.compilers.clang_22 import run_clang
 from tests.isa.code_object import disassemble
 from tests.windows.programs import programs_for
 
