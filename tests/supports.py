@@ -10,7 +10,6 @@ from sparge._runtime.device import open_device
 from sparge._runtime.operands import asked_loop
 from sparge._support import missing_features
 from tests.inputs import BACKEND, INTERPRETED
-from tests.isa.targets import chosen_target
 
 
 def missing_on(device):
@@ -30,7 +29,7 @@ def _device_of(item):
     if item.get_closest_marker("gpu"):
         return "cuda"
     given = {item.funcargs.get(name) for name in ("device", "any_gpu")}
-    return INTERPRETED if INTERPRETED in given and chosen_target().is_rdna else "cpu"
+    return INTERPRETED if INTERPRETED in given else "cpu"
 
 
 @pytest.hookimpl(wrapper=True)

@@ -22,6 +22,11 @@ DEVICE LaneMask ballot(bool condition) { return __builtin_amdgcn_ballot_w64(cond
 #endif
 constexpr int WAVE = 8 * sizeof(LaneMask);
 enum { SHARED_KIB = 64 };  // The least that a compute unit has
+#ifdef __gfx950__
+constexpr int SHARED_BANKS = 64;  // For reads of 64 and of 128 bits
+#else
+constexpr int SHARED_BANKS = 32;
+#endif
 #ifdef __gfx942__
 constexpr bool FP8_IS_FNUZ = true;
 #else
@@ -129,11 +134,15 @@ DEVICE u32 pack_fp8(float a, float b, float c, float d) {
 // the magnitude carries into the top exponent bit only for a NaN.
 template <int HALF>
 DEVICE u32 e4m3_to_halves(u32 bytes) {
+#ifdef __gfx950__
+  return __builtin_bit_cast(u32, __builtin_amdgcn_cvt_scalef32_pk_f16_fp8(bytes, 1, HALF));
+#else
   using Halves = Registers<_Float16, 2>;
   const u32 spread = byte_perm<0, 2 * HALF, 0, 2 * HALF + 1>(bytes, bytes);
   const u32 size = spread >> 1 & 0x3f803f80;
   const u32 pair = (spread & 0x80008000) | size | ((size + 0x00800080) & 0x40004000);
   return __builtin_bit_cast(u32, __builtin_bit_cast(Halves, pair) * _Float16(256));
+#endif
 }
 
 // Marks an address as global. A flat load would also count in the waits for LDS.

@@ -24,14 +24,15 @@ namespace sparge {
 __attribute__((device)) void s_wait_dscnt(u16 count) __asm("llvm.amdgcn.s.wait.dscnt");
 #endif
 
-// A barrier for LDS alone. On RDNA, `group_barrier` also waits for every global load.
+// A barrier for LDS alone. `group_barrier` also waits for every global load on RDNA, and for those
+// that go to LDS on gfx950.
 DEVICE void lds_barrier() {
-#ifdef SPARGE_RDNA
+#if defined(SPARGE_RDNA) || defined(__gfx950__)
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
 #ifdef __GFX12__
   s_wait_dscnt(0);
 #else
-  constexpr int LGKMCNT_0 = 0xfc07;
+  constexpr int LGKMCNT_0 = WAVE == 32 ? 0xfc07 : 0xc07f;
   __builtin_amdgcn_s_waitcnt(LGKMCNT_0);
 #endif
   __builtin_amdgcn_s_barrier();

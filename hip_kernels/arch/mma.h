@@ -1,7 +1,7 @@
 // The target's matrix instructions. Each target also gives two products of the same form.
 //
-// WarpMma<QUERIES> multiplies SIDE keys, or SIDE columns of V, by a wave's queries. Both sides are
-// 32 bytes deep.
+// WarpMma<QUERIES, V_ELEMENT> multiplies SIDE keys, or SIDE columns of V, by a wave's queries. Both
+// sides are VECS vectors of 16 bytes deep.
 //   Operand                        the keys or the columns, as they come from shared memory
 //   Words, Rows, as_rows(words)    Q or P: a lane's own WORDS, and as a product takes them
 //   load(address)                  Q's words. `address(row, vec)` may be null, for zeros
@@ -25,3 +25,10 @@
 #else
 #include "arch/mma/mma_sync.h"
 #endif
+
+namespace sparge {
+
+template <class Config>
+using WarpMmaFor = WarpMma<Config::WAVE_QUERIES, Config::V_ELEMENT>;
+
+}  // namespace sparge

@@ -104,8 +104,8 @@ class Logits {
         const int key = tile.first_key[column / SPAN] + first_column + column % SPAN;
         score = UserScoreMod::apply(p_.tables, score, q_block_.batch, q_block_.head, query, key,
                                     kv_head_);
-        if (i % 8 == 7) sched_barrier();
       }
+      if ((HAS_SOFTCAP || HAS_SCORE_MOD) && i % 8 == 7) sched_barrier();
       scores[i] = score;
     }
   }

@@ -65,11 +65,16 @@ class OnlineSoftmax {
     keep_max(offset);
     bool stale = false;
     UNROLL_FOR (int row = 0; row < ROWS; ++row) stale |= is_stale(tile_max[row], row);
-    max_changed_ = FP8 || any_lane(stale);
-    if (max_changed_) {
-      advance_max(tile_max);
-      find_offsets(scores, offset);
-    }
+    if (FP8 || any_lane(stale)) raise_max(tile_max, scores, offset);
+  }
+
+  // The same without its test, for any scores whose maxima the caller has.
+  template <int N>
+  DEVICE void raise_max(const float (&thread_max)[ROWS], float (&scores)[N],
+                        float (&offset)[ROWS]) {
+    max_changed_ = true;
+    advance_max(thread_max);
+    find_offsets(scores, offset);
   }
 
   // Replaces `update_max`, for a caller that checks by itself whether row_max is stale.
@@ -80,9 +85,11 @@ class OnlineSoftmax {
   }
 
   // True before the first key, and for huge logits. row_max must then be updated for every tile.
+  DEVICE bool is_max_huge(int row) const { return is_huge(row_max_[row] * scale_log2_); }
+
   DEVICE bool has_huge_max() const {
     bool any = false;
-    UNROLL_FOR (int row = 0; row < ROWS; ++row) any |= is_huge(row_max_[row] * scale_log2_);
+    UNROLL_FOR (int row = 0; row < ROWS; ++row) any |= is_max_huge(row);
     return any_lane(any);
   }
 

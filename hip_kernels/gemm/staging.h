@@ -13,7 +13,10 @@ enum Access { ALONG_DEPTH, ALONG_ROWS, ONE_BY_ONE };
 
 constexpr int ROW_VECS = STEP_BYTES / sizeof(Vec128);
 
-DEVICE u32 swizzled_index(u32 row, u32 vec) { return row * ROW_VECS + (vec ^ row % ROW_VECS); }
+// With 64 banks, a read serves some of the rows below 16 together with some above.
+DEVICE u32 swizzled_index(u32 row, u32 vec) {
+  return row * ROW_VECS + (vec ^ row % ROW_VECS ^ (SHARED_BANKS == 64 ? row / 16 % 2 : 0));
+}
 
 // One step of a tile's operand, in global memory.
 struct GlobalTile {

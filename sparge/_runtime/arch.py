@@ -44,8 +44,8 @@ class Arch(NamedTuple):
 ARCHS = (
     # An MI308X has chiplets of 20 or 16 units.
     Arch("AMD MI300", "gfx942", INTERPRETED, "mfma", 64, 64, "fnuz", (38, 20, 16)),
-    Arch("AMD MI350", "gfx950", COMPILED, "mfma", 64, 160, "ocp", (32,)),
-    Arch("AMD MI200", "gfx90a", COMPILED, "mfma", 64, 64),
+    Arch("AMD MI350", "gfx950", INTERPRETED, "mfma", 64, 160, "ocp", (32,)),
+    Arch("AMD MI200", "gfx90a", INTERPRETED, "mfma", 64, 64),
     Arch("AMD RDNA 3", "gfx110.", INTERPRETED, "wmma", 32, 64),
     Arch("AMD RDNA 3.5", "gfx115.", COMPILED, "wmma", 32, 64),
     Arch("AMD RDNA 4", "gfx120.", INTERPRETED, "wmma", 32, 64, "ocp"),

@@ -33,7 +33,6 @@ def compile_ir(llvm, text, gpu, options):
     )
     get("SetModuleDataLayout", module, get("CreateTargetDataLayout", machine))
     passes = get("CreatePassBuilderOptions")
-    get("PassBuilderOptionsSetSLPVectorization", passes, b"-vectorize-slp" in options)
     if error := get("RunPasses", module, b"default<O3>", machine, passes):
         sys.exit(ctypes.string_at(get("GetErrorMessage", error)).decode())
     emit = llvm.LLVMTargetMachineEmitToMemoryBuffer

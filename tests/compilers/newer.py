@@ -35,6 +35,9 @@ class DebianHiprtc:
                 server = _start_server(self.folder, os.getpid())
                 pickle.dump((program, target), server.stdin)
                 server.stdin.flush()
+                if not server.stdout.peek(1):
+                    _start_server.cache_clear()
+                    raise RuntimeError(f"hipRTC crashed on {program} for {target}")
                 result = pickle.load(server.stdout)
             if isinstance(result, Exception):
                 raise result
@@ -73,7 +76,7 @@ class Backend:
         flags = hiprtc.flags(program, target)
         options = [flags[i + 1] for i, flag in enumerate(flags) if flag == "-mllvm"]
         options += ["-amdgpu-internalize-symbols"]  # As clang's driver does
-        options += ["-vectorize-slp"] * ("-fno-slp-vectorize" not in flags)
+        options += ["-vectorize-slp=false"] * ("-fno-slp-vectorize" in flags)
         flags += ["-S", "-emit-llvm", "-Xclang", "-disable-llvm-passes"]
         if self.header:
             flags += ["-D__HIPCC_RTC__", "-include", str(self.header), "-w"]
@@ -85,7 +88,7 @@ class Backend:
             code = run(command, text, LD_LIBRARY_PATH=str(self.library.parent))
             return run(["ld.lld-22", "-shared", "/dev/stdin", "-o", "-"], code), ""
 
-        toolchain = f"{self.library} {self.library.stat().st_size} {flags}"
+        toolchain = f"{self.library} {self.library.stat().st_size} {flags} {options}"
         return cached_build(str(program), program.text(), toolchain, build)[0]
 
 

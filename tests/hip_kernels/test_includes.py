@@ -21,7 +21,7 @@ USES = {
 }
 # A folder or a file with one of these names is for one vendor. All others are portable.
 VENDORS = {
-    "amd": {"amd", "cdna", "mfma", "wmma", "buffer_load", "mla/warp", "gemm/warp"},
+    "amd": {"amd", "amd_main_loop", "mfma", "wmma", "buffer_load", "mla/warp", "gemm/warp"},
     "nvidia": {"nvidia", "sm90", "mma_sync", "wgmma", "cp_async", "tma"},
 }
 # The only portable files that may know which target is being compiled for
@@ -33,6 +33,7 @@ DISPATCHERS = {
     "select/budget/tile_mma.h",
     "select/keys/pipeline.h",
 }
+ONLY_FOR = {"arch/mma/wmma.h": "gfx1100", "attention/warp/amd/direct.h": "gfx950"}
 CODE = {name: re.sub("//.*", "", text) for name, text in kernel_files().items()}
 INCLUDES = {name: re.findall(r'#include "(.*)"', code) for name, code in CODE.items()}
 EDGES = [(name, included) for name in CODE for included in INCLUDES[name]]
@@ -90,7 +91,7 @@ def test_portable_code_has_no_builtins_assembly_or_tests_of_the_target():
 # amd.h and nvidia.h are parts of platform.h, which gives them their types.
 @pytest.mark.parametrize("name", [x for x in headers(None, "amd") if x != "arch/amd.h"])
 def test_a_header_includes_what_it_needs_for_amd(amd_tools, name):
-    target = "gfx1100" if name == "arch/mma/wmma.h" else "gfx942"
+    target = ONLY_FOR.get(name, "gfx942")
     run_clang(f'#include "{name}"', f"--offload-arch={target}", "-std=c++17", "-fsyntax-only")
 
 

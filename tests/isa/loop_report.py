@@ -89,7 +89,7 @@ class Report:
 
     @property
     def waves_per_simd(self):
-        return waves_per_simd(self.notes, self.dynamic_lds_bytes)
+        return waves_per_simd(self.notes, self.dynamic_lds_bytes, self.target)
 
     def cycles(self, is_counted):
         """Of the vector ALU on RDNA. `vector_cycles` has the model."""
@@ -158,22 +158,22 @@ class Report:
         return "\n".join(f"{name:<22}{value}".rstrip() for name, value in lines.items())
 
 
-def ends_of_tiles(trace, classes):
-    """The steps at the main loop's last barrier. No other barrier is passed more often."""
+def most_passed(trace, barriers):
+    """The steps at a loop's last barrier. No other barrier is passed more often."""
     passes = defaultdict(list)
-    for i, label in enumerate(classes):
-        if label == "barriers":
-            passes[trace[i].instruction.address].append(i)
+    for i in barriers:
+        passes[trace[i].instruction.address].append(i)
     return max(passes.values(), key=lambda steps: (len(steps), steps))
 
 
-def analyse(launch, target):
+def analyse(launch, target, is_ours):
     """Leaves out the first and the last two tiles of each wave."""
     opcodes, leads = Counter(), []
     tiles = unhidden = conflicts = in_lds = 0
     for trace in launch.traces:
         classes = [class_of(step.instruction.name) for step in trace]
-        ends = ends_of_tiles(trace, classes)
+        barriers = [i for i, label in enumerate(classes) if label == "barriers"]
+        ends = barriers[2::2] if is_ours else most_passed(trace, barriers)  # Ours has two a tile.
         first, end = ends[1], ends[-3]
         tiles += len(ends) - 4
         in_lds |= exponentials_reach_lds(trace[first:end])
@@ -200,7 +200,7 @@ def measure(dim, blkq, dtype, backend="hip", precision=None):
     blocks = sparge.BlockMap.from_mask(np.arange(KEYS // 64)[None] % 2, blkq=blkq, blkk=64)
     with mock.patch.object(RUNTIME, "tracing", True):
         sparge.attention(q, k, v, blocks, backend=backend, precision=precision)
-    return analyse(RUNTIME.launches[-1], TARGETS[RUNTIME.arch])
+    return analyse(RUNTIME.launches[-1], TARGETS[RUNTIME.arch], backend == "hip")
 
 
 @click.command("scripts/loop-report", context_settings={"show_default": True})

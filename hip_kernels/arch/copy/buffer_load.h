@@ -9,12 +9,23 @@ __attribute__((device)) Fragment
 buffer_load(Registers<u32, 4> descriptor, u32 offset, u32 scalar_offset,
             int cache_policy) __asm("llvm.amdgcn.raw.buffer.load.v4i32");
 
+using LdsAddress = __attribute__((address_space(3))) void*;
+
+__attribute__((device)) void buffer_load_lds(
+    Registers<u32, 4> descriptor, LdsAddress to, int bytes, u32 offset, u32 scalar_offset,
+    int constant_offset, int cache_policy) __asm("llvm.amdgcn.raw.buffer.load.lds");
+
 // Consecutive tokens of a HeadBuffer.
 struct BufferSlice {
   Registers<u32, 4> descriptor;
   u64 kept;  // A bit for each token
 
   DEVICE Fragment load(u32 offset) const { return buffer_load(descriptor, offset, 0, 0); }
+
+  // gfx950 alone has this. The lanes' vectors follow each other from `to`, on which all must agree.
+  DEVICE void load_to_lds(LdsAddress to, u32 offset) const {
+    buffer_load_lds(descriptor, to, sizeof(Fragment), offset, 0, 0, 0);
+  }
 };
 
 // Any tokens of a HeadBuffer. Lane r % WAVE names the token of row r.
@@ -23,11 +34,11 @@ struct GatheredSlice : BufferSlice {
   u32 lane_offsets[IN_LANE];
 
   // All lanes must agree on row / WAVE.
-  DEVICE Fragment load(u32 row, u32 column_offset) const {
+  DEVICE u32 offset(u32 row, u32 column_offset) const {
     static_assert(IN_LANE <= 2);
     const u32 offset = shuffle(row < WAVE ? lane_offsets[0] : lane_offsets[IN_LANE - 1], row);
     // Either term may be OUT_OF_RANGE, and so must the sum then be.
-    return BufferSlice::load(__builtin_elementwise_add_sat(offset, column_offset));
+    return __builtin_elementwise_add_sat(offset, column_offset);
   }
 };
 

@@ -33,7 +33,13 @@ struct AccumulatorLayout {
 
   template <class Op>
   DEVICE static float reduce_row(float x) {
+#ifdef __gfx950__
+    const auto halves =
+        __builtin_amdgcn_permlane32_swap(float_to_bits(x), float_to_bits(x), false, false);
+    return Op{}(bits_to_float(halves[0]), bits_to_float(halves[1]));
+#else
     return Op{}(x, exchange(x, MMA_SIDE));
+#endif
   }
 };
 
@@ -45,11 +51,13 @@ DEVICE constexpr u32 key_in_operand(u32 place) {
   return (place & ~(RUNS | IN_FRAGMENT)) | (place & RUNS) << 1 | in_upper_half;
 }
 
-// The members of WarpMma (see arch/mma.h) that follow from these layouts.
+// The members of WarpMma (see arch/mma.h) that follow from these layouts. A lane has one or two
+// FRAGMENTS of each operand.
+template <int FRAGMENTS>
 struct HalfWaveMma {
-  static constexpr int SIDE = MMA_SIDE, WORDS = 4, INTEGER_BIAS = 0;
+  static constexpr int SIDE = MMA_SIDE, VECS = 2 * FRAGMENTS, WORDS = 4 * FRAGMENTS;
   using Layout = AccumulatorLayout;
-  using Words = Fragment;
+  using Words = Registers<u32, WORDS>;
   template <Element E>
   using Sums = AccumulatorFor<E>;
 
@@ -60,8 +68,20 @@ struct HalfWaveMma {
 
   template <class Address>
   DEVICE static Words load(Address address) {
-    const void* const vec = address(0, mma_half());
-    return vec ? *as_global(static_cast<const Fragment*>(vec)) : 0;
+    return gather([&](u32 vec) {
+      const void* const from = address(0, vec);
+      return from ? *as_global(static_cast<const Fragment*>(from)) : 0;
+    });
+  }
+
+ protected:
+  // The lane's words, from a function of the vector in its row.
+  template <class OfVec>
+  DEVICE static Words gather(OfVec fragment) {
+    if constexpr (FRAGMENTS == 1) return fragment(mma_half());
+    else
+      return __builtin_shufflevector(fragment(mma_half()), fragment(2 + mma_half()), 0, 1, 2, 3, 4,
+                                     5, 6, 7);
   }
 };
 

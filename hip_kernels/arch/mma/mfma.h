@@ -23,17 +23,28 @@ DEVICE void mfma_32x32(Accumulator& c, Fragment a, Fragment b) {
 #endif
 }
 
+// The Fragments that a lane needs of each operand, for a product at the full rate.
+template <Element ELEMENT>
+constexpr int MFMA_FRAGMENTS =
+#ifdef __gfx950__
+    BYTES_IN<ELEMENT> == 1 && ELEMENT != Element::INT8 ? 2 :
+#endif
+                                                       1;
+
 // The same for 8-bit operands, with shape 32 x 32 x 32. gfx90a has no FP8.
 template <Element A, Element B>
 DEVICE void mfma_32x32_8bit(AccumulatorFor<A>& c, Fragment a, Fragment b) {
-#ifdef __gfx90a__
+#if defined(__gfx950__)
+  using Operand = Registers<int, 4>;
+  c = __builtin_amdgcn_mfma_i32_32x32x32_i8(Operand(a), Operand(b), c, 0, 0, 0);
+#elif defined(__gfx90a__)
   if constexpr (A == Element::INT8)
     UNROLL_FOR (int i = 0; i < 4; ++i)
       c = __builtin_amdgcn_mfma_i32_32x32x8i8(a[i], b[i], c, 0, 0, 0);
 #else
   UNROLL_FOR (int i = 0; i < 2; ++i) {
-    const long x = __builtin_bit_cast(long, i ? a.hi : a.lo);
-    const long y = __builtin_bit_cast(long, i ? b.hi : b.lo);
+    const i64 x = __builtin_bit_cast(i64, i ? a.hi : a.lo);
+    const i64 y = __builtin_bit_cast(i64, i ? b.hi : b.lo);
     if constexpr (A == Element::INT8) c = __builtin_amdgcn_mfma_i32_32x32x16_i8(x, y, c, 0, 0, 0);
     else if constexpr (A == Element::E4M3)
       c = __builtin_amdgcn_mfma_f32_32x32x16_fp8_fp8(x, y, c, 0, 0, 0);
@@ -43,6 +54,20 @@ DEVICE void mfma_32x32_8bit(AccumulatorFor<A>& c, Fragment a, Fragment b) {
   }
 #endif
 }
+
+#ifdef __gfx950__
+// With shape 32 x 32 x 64. Scales of 0 select the FP8 instruction that has none.
+template <Element A, Element B>
+DEVICE void mfma_32x32_8bit(AccumulatorFor<A>& c, Registers<u32, 8> a, Registers<u32, 8> b) {
+  using Operand = Registers<int, 8>;
+  constexpr int A_FORMAT = is_e5m2(A), B_FORMAT = is_e5m2(B);  // LLVM crashes on a call here.
+  if constexpr (A == Element::INT8)
+    mfma_32x32_8bit<A, B>(c, a.lo, b.lo), mfma_32x32_8bit<A, B>(c, a.hi, b.hi);
+  else
+    c = __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(Operand(a), Operand(b), c, A_FORMAT,
+                                                        B_FORMAT, 0, 0, 0, 0);
+}
+#endif
 
 // Ends a scheduling region that holds one `mfma_32x32`. Up to VECTOR_OPS vector instructions are
 // issued under its first MFMA, and the rest after the second.
@@ -56,23 +81,31 @@ DEVICE void end_mfma_step() {
 }
 
 // See arch/mma.h.
-template <int QUERIES>
-struct WarpMma : HalfWaveMma {
-  static_assert(QUERIES == SIDE);
-  using Operand = Fragment;
-  using Rows = Fragment;
+template <int QUERIES, Element V_ELEMENT>
+struct WarpMma : HalfWaveMma<MFMA_FRAGMENTS<V_ELEMENT>> {
+  static_assert(QUERIES == MMA_SIDE);
+  static constexpr int INTEGER_BIAS = 3 << 22;  // Then the sum is a float with no conversion.
+  using Operand = typename WarpMma::Words;
+  using Rows = Operand;
 
-  DEVICE static Rows as_rows(Words words) { return words; }
+  DEVICE static Rows as_rows(Rows words) { return words; }
 
   template <class Read>
   DEVICE static Operand read(Read fragment) {
-    return fragment(mma_row(), mma_half());
+    return WarpMma::gather([&](u32 vec) { return fragment(mma_row(), vec); });
   }
 
   template <Element A, Element B>
-  DEVICE static void multiply(Sums<A>& sums, Operand operand, Rows rows) {
+  DEVICE static void multiply(AccumulatorFor<A>& sums, Operand operand, Rows rows) {
     if constexpr (is_byte(A)) mfma_32x32_8bit<A, B>(sums, operand, rows);
     else mfma_32x32<A>(sums, operand, rows);
+  }
+
+  // sums += a b^T in float16, with a depth of 4. Each half of the wave gives a pair of each row.
+  DEVICE static void multiply_pairs(Accumulator& sums, u32 a, u32 b) {
+    using Halves = Registers<_Float16, 4>;
+    sums = __builtin_amdgcn_mfma_f32_32x32x8f16(Halves(Registers<u32, 2>{a}),
+                                                Halves(Registers<u32, 2>{b}), sums, 0, 0, 0);
   }
 
   template <int VECTOR_OPS>
@@ -81,10 +114,15 @@ struct WarpMma : HalfWaveMma {
   }
 };
 
-// A wave that is alone on its SIMD keeps its accumulators in AGPRs, which only MFMAs can use.
-// Without this, LLVM before 22 copies them to VGPRs for every tile, rescaled or not.
+// Comes before and after a rare update, which must not move the accumulator at other times.
+//
+// A wave that is ALONE on its SIMD may keep accumulators in AGPRs, which only MFMAs can use. Some
+// versions of LLVM put all of them there, and others choose for each one, so no constraint suits
+// every compiler. A product of zeros does.
+template <bool ALONE>
 DEVICE void pin_accumulator(Accumulator& sums) {
-  if constexpr (__clang_major__ < 22) asm volatile("" : "+a"(sums));
+  if constexpr (ALONE) sums = __builtin_amdgcn_mfma_f32_32x32x8f16({}, {}, sums, 0, 0, 0);
+  else asm volatile("" : "+v"(sums));
 }
 
 // See arch/mma.h. A strip has 16 rows, and a lane holds results for its own row of x.

@@ -51,9 +51,9 @@ DEVICE constexpr u32 key_in_operand(u32 byte) {
 }
 
 // It computes S = Q K^T. Of each 16 queries and 16 keys, a lane holds 2 queries and 4 keys.
-template <int QUERIES>
+template <int QUERIES, Element>
 struct WarpMma {
-  static constexpr int SIDE = 16, STRIPS = QUERIES / 16, WORDS = 4 * STRIPS;
+  static constexpr int SIDE = 16, VECS = 2, STRIPS = QUERIES / 16, WORDS = 4 * STRIPS;
   static constexpr int INTEGER_BIAS = 3 << 22;  // Then the sum is a float with no conversion.
   using Operand = Vec128;
   using Words = Vector<u32, WORDS>;
@@ -112,7 +112,7 @@ struct WarpMma {
   DEVICE static constexpr int row_of_word(int word) { return word / 4 * 2 + word % 2; }
 };
 
-template <class Sums>
+template <bool, class Sums>
 DEVICE void pin_accumulator(Sums&) {}
 
 template <Element ELEMENT, int ROWS>

@@ -45,9 +45,10 @@ DEVICE void wmma_16x16_8bit(AccumulatorFor<A>& c, WmmaOperand a, WmmaOperand b) 
 
 #undef SPARGE_WMMA
 
-template <int QUERIES>
-struct WarpMma : HalfWaveMma {
+template <int QUERIES, Element>
+struct WarpMma : HalfWaveMma<1> {
   static_assert(QUERIES == SIDE);
+  static constexpr int INTEGER_BIAS = 0;
   using Operand = WmmaOperand;
   using Rows = WmmaOperand;
 
@@ -94,7 +95,10 @@ struct WarpMma : HalfWaveMma {
   }
 };
 
-DEVICE void pin_accumulator(Accumulator&) {}
+template <bool>
+DEVICE void pin_accumulator(Accumulator& sums) {
+  asm volatile("" : "+v"(sums));
+}
 
 // Gathers this lane's operand from a row of a strip: columns 0-15 (depth 0) or 16-31.
 DEVICE WmmaOperand operand_of(Vec128 vec, int strip_row, int depth) {

@@ -10,12 +10,13 @@
 #include "attention/pv_skip.h"
 #include "attention/warp/output.h"
 #include "attention/warp/queries.h"
+#include "attention/warp/speculative_exp.h"
 
 namespace sparge {
 
 template <class Config>
 class MainLoop {
-  using Mma = WarpMma<Config::WAVE_QUERIES>;
+  using Mma = WarpMmaFor<Config>;
   using Layout = typename Mma::Layout;
   using Pipeline = KvPipeline<Config>;
   using Tiles = typename Pipeline::Tiles;
@@ -26,6 +27,8 @@ class MainLoop {
   static constexpr int KEY_GROUPS = KEYS / Mma::SIDE, COLUMN_GROUPS = Config::V_DIM / Mma::SIDE;
   static constexpr int SCORES = KEYS * Config::WAVE_QUERIES / WAVE;
   static constexpr int BIAS = QK == Element::INT8 ? Mma::INTEGER_BIAS : 0;
+  static constexpr bool SPECULATES = Layout::ROWS == 1 && !FP8_PV && !Config::HAS_PVTHRESHD;
+  static constexpr int IN_WORD = FP8_PV ? 4 : 2, WORDS = Mma::WORDS, IN_SLICE = WORDS * IN_WORD;
   using RawScores = typename Logits<Config, Layout>::RawScore[SCORES];
   using Scores = float[SCORES];
 
@@ -46,26 +49,30 @@ class MainLoop {
     Tiles tiles;
     UNROLL_FOR (int i = 0; i < LOOKAHEAD; ++i) tiles[i] = Pipeline::describe(p_, walk.next(g_));
     Pipeline pipeline(params_, index_, kv, sequence_, tiles);
+    const auto scales_of = [&](const TileOf<Config>& tile) {
+      if constexpr (IN_QUANTIZED_ROWS<Config>)
+        return KeyScales<Config, Layout>(pipeline.key_scales());
+      else return KeyScales<Config, Layout>(kv.shared_key_scales(p_, tile.first_key[0]));
+    };
+    KeyScales<Config, Layout> key_scales = scales_of(tiles[0]);
 
     // After the last tile, the walk gives empty tiles, whose loads stay inside the head.
     for (bool last = false; !last;) {
       tiles[LOOKAHEAD] = Pipeline::describe(p_, walk.next(g_));
-      const TileOf<Config>& tile = tiles[0];
-      const KeyScales<Config, Layout> key_scales(IN_QUANTIZED_ROWS<Config>
-                                                     ? pipeline.key_scales()
-                                                     : kv.shared_key_scales(p_, tile.first_key[0]));
+      const auto& tile = tiles[0];
+      if (LOOKAHEAD == 1) key_scales = scales_of(tile);  // Any sooner, and registers would spill.
       RawScores raw;
       qk(raw, queries, pipeline, tiles);
       Scores scores;
       logits_.template transform<BIAS>(scores, raw, tile, key_scales);
+      if (LOOKAHEAD > 1) key_scales = scales_of(tiles[1]);
       if (tile.flags & NEEDS_MASK) mask<Layout>(scores, tile, g_.sk);
       if (HAS_WEIGHTS<Config> && (tile.flags & WEIGHTED_TILE))
         pipeline.weigh(scores, tile, logits_.softmax_scale());
       const bool needs_pv = !Config::HAS_PVTHRESHD || any_lane(pv_skip_.needs_pv(scores));
-      if (needs_pv) {
+      if (needs_pv && !SPECULATES) {
         softmax_.update_max(scores, offset_);
-        if (softmax_.must_rescale())
-          rescale_accumulators<Config::WAVES_PER_SIMD == 1>(out_, softmax_);
+        if (softmax_.must_rescale()) rescale();
       }
       pv(scores, needs_pv, pipeline, tiles);
       last = tile.flags & LAST_TILE;
@@ -90,16 +97,20 @@ class MainLoop {
     UNROLL_FOR (int i = 0; i < SCORES; ++i) raw[i] = element(sums, i);
   }
 
-  // Overlaps the exp2 of slice i + 1 with the products of slice i, in slices of 32 bytes of P. A
-  // wave that skips the tile still copies K.
+  DEVICE void rescale() { rescale_accumulators<Config::WAVES_PER_SIMD == 1>(out_, softmax_); }
+
+  // Overlaps the exp2 of slice i + 1 with the products of slice i, where a slice is one product's
+  // depth of P. A wave that skips the tile still copies K.
   DEVICE void pv(Scores& scores, bool needs_pv, Pipeline& pipeline, const Tiles& tiles) {
-    constexpr int IN_WORD = FP8_PV ? 4 : 2, WORDS = Mma::WORDS, DEPTHS = SCORES / (WORDS * IN_WORD);
+    constexpr int DEPTHS = SCORES / IN_SLICE;
     typename Mma::Words words[DEPTHS] = {};
     const auto exp_word = [&](int depth, int word) {
       float x[IN_WORD];
       UNROLL_FOR (int i = 0; i < IN_WORD; ++i) {
-        const int at = depth * WORDS * IN_WORD + Mma::template score_in_word<IN_WORD>(word, i);
-        softmax_.exp(x[i] = scores[at], Layout::row_of(at), offset_);
+        const int in_slice = Mma::template score_in_word<IN_WORD>(word, i);
+        const int at = depth * IN_SLICE + in_slice;
+        if constexpr (SPECULATES) x[i] = slice_.exp(softmax_, scores + depth * IN_SLICE, in_slice);
+        else softmax_.exp(x[i] = scores[at], Layout::row_of(at), offset_);
       }
       if constexpr (FP8_PV) words[depth][word] = pack_fp8(x[0], x[1], x[2], x[3]);
       else words[depth][word] = pack<ELEMENT, true>(x[0], x[1]);  // row_sum keeps any NaN.
@@ -109,6 +120,13 @@ class MainLoop {
     typename Mma::Rows p;
     pipeline.for_each_value_operand(tiles, [&](int step, const Operand& values) {
       const int depth = step / COLUMN_GROUPS, group = step % COLUMN_GROUPS;
+      if constexpr (SPECULATES)
+        if (group == 0)
+          slice_.commit(softmax_, scores + depth * IN_SLICE, [&](const float* x) {
+            UNROLL_FOR (int word = 0; word < WORDS; ++word)
+              words[depth][word] = pack<ELEMENT, true>(x[2 * word], x[2 * word + 1]);
+            rescale();
+          });
       if (group == 0) p = Mma::as_rows(words[depth]);
       if (!needs_pv) return;
       Mma::template multiply<Config::V_ELEMENT, FP8_PV ? Element::E4M3 : ELEMENT>(out_[group],
@@ -127,7 +145,9 @@ class MainLoop {
   const Sequence sequence_;
   Logits<Config, Layout> logits_;
   PvSkip<Config, Layout> pv_skip_;
-  OnlineSoftmax<Layout, FP8_PV> softmax_;
+  OnlineSoftmax<Layout, FP8_PV, SPECULATES ? SPECULATIVE_THRESHOLD : USUAL_RESCALE_THRESHOLD>
+      softmax_;
+  SpeculativeSlice<ELEMENT, IN_SLICE> slice_;
   float offset_[Layout::ROWS];
   typename Mma::template Sums<ELEMENT> out_[COLUMN_GROUPS] = {};
 };

@@ -15,12 +15,12 @@ template <bool ALONE, class Sums, int N, class Softmax>
 DEVICE void rescale_accumulators(Sums (&out)[N], const Softmax& softmax) {
   constexpr int COUNT = sizeof(Sums) / sizeof(float);
   UNROLL_FOR (Sums& sums : out) {
-    if constexpr (ALONE) pin_accumulator(sums);
+    pin_accumulator<ALONE>(sums);
     float values[COUNT];
     UNROLL_FOR (int i = 0; i < COUNT; ++i) values[i] = sums[i];
     softmax.rescale(values);
     UNROLL_FOR (int i = 0; i < COUNT; ++i) sums[i] = values[i];
-    if constexpr (ALONE) pin_accumulator(sums);
+    pin_accumulator<ALONE>(sums);
   }
 }
 

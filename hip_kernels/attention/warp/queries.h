@@ -7,10 +7,11 @@ namespace sparge {
 
 template <class Config>
 class Queries {
-  using Mma = WarpMma<Config::WAVE_QUERIES>;
+  using Mma = WarpMmaFor<Config>;
   using Layout = typename Mma::Layout;
-  static constexpr int THREADS = Config::WAVES * WAVE, IN_REGISTERS = Config::Q_REGISTER_STEPS;
-  static constexpr int STEPS = QK_COLUMNS<Config> / 16, PANEL_STEPS = 64 / 16;
+  static constexpr int THREADS = Config::WAVES * WAVE, COLUMNS = Mma::VECS * VEC_ELEMENTS;
+  static constexpr int IN_REGISTERS = Config::Q_REGISTER_STEPS * 16 / COLUMNS;
+  static constexpr int STEPS = QK_COLUMNS<Config> / COLUMNS, PANEL_STEPS = 64 / COLUMNS;
   static constexpr int VECS = Mma::WORDS / 4;
 
  public:
@@ -32,8 +33,8 @@ class Queries {
           in_core_matrix;
     }
     UNROLL_FOR (int step = 0; step < STEPS; ++step) {
-      const auto address = [&](int row, int half) {
-        const int vec = 2 * step + half;
+      const auto address = [&](int row, int in_step) {
+        const int vec = step * Mma::VECS + in_step;
         const bool exists = step < STEPS - PANEL_STEPS || vec * VEC_ELEMENTS < head.columns;
         return exists ? rows[row] + vec * (IN_SPANS ? CORE_ROWS : 1) : nullptr;
       };

@@ -13,6 +13,7 @@ constexpr int THREADS = 4 * WAVE, TILE_SIDE = 128, BAND = 8;
 template <class Config>
 class TileProduct {
   static constexpr int GROUPS = 2, WAVE_SIDE = GROUPS * MMA_SIDE;
+  using Mma = WarpMma<MMA_SIDE, Config::INPUT>;
   using Layout = AccumulatorLayout;
   using X = TileCopy<Config, TILE_SIDE, THREADS, Config::X_ACCESS>;
   using Weights = TileCopy<Config, TILE_SIDE, THREADS, Config::WEIGHT_ACCESS>;
@@ -49,21 +50,21 @@ class TileProduct {
     weights_.load(0, weight_tile<Config>(p_, tile_, step));
   }
 
-  DEVICE static Fragment operand(int side, int first, int depth) {
-    const u32 index = swizzled_index(first + mma_row(), depth + mma_half());
-    return __builtin_bit_cast(Fragment, staged()[side][index]);
+  DEVICE static auto operand(int side, int first, int depth) {
+    return Mma::read([&](u32 row, u32 vec) {
+      return __builtin_bit_cast(Fragment, staged()[side][swizzled_index(first + row, depth + vec)]);
+    });
   }
 
   DEVICE void multiply() {
     constexpr Element BYTE = is_e5m2(Config::INPUT) ? Element::E5M2 : Element::E4M3;
-    UNROLL_FOR (int depth = 0; depth < ROW_VECS; depth += 2)
+    constexpr Element INPUT = is_byte(Config::INPUT) ? BYTE : Config::INPUT;
+    UNROLL_FOR (int depth = 0; depth < ROW_VECS; depth += Mma::VECS)
       UNROLL_FOR (int down = 0; down < GROUPS; ++down)
         UNROLL_FOR (int across = 0; across < GROUPS; ++across) {
-          const Fragment x = operand(0, first_row() + down * MMA_SIDE, depth);
-          const Fragment weights = operand(1, first_column() + across * MMA_SIDE, depth);
-          Accumulator& sums = out_[down][across];
-          if constexpr (is_byte(Config::INPUT)) mfma_32x32_8bit<BYTE, BYTE>(sums, weights, x);
-          else mfma_32x32<Config::INPUT>(sums, weights, x);
+          const auto x = operand(0, first_row() + down * MMA_SIDE, depth);
+          const auto weights = operand(1, first_column() + across * MMA_SIDE, depth);
+          Mma::template multiply<INPUT, INPUT>(out_[down][across], weights, x);
         }
   }
 

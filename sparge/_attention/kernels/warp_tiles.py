@@ -37,6 +37,16 @@ class WarpConfig:
         return self.arch.mma != "mma_sync"
 
     @property
+    def loads_to_lds(self) -> bool:
+        """Then LDS holds the next tile too, which otherwise waits in registers."""
+        return self.arch.target == "gfx950"
+
+    @property
+    def operand_bytes(self) -> int:
+        """The depth of one product."""
+        return 64 if self.arch.target == "gfx950" and self.features.v_bytes == 1 else 32
+
+    @property
     def groups_per_unit(self) -> int:
         simds = 2 if self.arch.mma == "wmma" else 4
         return max(simds * self.waves_per_simd // self.waves, 1)
@@ -57,7 +67,7 @@ class WarpConfig:
         else:
             scales, weights = self.tile_keys, self.tile_keys * self.features.has_weights
         scales *= self.features.has_scale_for_each_key
-        return self.tile_bytes + queries + 4 * scales + 2 * weights
+        return (1 + self.loads_to_lds) * self.tile_bytes + queries + 4 * scales + 2 * weights
 
     @property
     def registers(self) -> int:
@@ -71,7 +81,8 @@ class WarpConfig:
             variants += [features.qk_bytes < features.v_bytes, features.key_lists]
             variants += [features.key_lists and features.masked]
             staged = self.tile_bytes // 4 // (self.waves * self.arch.wave)
-            held += operand * self.prefetch_depth + staged + staged // 4  # With their addresses
+            held += operand * self.operand_bytes // 32 * self.prefetch_depth
+            held += staged * (not self.loads_to_lds) + staged // 4  # With their addresses
             held += 8 * (self.arch.mma == "wmma" and features.qk_bytes == 1)  # More key scales
         else:  # Masks are in vector registers there.
             variants += [features.masked]
@@ -87,16 +98,19 @@ class WarpConfig:
             return self.tile_keys % (4 * self.waves) == 0 and self.tile_keys <= threads
         k_bytes, v_bytes = features.row_bytes(self.qk_dim, self.v_dim)
         groups = self.tile_keys // (self.arch.wave // 2)
-        steps, depth = (groups * self.q_steps, groups * v_bytes // 32), self.prefetch_depth
+        steps = (groups * x // self.operand_bytes for x in (32 * self.q_steps, v_bytes))
+        depth = self.prefetch_depth
+        v_keys = 1 if self.loads_to_lds else features.v_bytes  # Staging transposes 16-bit pairs.
         return (
             self.tile_keys * k_bytes % (16 * threads) == 0
-            and self.tile_keys * v_bytes % (16 * features.v_bytes * threads) == 0  # In 2 x 8
+            and self.tile_keys * v_bytes % (16 * v_keys * threads) == 0
             and all(n > depth and n % depth == 0 for n in steps)
         )
 
     def fits(self) -> bool:
-        if self.arch.mma == "mfma":  # Registers are handed out in eights. gfx950 has more LDS.
-            registers, lds = 512 // self.waves_per_simd // 8 * 8, 64 * KIB // self.groups_per_unit
+        if self.arch.mma == "mfma":  # Registers are handed out in eights.
+            registers = 512 // self.waves_per_simd // 8 * 8
+            lds = self.arch.shared_kib * KIB // self.groups_per_unit
         elif self.arch.mma == "wmma":
             registers, lds = 256, 64 * KIB
         else:  # An SM keeps 1 KiB for each workgroup.
@@ -114,7 +128,7 @@ def _for_cdna(base: WarpConfig, blkq: int) -> Iterator[WarpConfig]:
     config = partial(replace, base, waves=blkq // 32, wave_queries=32)
     for occupancies in (3, 2), (1,):
         for keys, waves, depth in product((64, 32), occupancies, (4, 2, 1)):
-            if depth > 1 or base.q_steps == 2:
+            if depth > 1 or base.q_steps == 2 or base.operand_bytes == 64:
                 yield config(waves_per_simd=waves, tile_keys=keys, prefetch_depth=depth)
 
 
@@ -162,5 +176,6 @@ def choose_config(
     configs = _candidates(dim, v_dim, blkq, features, arch)
     if fitting := next(filter(WarpConfig.fits, configs), None):
         return fitting
-    in_memory = (x for x in configs if x.lds_bytes <= min(arch.shared_kib, 64) * KIB)
+    most_kib = arch.shared_kib if configs[0].is_amd else 64
+    in_memory = (x for x in configs if x.lds_bytes <= most_kib * KIB)
     return min(in_memory, key=lambda x: (x.registers, x.waves_per_simd))

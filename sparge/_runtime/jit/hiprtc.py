@@ -54,10 +54,12 @@ def _known_targets() -> Iterator[str]:
 
 
 def flags(program: Program, target: str) -> list[str]:
-    # Packed float32 instructions cannot run under an MFMA, so a main loop is better without them.
-    arithmetic = "-ffp-contract=off" if program.exact else "-fno-slp-vectorize"
+    # Packed float32 instructions cannot run under an MFMA, and their register pairs cause spills.
+    # Unlike the first flag, the feature stays in the IR, for a back end that runs apart from clang.
+    unpacked = ["-fno-slp-vectorize", "-Xclang", "-target-feature", "-Xclang", "-packed-fp32-ops"]
+    arithmetic = ["-ffp-contract=off"] if program.exact else unpacked
     # Strict aliasing is the default only on Linux. With it, Windows gets the same machine code.
-    options = ["-std=c++17", "-O3", "-fstrict-aliasing", arithmetic]
+    options = ["-std=c++17", "-O3", "-fstrict-aliasing", *arithmetic]
     # Past these limits LLVM keeps a lambda's call or an unrolled loop, and their arrays in memory.
     for limit in ("inline-threshold", "pragma-unroll-threshold"):
         options += ["-mllvm", f"-{limit}=1000000"]

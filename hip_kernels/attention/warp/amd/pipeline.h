@@ -1,9 +1,18 @@
-// AMD's KvPipeline. LDS holds one tile of K and one of V, and registers hold the next of each.
-// While K is read from LDS, V is replaced there, and vice versa.
+// AMD's KvPipeline. While K is read from LDS, the next tile of V is copied, and vice versa.
+//
+// A KeyTile, ValueTile or ByteTile has TileSteps, and holds two tiles between LDS and registers:
+//   Tile(head, slice)        starts to load the first
+//   copy_step(step, slice)   each of COPY_STEPS in turn starts to load the next
+//   operand(step)            each of STEPS in turn reads the oldest from LDS
 #pragma once
 #include "arch/amd_main_loop.h"
 #include "attention/mask.h"
+#include "attention/weight_product.h"
+#ifdef __gfx950__
+#include "attention/warp/amd/direct.h"
+#else
 #include "attention/warp/amd/staging.h"
+#endif
 
 #define MAIN_LOOP_KERNEL(NAME, PARAMS) \
   MAIN_LOOP((Config::WAVES * WAVE), Config::WAVES_PER_SIMD) NAME(const PARAMS p)
@@ -20,6 +29,8 @@ class KvPipeline {
   using V =
       conditional_t<V_IN_SPANS, ByteTile<Config, Config::V_DIM, SPAN, true>, ValueTile<Config>>;
   using Slice = SliceOf<Config>;
+  using Mma = WarpMmaFor<Config>;
+  static constexpr bool HAS_WEIGHT_PRODUCT = WEIGHS_BY_PRODUCT<Config> && WAVE == 64;
 
  public:
   static constexpr int LOOKAHEAD = 2;
@@ -27,6 +38,7 @@ class KvPipeline {
 
   struct KvTile : TileOf<Config> {
     int lane_keys[KEYS_IN_LANE<Config>];  // With KEY_LISTS: the keys in the lane's columns
+    u16 lane_weight;                      // With HAS_WEIGHT_PRODUCT
   };
   using Tiles = KvTile[1 + LOOKAHEAD];
 
@@ -35,6 +47,8 @@ class KvPipeline {
     if constexpr (Config::KEY_LISTS)
       UNROLL_FOR (int i = 0; i < KEYS_IN_LANE<Config>; ++i)
         tile.lane_keys[i] = key_in_column<Config>(p, tile, (i * WAVE + lane_index()) % KEYS);
+    if (HAS_WEIGHT_PRODUCT && (tile.flags & WEIGHTED_TILE))
+      tile.lane_weight = log_weights_of<Config>(p, 0, tile)[lane_index() % KEYS];
     return tile;
   }
 
@@ -45,8 +59,8 @@ class KvPipeline {
         values_(buffer<V_IN_SPANS>(kv.values<Config>(params, sequence), sequence)),
         k_(keys_, keys_of(tiles[0])), v_(values_, values_of(tiles[0])) {
     UNROLL_FOR (int copy = 0; copy < K::COPY_STEPS; ++copy) k_.copy_step(copy, keys_of(tiles[1]));
-    lds_barrier();
-    UNROLL_FOR (int step = 0; step < PREFETCH; ++step) prefetched_[step] = K::operand(step);
+    barrier();
+    UNROLL_FOR (int step = 0; step < PREFETCH; ++step) prefetched_[step] = k_.operand(step);
   }
 
   template <class Multiply>
@@ -55,7 +69,7 @@ class KvPipeline {
     constexpr int SCALES = IN_QUANTIZED_ROWS<Config> ? KEYS_IN_LANE<Config> : 0;
     float scales[KEYS_IN_LANE<Config>];
     UNROLL_FOR (int i = 0; i < SCALES; ++i) scales[i] = *kv_.key_scale(p_, tiles[0].lane_keys[i]);
-    multiply_and_copy<K, VECTOR_OPS>(v_, values_of(tiles[1]), multiply);
+    multiply_and_copy<VECTOR_OPS>(k_, v_, values_of(tiles[1]), multiply);
     UNROLL_FOR (int i = 0; i < SCALES; ++i) key_scales()[i * WAVE + lane_index()] = scales[i];
   }
 
@@ -69,12 +83,24 @@ class KvPipeline {
   DEVICE void for_each_value_operand(const Tiles& tiles, Multiply multiply) {
     // About a third of the vector instructions for each word of P, including the slow exp2
     constexpr int VECTOR_OPS = 3 * ceil_div(Mma::WORDS, V::GROUPS);
-    multiply_and_copy<V, VECTOR_OPS>(k_, keys_of(tiles[2]), multiply);
+    multiply_and_copy<VECTOR_OPS>(v_, k_, keys_of(tiles[2]), multiply);
   }
 
+  // In the product, each half of the wave has the weights of one group of keys.
   template <int N>
-  DEVICE void weigh(float (&scores)[N], const TileOf<Config>& tile, float scale) const {
-    add_log_weights<Mma::Layout>(scores, log_weights_of<Config>(p_, q_block_, tile), scale);
+  DEVICE void weigh(float (&scores)[N], const KvTile& tile, float scale) const {
+    if constexpr (HAS_WEIGHT_PRODUCT) {
+      UNROLL_FOR (int group = 0; group < K::GROUPS; ++group) {
+        float* const of_group = scores + group * MMA_REGISTERS;
+        Accumulator sums;
+        UNROLL_FOR (int i = 0; i < MMA_REGISTERS; ++i) sums[i] = of_group[i];
+        Mma::multiply_pairs(sums, tile.lane_weight * 0x10001u,
+                            mma_half() == group ? weight_factor(scale) : 0);
+        UNROLL_FOR (int i = 0; i < MMA_REGISTERS; ++i) of_group[i] = sums[i];
+      }
+    } else {
+      add_log_weights<AccumulatorLayout>(scores, log_weights_of<Config>(p_, q_block_, tile), scale);
+    }
   }
 
   template <class T, int N>
@@ -104,25 +130,32 @@ class KvPipeline {
     else return head.slice(first, KEYS);
   }
 
-  // Multiplies each operand of the Current tile, and meanwhile copies the `other` tile to LDS. LDS
-  // reads run PREFETCH steps ahead, on into the other tile, so the barrier between the two tiles
-  // comes while products are still left to issue.
-  template <class Current, int VECTOR_OPS, class Other, class Multiply>
-  DEVICE void multiply_and_copy(Other& other, const Slice& to_load, Multiply multiply) {
+  // After it the oldest tile is in LDS, while the loads of two later ones may still be in flight.
+  DEVICE static void barrier() {
+    wait_for_loads_to_lds<K::COPY_STEPS + V::COPY_STEPS>();
+    lds_barrier();
+  }
+
+  // Multiplies each operand of the `current` tile, and meanwhile copies the `other` tile to LDS.
+  // LDS reads run PREFETCH steps ahead, on into the other tile, so the barrier between the two
+  // tiles comes while products are still left to issue.
+  template <int VECTOR_OPS, class Current, class Other, class Multiply>
+  DEVICE void multiply_and_copy(Current& current, Other& other, const Slice& to_load,
+                                Multiply multiply) {
     constexpr int BARRIER_STEP = Current::STEPS - PREFETCH;
     constexpr int COPIES_IN_STEP = ceil_div(Other::COPY_STEPS, BARRIER_STEP);
     static_assert(BARRIER_STEP > 0 && Current::STEPS % PREFETCH == 0);
     if (Config::RAISE_PRIORITY) __builtin_amdgcn_s_setprio(1);
     sched_barrier();
     UNROLL_FOR (int step = 0; step < Current::STEPS; ++step) {
-      Mma::Operand& operand = prefetched_[step % PREFETCH];
+      auto& operand = prefetched_[step % PREFETCH];
       multiply(step, operand);
       UNROLL_FOR (int copy = 0; copy < Other::COPY_STEPS; ++copy)
         if (copy / COPIES_IN_STEP == step) other.copy_step(copy, to_load);
-      Mma::end_step<VECTOR_OPS>();
-      if (step == BARRIER_STEP) lds_barrier();
-      operand = step < BARRIER_STEP ? Current::operand(step + PREFETCH)
-                                    : Other::operand(step - BARRIER_STEP);
+      Mma::template end_step<VECTOR_OPS>();
+      if (step == BARRIER_STEP) barrier();
+      operand = step < BARRIER_STEP ? current.operand(step + PREFETCH)
+                                    : other.operand(step - BARRIER_STEP);
       sched_barrier();
     }
     if (Config::RAISE_PRIORITY) __builtin_amdgcn_s_setprio(0);
@@ -134,7 +167,7 @@ class KvPipeline {
   const HeadBuffer keys_, values_;
   K k_;
   V v_;
-  Mma::Operand prefetched_[PREFETCH];
+  typename Mma::Operand prefetched_[PREFETCH];
 };
 
 }  // namespace sparge

@@ -1,77 +1,40 @@
-// Staging of K and V: from memory through registers into LDS, and from there as MMA operands.
+// The tiles of amd/pipeline.h, staged through registers. Each has one tile in LDS and the next in
+// registers. Its COPY_STEPS, in order, store that next tile to LDS and load the one after it.
 //
-// A KeyTile or ValueTile has one tile in LDS and the next in registers. Its COPY_STEPS, in order,
-// store that next tile to LDS and load the one after it. LDS holds STEPS operands. It serves 128
-// bytes a cycle, so the lanes of one cycle must use different banks.
+// LDS serves 128 bytes a cycle, so the lanes of one cycle must use different banks.
 #pragma once
-#include "arch/bytes.h"
-#include "arch/copy/buffer_load.h"
-#include "arch/mma.h"
-#include "attention/kv.h"
+#include "attention/warp/amd/tile_loads.h"
 
 namespace sparge {
 
-constexpr int PANEL = 64;  // Columns that adjacent lanes load together: one cache line
-constexpr int PANEL_VECS = PANEL / VEC_ELEMENTS;
+// The compiler waits for a load where its registers are used.
+template <int>
+DEVICE void wait_for_loads_to_lds() {}
 
-using Mma = WarpMma<MMA_SIDE>;
-
-template <class Config>
-constexpr int KEYS_IN_LANE = (Config::TILE_KEYS + WAVE - 1) / WAVE;
-
-template <class Config>
-using SliceOf = conditional_t<Config::KEY_LISTS, GatheredSlice<KEYS_IN_LANE<Config>>, BufferSlice>;
-
-// A thread's loads of a tile: COPIES times ROWS keys x 16 bytes. ZERO_MASKED zeros masked keys.
 template <class Config, int DIM, int ROWS, bool ZERO_MASKED = false>
-struct TileCopy {
-  static constexpr int THREADS = Config::WAVES * WAVE, GROUPS = Config::TILE_KEYS / ROWS;
-  static constexpr int COPIES = GROUPS * DIM / VEC_ELEMENTS / THREADS;
-  static_assert(COPIES * THREADS == GROUPS * DIM / VEC_ELEMENTS);
-
-  u32 offsets[COPIES][ROWS], first_key[COPIES];
-  Fragment vecs[COPIES][ROWS];
-
-  DEVICE static u32 vec_in_panel() { return thread_index() % PANEL_VECS; }
-  DEVICE static u32 first_row(int copy) { return line(copy) % GROUPS * ROWS; }
-  DEVICE static u32 panel(int copy) { return line(copy) / GROUPS; }
+struct TileCopy : TileLoads<Config, DIM, ROWS, ZERO_MASKED> {
+  using Loads = TileLoads<Config, DIM, ROWS, ZERO_MASKED>;
+  Fragment vecs[Loads::COPIES][ROWS];
 
   template <class KeyOfRow>
-  DEVICE TileCopy(const HeadBuffer& head, const SliceOf<Config>& first, KeyOfRow key_of_row) {
-    UNROLL_FOR (int copy = 0; copy < COPIES; ++copy) {
-      first_key[copy] = key_of_row(first_row(copy));
-      UNROLL_FOR (int i = 0; i < ROWS; ++i)
-        offsets[copy][i] = head.offset(Config::KEY_LISTS ? 0 : first_key[copy] + i,
-                                       panel(copy) * PANEL + vec_in_panel() * VEC_ELEMENTS);
-    }
-    UNROLL_FOR (int copy = 0; copy < COPIES; ++copy) load(copy, first);
+  DEVICE TileCopy(const HeadBuffer& head, const SliceOf<Config>& first, KeyOfRow key_of_row)
+      : Loads(head,
+              [&](u32 row, u32 vec) { return typename Loads::Source{key_of_row(row), vec}; }) {
+    UNROLL_FOR (int copy = 0; copy < Loads::COPIES; ++copy) load(copy, first);
   }
 
-  DEVICE void load(int copy, const BufferSlice& keys) {
-    const u32 masked = ZERO_MASKED ? ~keys.kept >> first_key[copy] : 0;
-    UNROLL_FOR (int i = 0; i < ROWS; ++i)
-      vecs[copy][i] = keys.load(offsets[copy][i] | (masked >> i & 1) * HeadBuffer::OUT_OF_RANGE);
-  }
-
-  DEVICE void load(int copy, const GatheredSlice<KEYS_IN_LANE<Config>>& keys) {
-    UNROLL_FOR (int i = 0; i < ROWS; ++i)
-      vecs[copy][i] = keys.load(first_key[copy] + i, offsets[copy][i]);
-  }
-
- private:
-  DEVICE static u32 line(int copy) {
-    return copy * (THREADS / PANEL_VECS) + thread_index() / PANEL_VECS;
+  DEVICE void load(int copy, const SliceOf<Config>& keys) {
+    UNROLL_FOR (int i = 0; i < ROWS; ++i) vecs[copy][i] = keys.load(Loads::offset(copy, i, keys));
   }
 };
 
 template <class Config>
-class KeyTile {
+class KeyTile : public TileSteps<Config, Config::TILE_KEYS, 2 * QK_COLUMNS<Config>> {
   static constexpr int KEYS = Config::TILE_KEYS, DIM = ceil_div(QK_COLUMNS<Config>, PANEL) * PANEL;
   using Copy = TileCopy<Config, DIM, 1>;
 
  public:
-  static constexpr int GROUPS = KEYS / MMA_SIDE;  // Groups of keys, with an accumulator each
-  static constexpr int STEPS = GROUPS * QK_COLUMNS<Config> / MMA_DEPTH, COPY_STEPS = Copy::COPIES;
+  static constexpr int COPY_STEPS = Copy::COPIES;
 
   DEVICE KeyTile(const HeadBuffer& head, const SliceOf<Config>& first)
       : copy_(head, first, [](u32 row) { return row; }) {}
@@ -82,11 +45,10 @@ class KeyTile {
     copy_.load(copy, next);
   }
 
-  // Step `depth * GROUPS + group` has that group's keys, and 16 columns from `16 * depth` on.
-  DEVICE static Mma::Operand operand(int step) {
-    const int group = step % GROUPS, vec = step / GROUPS * 2;
-    const Fragment* const first = panels()[vec / PANEL_VECS] + group * MMA_SIDE;
-    return Mma::read(
+  DEVICE static auto operand(int step) {
+    const int vec = KeyTile::first_vec(step);
+    const Fragment* const first = panels()[vec / PANEL_VECS] + KeyTile::first_row(step);
+    return WarpMmaFor<Config>::read(
         [&](u32 row, u32 half) { return first[swizzled(row, vec % PANEL_VECS + half)]; });
   }
 
@@ -104,7 +66,7 @@ class KeyTile {
 
 // A fragment runs along the keys, which PV sums over, so V is transposed on its way into LDS.
 template <class Config>
-class ValueTile {
+class ValueTile : public TileSteps<Config, Config::V_DIM, 2 * Config::TILE_KEYS> {
   static constexpr int KEYS = Config::TILE_KEYS, DIM = Config::V_DIM;
   // Keys in one copy. Four make for wider stores, if the tile has that many for every thread.
   static constexpr int ROWS = KEYS * DIM / VEC_ELEMENTS % (4 * Config::WAVES * WAVE) ? 2 : 4;
@@ -112,8 +74,7 @@ class ValueTile {
   using Copy = TileCopy<Config, DIM, ROWS, Config::MASKED>;  // P = 0 does not cancel a NaN.
 
  public:
-  static constexpr int GROUPS = DIM / MMA_SIDE;  // Groups of columns, with an accumulator each
-  static constexpr int STEPS = GROUPS * KEYS / MMA_DEPTH, COPY_STEPS = Copy::COPIES * WORDS;
+  static constexpr int COPY_STEPS = Copy::COPIES * WORDS;
 
   // The keys are permuted into the order of P in registers, so that P needs no shuffle.
   DEVICE ValueTile(const HeadBuffer& head, const SliceOf<Config>& first)
@@ -136,10 +97,9 @@ class ValueTile {
     if (word == WORDS - 1) copy_.load(copy, next);
   }
 
-  // Step `depth * GROUPS + group` has that group's columns, and 16 keys from `16 * depth` on.
-  DEVICE static Mma::Operand operand(int step) {
-    return Mma::read([&](u32 row, u32 half) {
-      return columns()[step / GROUPS * 2 + half][step % GROUPS * MMA_SIDE + row];
+  DEVICE static auto operand(int step) {
+    return WarpMmaFor<Config>::read([&](u32 row, u32 half) {
+      return columns()[ValueTile::first_vec(step) + half][ValueTile::first_row(step) + row];
     });
   }
 
@@ -174,13 +134,12 @@ class ValueTile {
 // A span of an 8-bit K or V, which has the same layout in memory and in LDS. IS_V gives K and V
 // separate LDS where their shapes are the same.
 template <class Config, int HEIGHT, int ROW_BYTES, bool IS_V>
-class ByteTile {
+class ByteTile : public TileSteps<Config, HEIGHT, ROW_BYTES> {
   static constexpr int THREADS = Config::WAVES * WAVE, VECS = HEIGHT * ROW_BYTES / VEC_BYTES;
   static_assert(Config::TILE_KEYS == SPAN && VECS % THREADS == 0);
 
  public:
-  static constexpr int GROUPS = HEIGHT / MMA_SIDE, COPY_STEPS = VECS / THREADS;
-  static constexpr int STEPS = GROUPS * ROW_BYTES / (2 * VEC_BYTES);
+  static constexpr int COPY_STEPS = VECS / THREADS;
 
   DEVICE ByteTile(const HeadBuffer&, const BufferSlice& first) {
     UNROLL_FOR (int copy = 0; copy < COPY_STEPS; ++copy) load(copy, first);
@@ -191,10 +150,10 @@ class ByteTile {
     load(copy, next);
   }
 
-  DEVICE static Mma::Operand operand(int step) {
+  DEVICE static auto operand(int step) {
     const Fragment* const first =
-        vecs() + core_matrix_index<ROW_BYTES>(step % GROUPS * MMA_SIDE, step / GROUPS * 2);
-    return Mma::read(
+        vecs() + core_matrix_index<ROW_BYTES>(ByteTile::first_row(step), ByteTile::first_vec(step));
+    return WarpMmaFor<Config>::read(
         [&](u32 row, u32 half) { return first[core_matrix_index<ROW_BYTES>(row, half)]; });
   }
 

@@ -3,7 +3,7 @@
 #pragma once
 #include "arch/bytes.h"
 #include "arch/copy/cp_async.h"
-#include "arch/mma/mma_sync.h"
+#include "arch/mma.h"
 #include "attention/mask.h"
 #include "attention/weight_product.h"
 
@@ -89,7 +89,7 @@ class KvPipeline {
   using V = conditional_t<IN_QUANTIZED_SPANS<Config, Config::V_ELEMENT>,
                           ByteTile<Config, Config::V_DIM, SPAN>,
                           GatheredTile<Config, Config::V_DIM, true>>;
-  using Layout = typename WarpMma<Config::WAVE_QUERIES>::Layout;
+  using Layout = typename WarpMmaFor<Config>::Layout;
   using Gather = RowGather<Config::WAVES, Config::TILE_KEYS>;
   static constexpr int SCALE_BYTES = IN_QUANTIZED_ROWS<Config> * Config::TILE_KEYS * sizeof(float);
   static constexpr int WEIGHT_BYTES = HAS_WEIGHTS<Config> * Config::TILE_KEYS * sizeof(u16);

@@ -1,0 +1,76 @@
+// Which bytes of a tile of K or V each thread loads.
+#pragma once
+#include "arch/bytes.h"
+#include "arch/copy/buffer_load.h"
+#include "arch/mma.h"
+#include "attention/kv.h"
+
+namespace sparge {
+
+constexpr int PANEL = 64;  // Columns that adjacent lanes load together: one cache line
+constexpr int PANEL_VECS = PANEL / VEC_ELEMENTS;
+
+template <class Config>
+constexpr int KEYS_IN_LANE = (Config::TILE_KEYS + WAVE - 1) / WAVE;
+
+template <class Config>
+using SliceOf = conditional_t<Config::KEY_LISTS, GatheredSlice<KEYS_IN_LANE<Config>>, BufferSlice>;
+
+// A thread loads COPIES times ROWS keys x 16 bytes. ZERO_MASKED zeros masked keys.
+template <class Config, int DIM, int ROWS, bool ZERO_MASKED>
+class TileLoads {
+ public:
+  static constexpr int THREADS = Config::WAVES * WAVE, GROUPS = Config::TILE_KEYS / ROWS;
+  static constexpr int COPIES = GROUPS * DIM / VEC_ELEMENTS / THREADS;
+  static_assert(COPIES * THREADS == GROUPS * DIM / VEC_ELEMENTS);
+
+  DEVICE static u32 vec_in_panel() { return thread_index() % PANEL_VECS; }
+  DEVICE static u32 first_row(int copy) { return line(copy) % GROUPS * ROWS; }
+  DEVICE static u32 panel(int copy) { return line(copy) / GROUPS; }
+
+  struct Source {
+    u32 key, vec;
+  };
+
+  // `source(row, vec)` says what belongs at a place in a panel.
+  template <class SourceOf>
+  DEVICE TileLoads(const HeadBuffer& head, SourceOf source) {
+    UNROLL_FOR (int copy = 0; copy < COPIES; ++copy) {
+      const Source from = source(first_row(copy), vec_in_panel());
+      first_key_[copy] = from.key;
+      UNROLL_FOR (int i = 0; i < ROWS; ++i)
+        offsets_[copy][i] = head.offset(Config::KEY_LISTS ? 0 : from.key + i,
+                                        panel(copy) * PANEL + from.vec * VEC_ELEMENTS);
+    }
+  }
+
+  DEVICE u32 offset(int copy, int i, const BufferSlice& keys) const {
+    const u32 masked = ZERO_MASKED ? ~keys.kept >> first_key_[copy] : 0;
+    return offsets_[copy][i] | (masked >> i & 1) * HeadBuffer::OUT_OF_RANGE;
+  }
+
+  DEVICE u32 offset(int copy, int i, const GatheredSlice<KEYS_IN_LANE<Config>>& keys) const {
+    return keys.offset(first_key_[copy] + i, offsets_[copy][i]);
+  }
+
+ private:
+  DEVICE static u32 line(int copy) {
+    return copy * (THREADS / PANEL_VECS) + thread_index() / PANEL_VECS;
+  }
+
+  u32 offsets_[COPIES][ROWS], first_key_[COPIES];
+};
+
+// A tile as operands. Step `depth * GROUPS + group` has MMA_SIDE of its HEIGHT rows, and one
+// product's depth of their ROW_BYTES.
+template <class Config, int HEIGHT, int ROW_BYTES>
+struct TileSteps {
+  using Mma = WarpMmaFor<Config>;
+  static constexpr int GROUPS = HEIGHT / MMA_SIDE;  // With an accumulator each
+  static constexpr int STEPS = GROUPS * ROW_BYTES / (Mma::VECS * VEC_BYTES);
+
+  DEVICE static constexpr int first_row(int step) { return step % GROUPS * MMA_SIDE; }
+  DEVICE static constexpr int first_vec(int step) { return step / GROUPS * Mma::VECS; }
+};
+
+}  // namespace sparge
