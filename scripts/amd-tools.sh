@@ -88,6 +88,6 @@ prepare_amd_tools() {
   local status=0
   prepare_llvm || status=1
   prepare_hiprtc || status=1
-  has_amd_gpu || prepare_newer_hiprtc || status=1
+  has_amd_gpu || { prepare_newer_hiprtc && prepare_amd_llvm; } || status=1
   return $status
 }

@@ -43,13 +43,21 @@ def test_emulate_poses_as_the_target_that_is_asked_for(script):
     code = "from sparge._runtime.device import open_device; print(open_device('hip', 0).name)"
     result = script("emulate", "--arch", "gfx1201", "python", "-c", code)
     assert result.stdout == "gfx1201 interpreter\n", result.stderr
-    refused = script("emulate", "--arch=gfx90a", "true")
-    assert (refused.returncode, "gfx942, gfx1100, gfx1201" in refused.stderr) == (1, True)
+    refused = script("emulate", "--arch=gfx1030", "true")
+    assert (refused.returncode, "gfx942, gfx950, gfx90a" in refused.stderr) == (1, True)
+
+
+def test_the_benchmark_checks_itself_as_gfx950(script):
+    sizes = "--seqlen", "256", "--head-dim", "64"
+    command = "sparge-bench", "--backend", "hip", "--check", "--json", *sizes
+    result = script("emulate", "--arch", "gfx950", *command)
+    assert result.returncode == 0, result.stderr
+    assert '"gfx950 interpreter"' in result.stdout
 
 
 def test_the_loop_report(script):
     result = script("loop-report")
-    assert (result.returncode, result.stdout.count("\nmet ")) == (0, 6), result.stderr
+    assert (result.returncode, result.stdout.count("\nmet ")) == (0, 10), result.stderr
 
 
 @pytest.mark.full("takes minutes; other tests run the commands of its steps")

@@ -22,6 +22,11 @@ MARKS = [
 ]
 
 
+def full(entries, reason="the default tier has no time for it"):
+    """Entries of a `parametrize` list that only the full tier runs."""
+    return [pytest.param(x, marks=pytest.mark.full(reason)) for x in entries]
+
+
 def pytest_addoption(parser):
     for tier, text in ("quick", "run few tests"), ("full", "run every case of every test"):
         parser.addoption(f"--{tier}", action="store_const", const=tier, dest="tier", help=text)

@@ -49,7 +49,7 @@ def measure_frontier(workload: Workload, dense_ranges: DenseRanges) -> dict[str,
             order = order or stats.order
             step()
 
-    dense, _, notes = workload.peers(None)
+    dense, _, notes = workload.peers()
     ms = workload.time({**dense, **calls} if is_gpu(workload.machine.place) else dense)
     for number, point in enumerate(points):
         point["ms"] = ms.get(number, point["ms"])

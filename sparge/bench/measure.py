@@ -71,7 +71,7 @@ class Workload:
         return relative_l1(self.on_host(out), self._exact)
 
     def peers(
-        self, blocks: sparge.BlockMap | None
+        self, blocks: sparge.BlockMap | None = None, density: float = 1
     ) -> tuple[dict[str, Call], dict[str, Call], list[str]]:
         """Dense peers, sparse peers, and why any is missing. Slow-building ones need `blocks`."""
         problem, own = self.problem, {OWN_DENSE: self._dense}
@@ -91,6 +91,8 @@ class Workload:
             _try_peer("FlexAttention", flex, sparse, notes)
             if problem.backend == "hip":
                 _try_peer("AITER", partial(peers.aiter_attention, qkv, *options), dense, notes)
+                vsa = partial(peers.aiter_vsa, qkv, blocks, density, *options)
+                _try_peer("AITER VSA", vsa, sparse, notes)
         return dense | own, sparse, notes
 
     def time(self, calls: Mapping[Any, Call]) -> dict[Any, float]:
@@ -135,7 +137,7 @@ def measure(
         out, stats = workload.attend(selector, return_stats=True)
         blocks = _plain_map(workload, stats.blocks)
         step()
-        dense, sparse, notes = workload.peers(blocks if with_peers else None)
+        dense, sparse, notes = workload.peers(blocks if with_peers else None, stats.density)
 
     ours: dict[str, Call] = {
         "attention": partial(workload.attend, stats.blocks),

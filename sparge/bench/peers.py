@@ -11,9 +11,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from sparge._core.arrays import dtype_name
+from sparge._select.api import blockmap
 from sparge._select.results import BlockMap
 from sparge.bench.timing import Call
 
+VSA_BLOCK = 128
 _GPU_KERNELS = {
     "cuDNN SDPA": SDPBackend.CUDNN_ATTENTION,
     "flash SDPA": SDPBackend.FLASH_ATTENTION,
@@ -51,6 +53,22 @@ def aiter_attention(qkv: Sequence[Tensor], is_causal: bool, scale: float | None)
         raise ValueError("its causal mask ends at the last key, where ours starts at the first.")
     attend = partial(aiter.flash_attn_func, q, k, v, softmax_scale=scale, causal=is_causal)
     return lambda: attend().transpose(1, 2)
+
+
+def aiter_vsa(
+    qkv: Sequence[Tensor], blocks: BlockMap, density: float, is_causal: bool, scale: float | None
+) -> Call:
+    """AMD's sparse kernel. Unless `blocks` has its block size, it gets top-k at this density."""
+    import aiter
+
+    if is_causal:
+        raise ValueError("it has no causal mask.")
+    q, k, v = (x.contiguous() for x in qkv)
+    if scale is not None:  # It takes none.
+        q = q * (scale * q.shape[3] ** 0.5)
+    if (blocks.blkq, blocks.blkk) != (VSA_BLOCK, VSA_BLOCK):
+        blocks = blockmap(q, k, topk=density, blkq=VSA_BLOCK, blkk=VSA_BLOCK)
+    return partial(aiter.vsa_sparse_attention, q, k, v, blocks.lut, blocks.valid_block_num)
 
 
 def flex_attention(

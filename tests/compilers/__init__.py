@@ -13,6 +13,7 @@ from tests.compilers.newer import HIPRTC_SID, NEWER_COMPILERS
 
 LLVM_TOOLS = ("clang-22", "ld.lld-22", "llvm-objdump-22", "llvm-readelf-22")
 SMALL_SPILL = 160  # Bytes
+_check_target = hiprtc.check_target
 
 
 def assert_clean(report, spill=0):
@@ -34,21 +35,35 @@ def require_amd_tools():
         require(False, "needs hipRTC")
 
 
-def require_hiprtc_for(target):
+def is_too_new(target):
+    """For the hipRTC in this process, but not for Debian sid's."""
+    if target != "gfx950":
+        return False
     try:
-        hiprtc.check_target(target)
+        _check_target(target)
     except UnsupportedError:
-        require(HIPRTC_SID.is_installed, f"needs a hipRTC that knows {target}")
+        return True
+    return False
+
+
+def require_hiprtc_for(target):
+    require(not is_too_new(target) or HIPRTC_SID.is_installed, f"needs a hipRTC for {target}")
 
 
 def installed_hiprtc(program, target):
-    """The hipRTC in this process, or for a target that is too new for it Debian sid's."""
-    try:
-        return hiprtc.build(program, target)[0]
-    except UnsupportedError:
-        if not HIPRTC_SID.is_installed:
-            raise
-    return HIPRTC_SID(program, target)
+    if is_too_new(target) and HIPRTC_SID.is_installed:
+        return HIPRTC_SID(program, target)
+    return hiprtc.build(program, target)[0]
+
+
+def lend_newer_hiprtc():
+    """The HIP back end then compiles for gfx950 too."""
+
+    def check_target(target):
+        if not (is_too_new(target) and HIPRTC_SID.is_installed):
+            _check_target(target)
+
+    hiprtc.binary, hiprtc.check_target = installed_hiprtc, check_target
 
 
 COMPILERS = {"hipRTC": installed_hiprtc, "clang": clang}

@@ -14,7 +14,7 @@ from sparge._runtime.jit import hiprtc
 from sparge._runtime.jit.cache import cached_build
 from tests.compilers.clang_22 import run, run_clang
 
-TOOLS = Path(sys.prefix)
+TOOLS = Path(sys.prefix)  # The environment
 
 
 class DebianHiprtc:

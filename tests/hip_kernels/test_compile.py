@@ -11,11 +11,12 @@ from sparge._attention.quantize import quantize_program
 from sparge._gemm.plan import gemm_program
 from sparge._gemm.problem import Access
 from sparge._mla.plan import mla_program
+from sparge._runtime.arch import arch_of
 from sparge._runtime.jit import hiprtc, nvrtc
 from sparge._runtime.jit.source import Program, kernel_files
 from sparge._runtime.params import struct_types
 from sparge._runtime.support import SUPPORT
-from tests.compilers import SMALL_SPILL, assert_clean
+from tests.compilers import COMPILERS, NEWER_COMPILERS, SMALL_SPILL, assert_clean
 from tests.compilers.clang_22 import clang, run_clang
 from tests.hip_kernels.programs import (
     DIMS,
@@ -28,6 +29,7 @@ from tests.hip_kernels.programs import (
 )
 from tests.isa.code_object import read_descriptors, read_kernels, read_notes
 from tests.isa.costs import waves_per_simd
+from tests.isa.targets import TARGETS
 
 pytestmark = pytest.mark.slow
 MULTIPLYING = "attend_to_latents", "segment_gemm"
@@ -53,7 +55,8 @@ VARIANT_CASES += [
 def assert_fits_cdna(compiler, program, target, spills=0):
     """Nothing goes to memory. `spills` vector registers may go to the accumulators' file.
 
-    A scalar that spills goes to a vector register, which only the tuned target must limit.
+    A scalar that spills goes to a vector register. That is limited only for gfx942, and not with
+    AMD's builds of LLVM, which spill about 20 more outside the loops.
     """
     scalars = {
         "select_blocks": 8,
@@ -64,16 +67,27 @@ def assert_fits_cdna(compiler, program, target, spills=0):
     scalars["score_keys"] = 16
     constants = dict(program.constants)
     scalars["attention"] = 48 * constants.get("masked", 0) + 32 * constants.get("key_lists", 0)
+    limits_scalars = target == "gfx942" and compiler in COMPILERS.values()
     image = compiler(program, target)
     kernels, descriptors = read_notes(image), read_descriptors(image)
     for name, notes in kernels.items():
         assert notes[".private_segment_fixed_size"] == 0, name
         assert notes[".vgpr_spill_count"] <= spills, name
-        assert notes[".sgpr_spill_count"] <= scalars.get(name, 0) or target != "gfx942", name
-        assert notes[".group_segment_fixed_size"] <= 2**16
+        assert notes[".sgpr_spill_count"] <= scalars.get(name, 0) or not limits_scalars, name
+        assert notes[".group_segment_fixed_size"] <= 1024 * arch_of(target).shared_kib
         assert notes[".wavefront_size"] == 64
         assert descriptors[name]["float_denorm_mode_32"] == 3, name  # Not flushed.
     return kernels
+
+
+def assert_loop_fits(compiler, target, dim, v_dim, blkq, features, dtype=None):
+    """Returns the waves on a SIMD."""
+    config = warp.choose_config(dim, v_dim, blkq, features, arch_of(target))
+    notes = assert_fits_cdna(compiler, config.program(dtype or DTYPES[dim]), target)["attention"]
+    assert notes[".group_segment_fixed_size"] == config.lds_bytes
+    waves = waves_per_simd(notes, target=TARGETS[target])
+    assert waves >= config.waves_per_simd
+    return waves
 
 
 @pytest.mark.every_case
@@ -90,10 +104,8 @@ def test_attention_for_gfx942(compiler, dim, v_dim, blkq, block_means):
     small = dim == v_dim <= 128
     for dtype in ("float16", "bfloat16") if small else (DTYPES[dim],):
         for scale in (1, -1) if small else (1 if dim == v_dim else -1,):
-            config = warp.choose_config(dim, v_dim, blkq, Features(scale > 0, block_means))
-            notes = assert_fits_cdna(compiler, config.program(dtype), "gfx942")["attention"]
-            assert notes[".group_segment_fixed_size"] == config.lds_bytes
-            assert waves_per_simd(notes) >= max(config.waves_per_simd, 2 * small)
+            features = Features(scale > 0, block_means)
+            assert assert_loop_fits(compiler, "gfx942", dim, v_dim, blkq, features, dtype) > small
 
 
 @pytest.mark.every_case
@@ -106,54 +118,64 @@ def test_quantizers_for_cdna(compiler, program):
 @pytest.mark.every_case
 @pytest.mark.parametrize(("name", "dim", "blkq"), VARIANT_CASES)
 def test_variants_for_gfx942(compiler, name, dim, blkq):
-    config = warp.choose_config(dim, dim, blkq, VARIANTS[name])
-    notes = assert_fits_cdna(compiler, config.program(DTYPES[dim]), "gfx942")["attention"]
-    assert notes[".group_segment_fixed_size"] == config.lds_bytes
-    assert waves_per_simd(notes) >= config.waves_per_simd
+    assert_loop_fits(compiler, "gfx942", dim, dim, blkq, VARIANTS[name])
 
 
-@pytest.mark.parametrize("name", VARIANTS)
-def test_variants_for_other_cdna(amd_tools, name):
-    program = warp.choose_config(128, 128, 128, VARIANTS[name]).program("float16")
-    assert_fits_cdna(clang, program, "gfx950")
-    if not VARIANTS[name].qk_element:
-        assert_fits_cdna(hiprtc.binary, program, "gfx90a")
+@pytest.mark.parametrize(("name", "dim", "blkq"), VARIANT_CASES)
+def test_variants_for_other_cdna(compiler, name, dim, blkq):
+    for target in ("gfx950",) if VARIANTS[name].v_element else ("gfx950", "gfx90a"):
+        assert_loop_fits(compiler, target, dim, dim, blkq, VARIANTS[name])
 
 
-def attention_programs(dim):
-    configs = {"float16": (dim, dim, 64), "bfloat16": (dim, dim, 128)}
-    configs = [*configs.items(), (DTYPES[dim], (dim, dim, 128, Features(block_means=True)))]
-    return [warp.choose_config(*config).program(dtype) for dtype, config in configs]
-
-
-@pytest.mark.every_case(target="gfx950")
-@pytest.mark.every_case(compiler="hipRTC")
-@pytest.mark.parametrize("dim", DIMS)
-@pytest.mark.parametrize(
-    ("compiler", "target"),
-    [("hipRTC", "gfx90a"), ("clang", "gfx90a"), ("clang", "gfx950")],
-    indirect=["compiler"],
-)
-def test_plain_kernels_for_other_cdna(compiler, target, dim):
-    """gfx950 is newer than the hipRTC that can be installed."""
-    for program in (SUPPORT, COMBINE, *portable_programs(dim), *attention_programs(dim)):
+def assert_plain_kernels_fit(compiler, target, dim):
+    for program in (SUPPORT, COMBINE, *portable_programs(dim)):
         assert_fits_cdna(compiler, program, target)
+    assert_loop_fits(compiler, target, dim, dim, 64, Features(), "float16")
+    assert_loop_fits(compiler, target, dim, dim, 128, Features(), "bfloat16")
+    assert_loop_fits(compiler, target, dim, dim, 128, Features(block_means=True))
+
+
+@pytest.mark.parametrize("dim", DIMS)
+@pytest.mark.parametrize("target", ["gfx90a", "gfx950"])
+def test_plain_kernels_for_other_cdna(compiler, target, dim):
+    assert_plain_kernels_fit(compiler, target, dim)
+
+
+@pytest.mark.full("the loop report takes these compilers in the default tier")
+@pytest.mark.parametrize("dim", DIMS)
+@pytest.mark.parametrize("target", ["gfx942", "gfx950"])
+@pytest.mark.parametrize("compiler", NEWER_COMPILERS, indirect=True)
+def test_all_kernels_with_newer_compilers(compiler, target, dim):
+    assert_plain_kernels_fit(compiler, target, dim)
+    for program in (*key_programs(dim), *long_context_programs(target) * (dim == 128)):
+        assert_fits_cdna(compiler, program, target)
+    for program in QUANTIZERS * (dim == 128):
+        assert_fits_cdna(compiler, program, target, spills=8)
+    variants = VARIANTS.values() if dim == 128 else (VARIANTS["masked"], VARIANTS["int8"])
+    for features in (*variants, *KEY_LISTS.values()):
+        assert_loop_fits(compiler, target, dim, dim, 128, features)
+
+
+@pytest.mark.parametrize("name", ["all in 16 bits", "all in 8 bits"])
+@pytest.mark.parametrize("compiler", ["AMD LLVM 23"], indirect=True)
+def test_the_fullest_variants_where_a_back_end_vectorizes(compiler, monkeypatch, name):
+    """One that is run apart from clang never sees -fno-slp-vectorize."""
+    flags = hiprtc.flags
+    monkeypatch.setattr(hiprtc, "flags", lambda *x: [f for f in flags(*x) if "slp" not in f])
+    assert_loop_fits(compiler, "gfx942", 128, 128, 128, VARIANTS[name])
 
 
 @pytest.mark.parametrize("dim", DIMS)
 @pytest.mark.parametrize(
     ("compiler", "target"),
-    [("hipRTC", "gfx942"), ("hipRTC", "gfx90a"), ("clang", "gfx950")],
+    [("hipRTC", "gfx942"), ("hipRTC", "gfx90a"), ("hipRTC", "gfx950")],
     indirect=["compiler"],
 )
 def test_single_keys_for_cdna(compiler, target, dim):
     for program in key_programs(dim):
         assert_fits_cdna(compiler, program, target)
     for features in KEY_LISTS.values():
-        config = warp.choose_config(dim, dim, 128, features)
-        notes = assert_fits_cdna(compiler, config.program(DTYPES[dim]), target)["attention"]
-        assert notes[".group_segment_fixed_size"] == config.lds_bytes
-        assert waves_per_simd(notes) >= config.waves_per_simd
+        assert_loop_fits(compiler, target, dim, dim, 128, features)
 
 
 @pytest.mark.parametrize("dim", FEWER_DIMS)

@@ -1,4 +1,4 @@
-"""Each feature of the warp-level main loop in waves of 32: on RDNA, and in mma.sync on a GPU.
+"""Each feature of the warp-level main loop on the AMD targets beside gfx942, and in mma.sync.
 
 SPARGE_EMULATE_ARCH and SPARGE_BACKEND=cuda-mma run all other tests of attention on these loops.
 """
@@ -26,7 +26,8 @@ CASES = {
     "keys": ("lengths", "keys", {"dim": 128, "dtype": torch.float16}, {}),
     "keys in int8": ("left padding", "keys", {}, {"precision": "int8"}),
 }
-WITH_FP8 = ["gpu", "gfx1201"]
+DEVICES = ["gpu", "gfx950", "gfx90a", *RDNA]
+WITH_FP8 = ["gpu", "gfx950", "gfx1201"]
 
 
 @pytest.fixture
@@ -47,7 +48,9 @@ def attend(device, launched):
     return checked
 
 
-@pytest.mark.parametrize("device", ["gpu", *RDNA], indirect=True)
+@pytest.mark.every_entry
+@pytest.mark.every_case(device="gfx950")
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
 @pytest.mark.parametrize("case", CASES)
 def test_masks_blocks_and_options(device, attend, case):
     mask, kind, shape, options = CASES[case]
@@ -56,6 +59,8 @@ def test_masks_blocks_and_options(device, attend, case):
     attend(q, k, v, make_blocks(kind, q, k), **masks, **options)
 
 
+@pytest.mark.every_entry
+@pytest.mark.every_case(device="gfx950")
 @pytest.mark.parametrize("device", WITH_FP8, indirect=True)
 @pytest.mark.parametrize("dtype", [None, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_fp8(device, attend, dtype):
@@ -64,7 +69,7 @@ def test_fp8(device, attend, dtype):
     attend(q, k, v, make_blocks("128x64", q, k), **masks, **options)
 
 
-@pytest.mark.parametrize("device", ["gpu", *RDNA], indirect=True)
+@pytest.mark.parametrize("device", DEVICES, indirect=True)
 def test_split_keys(device, attend, launched, monkeypatch):
     if device == INTERPRETED:
         monkeypatch.setattr(gpu_of(device), "compute_units", 16)

@@ -83,7 +83,7 @@ def decode(kernel):
 def required_settings(target):
     """GFX12 has no bit for DX10_CLAMP, and behaves as if it were set."""
     own = {"wavefront_size32": int(target.wave == 32), "dx10_clamp": int(target.generation < 12)}
-    return REQUIRED | own | ({} if target.is_rdna else {"private_segment_fixed_size": 0})
+    return REQUIRED | own
 
 
 def _decode(instruction, index_of):

@@ -14,7 +14,7 @@ from sparge._runtime.arch import arch_of
 from sparge._runtime.device import open_device
 from sparge._runtime.jit import hiprtc
 from sparge.bench.command import plain_errors
-from tests.compilers import COMPILERS
+from tests.compilers import ALL_COMPILERS
 from tests.isa.costs import TRANSCENDENTAL, bank_conflicts, vector_cycles, waves_per_simd
 from tests.isa.runtime import RUNTIME
 from tests.isa.targets import TARGETS, Target, chosen_target
@@ -22,6 +22,9 @@ from tests.isa.vopd import operations
 
 KEYS = 1024  # Half of them are kept.
 SLOTS_UNDER_MFMA = 7  # It runs for 8 issue slots, of which it takes one.
+# Those of AITER's leanest bfloat16 forward kernel, for 32 queries and 64 keys at a head size of 128:
+# vector instructions beside the MFMAs, LDS instructions, and bytes read from LDS
+AITER = {"gfx942": (282, 52, 32768), "gfx950": (182, 48, 32768)}
 LEAST_WMMA_SHARE = {11: 0.8, 12: 0.7}  # By generation
 CLASSES = {  # By the start of a name. The first that matches counts.
     "MFMA": "v_mfma",
@@ -75,6 +78,7 @@ class Report:
     p_in_lds: bool
     lead_in_mfmas: int  # Or WMMAs. The least that a global load gets between its issue and its wait
     lead_in_barriers: int
+    bytes_read: float = 0  # From LDS
 
     def count(self, label):
         return sum(n for name, n in self.opcodes.items() if class_of(name) == label)
@@ -107,16 +111,22 @@ class Report:
     def targets(self):
         """What the 16-bit loop must reach at a head size of 128 with 128-row blocks."""
         shared = {
+            "no spills": self.notes[".private_segment_fixed_size"] == 0,
             "loads are a tile ahead": self.lead_in_barriers >= self.count("barriers"),
             "no bank conflicts": self.conflicts == 0,
         }
         if self.target.is_rdna:
             least = LEAST_WMMA_SHARE[self.target.generation]
             return shared | {
-                "no spills": self.notes[".private_segment_fixed_size"] == 0,
                 f"WMMA in at least {least:.0%} of the vector cycles": self.wmma_share() >= least,
             }
         mfmas = [name for name in self.opcodes if class_of(name) == "MFMA"]
+        if self.target.name in AITER:
+            vector, lds, bytes_read = (x * self.tile_keys / 64 for x in AITER[self.target.name])
+            shared["no more vector ALU than AITER"] = self.count("other vector ALU") <= vector
+            own_lds = self.count("LDS reads") + self.count("LDS writes")
+            shared["no more LDS instructions than AITER"] = own_lds <= lds
+            shared["no more bytes read from LDS than AITER"] = self.bytes_read <= bytes_read
         return {
             "32 x 32 MFMA": all("32x32" in name for name in mfmas),
             "P stays out of LDS": not self.p_in_lds,
@@ -151,6 +161,7 @@ class Report:
             lines["not under an MFMA"] = f"{self.unhidden:.4g} vector instructions"
         lead = f"{self.lead_in_mfmas} {matrix}s, {self.lead_in_barriers} barriers"
         lines |= {
+            "bytes read from LDS": f"{self.bytes_read:g}",
             "bank conflicts": f"{self.conflicts:g} cycles",
             "P passes through LDS": "yes" if self.p_in_lds else "no",
             "lead of global loads": lead,
@@ -169,7 +180,7 @@ def most_passed(trace, barriers):
 def analyse(launch, target, is_ours):
     """Leaves out the first and the last two tiles of each wave."""
     opcodes, leads = Counter(), []
-    tiles = unhidden = conflicts = in_lds = 0
+    tiles = unhidden = conflicts = in_lds = bytes_read = 0
     for trace in launch.traces:
         classes = [class_of(step.instruction.name) for step in trace]
         barriers = [i for i, label in enumerate(classes) if label == "barriers"]
@@ -184,20 +195,26 @@ def analyse(launch, target, is_ours):
             if classes[i] in ("MFMA", "other vector ALU"):
                 since_mfma = 0 if classes[i] == "MFMA" else since_mfma + 1
                 unhidden += since_mfma > SLOTS_UNDER_MFMA
+            if classes[i] == "LDS reads":
+                bytes_read += sum((x >= 0).sum() * size for x, size in trace[i].lds_addresses)
             if classes[i] == "global loads":
                 between = Counter(classes[i : trace[i].awaited_at])
                 leads.append((between["MFMA"] + between["WMMA"], between["barriers"]))
     kernel = target, launch.notes, launch.dynamic_lds_bytes, KEYS // 2 // len(ends)
     each = {name: count / tiles for name, count in opcodes.most_common()}
     least = np.min(leads, axis=0).tolist()
-    return Report(*kernel, each, unhidden / tiles, conflicts / tiles, in_lds, *least)
+    return Report(
+        *kernel, each, unhidden / tiles, conflicts / tiles, in_lds, *least, bytes_read / tiles
+    )
 
 
-def measure(dim, blkq, dtype, backend="hip", precision=None):
-    """Runs one Q block that keeps every other K block. The mock HIP library must be loaded."""
+def measure(dim, blkq, dtype, backend="hip", precision=None, key_lists=False):
+    """Runs one Q block that keeps half of the keys. The mock HIP library must be loaded."""
     random = np.random.default_rng(0).standard_normal
     q, k, v = (random((1, 1, n, dim)).astype(numpy_dtype(dtype)) for n in (blkq, KEYS, KEYS))
     blocks = sparge.BlockMap.from_mask(np.arange(KEYS // 64)[None] % 2, blkq=blkq, blkk=64)
+    if key_lists:
+        blocks = sparge.Budget(0.48, granularity="key")  # A list's padding fills the rest.
     with mock.patch.object(RUNTIME, "tracing", True):
         sparge.attention(q, k, v, blocks, backend=backend, precision=precision)
     return analyse(RUNTIME.launches[-1], TARGETS[RUNTIME.arch], backend == "hip")
@@ -208,22 +225,23 @@ def measure(dim, blkq, dtype, backend="hip", precision=None):
 @click.option("--head-dim", default=128)
 @click.option("--blkq", default=128)
 @click.option("--dtype", type=click.Choice(["bfloat16", "float16"]), default="bfloat16")
-@click.option("--compiler", type=click.Choice(list(COMPILERS)), default="hipRTC")
+@click.option("--compiler", type=click.Choice(list(ALL_COMPILERS)), default="hipRTC")
 @click.option("--backend", type=click.Choice(["hip", "triton"]), default="hip")
 @click.option("--precision", help="As for sparge.attention.")
-def main(arch, head_dim, blkq, dtype, compiler, backend, precision):
+@click.option("--key-lists", is_flag=True, help="Single keys instead of blocks.")
+def main(arch, head_dim, blkq, dtype, compiler, backend, precision, key_lists):
     """The main loop's instructions and LDS bank conflicts, for one wave and one tile.
 
     With the default sizes in 16 bits, the exit status is 1 if a target is missed.
     """
     RUNTIME.target = arch
-    with plain_errors(), mock.patch.object(hiprtc, "binary", COMPILERS[compiler]):
+    with plain_errors(), mock.patch.object(hiprtc, "binary", ALL_COMPILERS[compiler]):
         name = open_device("hip", 0).name
-        report = measure(head_dim, blkq, dtype, backend, precision)
+        report = measure(head_dim, blkq, dtype, backend, precision, key_lists)
     compiler = "Triton" if backend == "triton" or uses_triton(arch_of(arch)) else compiler
     title = f"{name}, {compiler}, {precision or dtype}, head size {head_dim}, {blkq}-row blocks"
     click.echo(f"{title}\n\n{report}")
-    if (head_dim, blkq, precision) == (128, 128, None):
+    if (head_dim, blkq, precision, key_lists) == (128, 128, None, False):
         click.echo()
         for target, met in report.targets().items():
             click.echo(f"{'met' if met else 'MISSED':<8}{target}")

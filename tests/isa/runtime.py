@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparge._runtime.jit import hiprtc
-from tests.compilers import installed_hiprtc
+from tests.compilers import lend_newer_hiprtc
 from tests.isa.code_object import Fault, read_kernels, target_of
 from tests.isa.interpreter import launch
 from tests.isa.memory import Memory
@@ -169,7 +168,7 @@ class Runtime:
 
 
 RUNTIME = Runtime()
-hiprtc.binary = installed_hiprtc  # ROCm 6.3 does not know gfx950.
+lend_newer_hiprtc()
 _FAULTS = {"hipModuleLoadData": INVALID_IMAGE, "hipModuleLaunchKernel": LAUNCH_FAILURE}
 _one_at_a_time = threading.Lock()
 

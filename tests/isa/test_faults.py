@@ -9,7 +9,9 @@ import pytest
 
 import sparge
 from sparge._attention.kernels.warp import choose_config
+from sparge._runtime.arch import arch_of
 from sparge._runtime.jit import hiprtc
+from sparge._runtime.support import SUPPORT
 from tests.isa import interpreter, mock, runtime
 from tests.isa.code_object import Fault, read_kernels
 from tests.isa.faults import find, rewritten
@@ -65,6 +67,18 @@ def test_each_wait_among_the_mfmas_is_tight(kernel, fault_in):
         assert "missing wait" in fault_in(rewritten(kernel, {wait: looser})), hex(wait.address)
 
 
+def test_each_barrier_and_each_wait_for_loads_to_lds_is_needed(gfx950, fault_in):
+    program = choose_config(128, 128, 128, arch=arch_of("gfx950")).program("float16")
+    kernel = read_kernels(hiprtc.binary(program, "gfx950"))["attention"]
+    barriers, waits = find(kernel, "s_barrier"), find(kernel, r"s_waitcnt vmcnt\(8\)")
+    assert (fault_in(kernel), len(barriers), len(waits)) == ("", 3, 3)
+    for barrier in barriers:
+        assert "missing" in fault_in(rewritten(kernel, {barrier: "s_nop 0"}))
+    for wait in waits:
+        looser = wait.text.replace("vmcnt(8)", "vmcnt(9)")
+        assert "missing" in fault_in(rewritten(kernel, {wait: looser})), hex(wait.address)
+
+
 def test_a_scalar_load_needs_a_wait_for_all(kernel, fault_in):
     first = find(kernel, r"s_waitcnt lgkmcnt\(0\)")[0]
     assert "missing wait" in fault_in(rewritten(kernel, {first: "s_waitcnt lgkmcnt(1)"}))
@@ -112,4 +126,4 @@ def test_a_wave_that_hangs(kernel, fault_in, monkeypatch):
 
 def test_code_for_another_target(amd_tools):
     with pytest.raises(Fault, match="not a code object for gfx942"):
-        read_kernels(hiprtc.binary(choose_config(64, 64, 64).program("float16"), "gfx90a"))
+        read_kernels(hiprtc.binary(SUPPORT, "gfx1102"))

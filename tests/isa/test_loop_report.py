@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 
+from tests.compilers import ALL_COMPILERS, NEWER_COMPILERS
 from tests.isa.code_object import parse_instruction
 from tests.isa.costs import bank_conflicts
 from tests.isa.loop_report import Report, exponentials_reach_lds, measure
 from tests.isa.targets import RDNA, TARGETS
 from tests.isa.wave import Step
+from tests.tiers import full
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -16,6 +18,48 @@ def test_the_targets(hip_runtime, compiler, dtype):
     assert [target for target, met in report.targets().items() if not met] == [], str(report)
     assert (report.count("MFMA"), report.count("global loads")) == (64, 8)
     assert report.lead_in_mfmas > 48
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_targets_on_gfx950(gfx950, compiler, dtype):
+    report = measure(128, 128, dtype)
+    assert [target for target, met in report.targets().items() if not met] == [], str(report)
+    assert (report.count("MFMA"), report.count("LDS writes")) == (32, 0)
+    assert report.opcodes["ds_read_b64_tr_b16"] == 32
+    assert report.lead_in_mfmas > 32
+
+
+@pytest.mark.every_entry
+@pytest.mark.parametrize("compiler", NEWER_COMPILERS, indirect=True)
+@pytest.mark.parametrize("device", ["gfx942", "gfx950", *full(RDNA)], indirect=True)
+def test_the_targets_with_newer_compilers(device, compiler):
+    report = measure(128, 128, "bfloat16")
+    assert [target for target, met in report.targets().items() if not met] == [], str(report)
+
+
+@pytest.mark.every_case(compiler="AMD LLVM 22", device="gfx942")
+@pytest.mark.parametrize("compiler", ALL_COMPILERS, indirect=True)
+@pytest.mark.parametrize("device", ["gfx942", "gfx950"], indirect=True)
+def test_wide_accumulators_stay_where_they_are(device, compiler):
+    """A copy of them to or from the AGPRs would take 128 instructions for each tile."""
+    report = measure(256, 128, "bfloat16")
+    assert report.notes[".private_segment_fixed_size"] == 0
+    assert report.count("other vector ALU") < 240
+
+
+def test_8_bits_take_gfx950s_deepest_products(gfx950):
+    report = measure(128, 128, "bfloat16", precision="int8_fp8")
+    mfmas = {name: count for name, count in report.opcodes.items() if "mfma" in name}
+    assert mfmas == {"v_mfma_i32_32x32x32_i8": 8, "v_mfma_f32_32x32x64_f8f6f4": 4}
+    assert (report.conflicts, report.opcodes["v_permlane32_swap_b32"]) == (0, 1)
+
+
+@pytest.mark.parametrize("device", ["gfx942", "gfx950"], indirect=True)
+def test_key_lists_cost_few_vector_instructions(device):
+    """One for each score would be 32."""
+    blocks, keys = (measure(128, 128, "bfloat16", key_lists=x) for x in (False, True))
+    assert (keys.tile_keys, keys.conflicts) == (64, 0)
+    assert keys.count("other vector ALU") < blocks.count("other vector ALU") + 32
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -31,11 +75,12 @@ def test_the_targets_on_rdna(device, compiler, dtype):
 def test_other_tiles_on_rdna(device, dim, blkq, precision):
     report = measure(dim, blkq, "bfloat16", precision=precision)
     assert (report.conflicts, report.p_in_lds) == (0, False)
-    assert report.lead_in_barriers == (1 if precision else 2)  # A tile's scales come under its QK.
+    assert report.lead_in_barriers == 2
 
 
 @pytest.mark.parametrize(("dim", "blkq"), [(64, 128), (64, 64), (128, 64), (192, 64), (256, 128)])
-def test_other_tiles_are_free_of_conflicts_too(hip_runtime, dim, blkq):
+@pytest.mark.parametrize("device", ["gfx942", "gfx950"], indirect=True)
+def test_other_tiles_are_free_of_conflicts_too(device, dim, blkq):
     report = measure(dim, blkq, "bfloat16")
     assert (report.conflicts, report.p_in_lds, report.lead_in_barriers) == (0, False, 2)
 
@@ -57,6 +102,23 @@ def test_other_tiles_are_free_of_conflicts_too(hip_runtime, dim, blkq):
 )
 def test_bank_conflicts(name, size, addresses, lost):
     assert bank_conflicts(Step(parse_instruction(f"{name} v0, v1"), [(addresses, size)])) == lost
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "addresses", "lost"),
+    [
+        ("ds_read_b128", 16, 16 * np.arange(64), 0),
+        ("ds_read_b128", 16, 32 * np.arange(64), 4),
+        # This uses only half of the banks.
+        ("ds_read_b128", 16, 16 * (np.arange(64) % 8 + np.arange(64) // 8 * 16), 4),
+        ("ds_read_b64_tr_b16", 8, 8 * np.arange(64), 0),
+        ("ds_read_b64_tr_b16", 8, 256 * np.arange(64), 62),
+        ("ds_write_b64", 8, 16 * np.arange(64), 4),  # Writes still see 32 banks.
+    ],
+)
+def test_bank_conflicts_on_gfx950(name, size, addresses, lost):
+    step = Step(parse_instruction(f"{name} v0, v1"), [(addresses, size)])
+    assert bank_conflicts(step, TARGETS["gfx950"]) == lost
 
 
 @pytest.mark.parametrize(

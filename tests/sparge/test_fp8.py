@@ -48,7 +48,7 @@ def test_every_finite_value_is_read_exactly_or_its_format_is_refused(device, nam
     def attend(*qkv):
         return sparge.attention(*(x.to(dtype) for x in qkv), scale=1.0, return_lse=True)
 
-    if "fnuz" in name and device == "cuda" and open_device(BACKEND[device], 0).target != "gfx942":
+    if "fnuz" in name and device != "cpu" and open_device(BACKEND[device], 0).target != "gfx942":
         with pytest.raises(TypeError, match=name):
             attend(zeros, zeros, values)
         return

@@ -44,8 +44,7 @@ def test_a_long_sum_of_one_sign_stays_accurate(device, mode, fewest_keys, monkey
     assert relative_l1(sparge.attention(*qkv, **options), exact) < 2**-8
 
 
-def test_gfx90a_says_that_it_has_no_fp8(gfx942, hip_runtime, mode):
-    hip_runtime.target = "gfx90a:sramecc+:xnack-"
-    qkv, options = in_mode(mode, make_qkv(gfx942, 9))
+def test_gfx90a_says_that_it_has_no_fp8(gfx90a, mode):
+    qkv, options = in_mode(mode, make_qkv(gfx90a, 9))
     with pytest.raises(RuntimeError, match="gfx90a"):
         sparge.attention(*qkv, **options)

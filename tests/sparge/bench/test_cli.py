@@ -16,6 +16,8 @@ from safetensors.torch import save_file
 import sparge
 from sparge.bench import measure, plots, progress
 from sparge.bench.cli import main
+from sparge.bench.inputs import synthetic
+from sparge.bench.machine import Machine
 from sparge.bench.timing import time_interleaved
 from tests.inputs import BACKEND, INTERPRETED, make_qkv, sized
 from tests.isa.targets import RDNA
@@ -274,6 +276,53 @@ def test_flex_attention_computes_the_same_blocks(gpu, blkk, is_causal):
     blocks = sparge.blockmap(q, k, topk=0.3, blkk=blkk, is_causal=is_causal)
     out = flex_attention((q, k, v), blocks, is_causal)()
     assert_attention(out, q, k, v, blocks, is_causal=is_causal)
+
+
+def vsa_sparse_attention(q, k, v, block_lut, block_counts):
+    """The contract of AITER's: contiguous BHSD, and a delta-encoded LUT of 128 x 128 blocks."""
+    nq, nk = (-(-x.shape[2] // 128) for x in (q, k))
+    assert all(x.is_contiguous() for x in (q, k, v, block_lut, block_counts))
+    assert (block_lut.shape, block_counts.shape) == ((*q.shape[:2], nq, nk), (*q.shape[:2], nq))
+    assert block_lut.dtype == block_counts.dtype == torch.int32
+    assert 0 < block_counts.min() <= block_counts.max() < nk
+    kept = torch.zeros_like(block_lut).scatter_add_(
+        3, block_lut.cumsum(3), (torch.arange(nk) < block_counts[..., None]).int()
+    )
+    return sparge.attention(q, k, v, sparge.BlockMap.from_mask(kept > 0, blkq=128, blkk=128))
+
+
+@pytest.mark.parametrize("blkk", [64, 128])
+def test_aiters_sparse_kernel_gets_our_map_or_one_as_dense(monkeypatch, blkk):
+    from sparge.bench.peers import aiter_vsa
+
+    monkeypatch.setitem(
+        sys.modules, "aiter", SimpleNamespace(vsa_sparse_attention=vsa_sparse_attention)
+    )
+    q, k, v = (
+        x.transpose(1, 2).contiguous().transpose(1, 2) for x in make_qkv("cpu", 1000, dim=64)
+    )
+    ours, theirs = (sparge.blockmap(q, k, topk=0.25, blkk=x, scale=0.25) for x in (blkk, 128))
+    out = aiter_vsa((q, k, v), ours, 0.25, False, 0.25)()
+    assert_attention(out, q, k, v, theirs, scale=0.25)
+    with pytest.raises(ValueError, match="no causal mask"):
+        aiter_vsa((q, k, v), ours, 0.25, True, None)
+
+
+def test_both_of_aiters_kernels_are_timed_on_amd(gfx942, monkeypatch):
+    from sparge.bench import peers
+
+    aiter = SimpleNamespace(
+        flash_attn_func=lambda q, *_, **__: q, vsa_sparse_attention=vsa_sparse_attention
+    )
+    monkeypatch.setitem(sys.modules, "aiter", aiter)
+    monkeypatch.setattr(measure, "is_gpu", lambda place: True)
+    monkeypatch.setattr(peers, "flex_attention", lambda *_: int)
+    machine = Machine("hip", "gfx942 interpreter", torch.device("cpu"))
+    workload = measure.Workload(
+        machine, synthetic(1, 1, 1, 256, 64, "float16", "BHSD", 0), None, None
+    )
+    dense, sparse, notes = workload.peers(workload.blockmap(topk=0.5), 0.5)
+    assert ("AITER" in dense, "AITER VSA" in sparse, notes) == (True, True, [])
 
 
 @pytest.mark.parametrize("is_causal", [False, True])

@@ -12,6 +12,7 @@ import sparge
 from sparge._core.arrays import from_numpy, to_numpy
 from tests.inputs import BACKEND, sized
 from tests.sparge.gemm.cases import FP8, PAIRS, assert_product, inside_nan, operands
+from tests.stress.spy import gpu_of
 
 SLOW = pytest.mark.filterwarnings("ignore::sparge.SlowPathWarning")
 
@@ -167,7 +168,7 @@ def test_a_weight_index_out_of_range_on_the_device_gives_zeros(any_gpu, backend)
 @pytest.mark.parametrize("dtype", [*FP8, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz], ids=str)
 def test_every_fp8_value(device, dtype):
     """Times the identity, in x and in the weights. What is not finite must not become so."""
-    if device == "cuda" and "fnuz" in str(dtype):
+    if "fnuz" in str(dtype) and device != "cpu" and gpu_of(device).arch.fp8 != "fnuz":
         pytest.skip("only gfx942 has FNUZ")
     values = torch.zeros(256, 16, dtype=torch.uint8)
     values[range(256), [i % 16 for i in range(256)]] = torch.arange(256, dtype=torch.uint8)

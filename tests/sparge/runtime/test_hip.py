@@ -97,7 +97,7 @@ def test_an_unsupported_gpu_is_named_with_those_that_we_support(hip_runtime, tar
 
 
 def test_kernels_are_compiled_for_the_gpu_that_is_found(hip_runtime, capsys):
-    hip_runtime.target = "gfx90a:xnack-"
+    hip_runtime.target = "gfx1102"
     with pytest.raises(RuntimeError, match="hipErrorInvalidImage while loading"):
         store_values(open_device("hip", 0), 0, [1.0], 0)
     assert "not a code object for gfx942" in capsys.readouterr().err
@@ -117,6 +117,7 @@ def test_a_target_that_hiprtc_does_not_know(hip_runtime, mock_library, target, n
     if "libhiprtc.so.6.3" not in hiprtc.identity():
         pytest.skip("needs the hipRTC of ROCm 6.3")
     code = f"from tests.isa.runtime import RUNTIME; RUNTIME.target = {target!r}"
+    code += "; from tests.compilers import HIPRTC_SID as x; x.folder /= 'missing'"
     code += CALL.replace("attention(x, ", "blockmap(")  # On RDNA, attention starts with Triton.
     error = python(code, LD_PRELOAD=str(mock_library))
     assert "UnsupportedError" in error

@@ -1,4 +1,4 @@
-"""The selectors' kernels in waves of 32, in the interpreter.
+"""The selectors' kernels on the AMD targets beside gfx942, in the interpreter.
 
 SPARGE_EMULATE_ARCH runs the tests of every back end there, which takes far longer.
 """
@@ -13,9 +13,12 @@ from sparge._select.meansim import plan as plans
 from tests.inputs import make_qkv
 from tests.isa.targets import RDNA
 from tests.stress.spy import gpu_of, watching
+from tests.tiers import full
 from tests.truth import assert_block_means, checked_attention, checked_blockmap
 
-on_rdna = pytest.mark.parametrize("device", RDNA, indirect=True)
+on_each_target = pytest.mark.parametrize(
+    "device", ["gfx950", *full(["gfx90a"]), *RDNA], indirect=True
+)
 
 
 def whole_numbers(device, sq, sk):
@@ -31,7 +34,7 @@ def on_both(qkv, blocks, **options):
     return ours, sparge.attention(*qkv, blocks, return_stats=True, backend="host", **options)[1]
 
 
-@on_rdna
+@on_each_target
 @pytest.mark.every_case
 @pytest.mark.parametrize(
     ("kernel", "few_products", "compute_units", "options"),
@@ -57,9 +60,7 @@ def test_the_block_map_is_the_hosts(
 
 
 @pytest.mark.parametrize(
-    "device",
-    ["gfx1100", pytest.param("gfx1201", marks=pytest.mark.full("takes 20 seconds"))],
-    indirect=True,
+    "device", ["gfx950", "gfx1100", *full(["gfx90a", "gfx1201"])], indirect=True
 )
 def test_budget_chooses_as_the_host_does(device):
     ours, hosts = on_both(whole_numbers(device, 130, 520), sparge.Budget(0.4, granularity="block"))
@@ -68,7 +69,7 @@ def test_budget_chooses_as_the_host_does(device):
     assert torch.equal(ours.blocks.block_map, hosts.blocks.block_map)
 
 
-@on_rdna
+@on_each_target
 @pytest.mark.full("its sample takes 20 seconds")
 def test_within_finds_the_density_that_the_host_does(device):
     ours, hosts = on_both(whole_numbers(device, 513, 520), sparge.Within(0.1, granularity="block"))
@@ -76,7 +77,7 @@ def test_within_finds_the_density_that_the_host_does(device):
     assert ours.density == pytest.approx(hosts.density, rel=0.01)
 
 
-@on_rdna
+@on_each_target
 @pytest.mark.full("takes a minute")
 @pytest.mark.parametrize("kind", [sparge.Budget, sparge.Within])
 def test_single_keys_are_drawn_as_on_the_host(device, kind):
