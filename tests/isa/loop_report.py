@@ -22,7 +22,7 @@ from tests.isa.vopd import operations
 
 KEYS = 1024  # Half of them are kept.
 SLOTS_UNDER_MFMA = 7  # It runs for 8 issue slots, of which it takes one.
-# Those of AITER's leanest bfloat16 forward kernel, for 32 queries and 64 keys at a head size of 128:
+# Of AITER's leanest bfloat16 forward kernel, for 32 queries and 64 keys at a head size of 128:
 # vector instructions beside the MFMAs, LDS instructions, and bytes read from LDS
 AITER = {"gfx942": (282, 52, 32768), "gfx950": (182, 48, 32768)}
 LEAST_WMMA_SHARE = {11: 0.8, 12: 0.7}  # By generation
