@@ -25,6 +25,11 @@ def require_feature(device, feature):
         pytest.skip(f"no kernel on this GPU supports {feature}")
 
 
+def granularity_on(device):
+    """The one with which the host chooses as this device does by default."""
+    return "block" if "single keys" in missing_on(device) else "auto"
+
+
 def _device_of(item):
     if item.get_closest_marker("gpu"):
         return "cuda"

@@ -17,6 +17,7 @@ from tests.inputs import (
     random_map,
     sized,
 )
+from tests.supports import require_feature
 from tests.truth import (
     assert_attention,
     assert_block_means,
@@ -229,6 +230,7 @@ def test_a_budget_with_offsets_past_32_bits(gpu, heads, tokens):
 @pytest.mark.parametrize(("heads", "tokens"), [(2, 2**20), (96, 200_064)])
 def test_single_keys_with_offsets_past_32_bits(gpu, heads, tokens):
     """They take one slab, or what finding the order does, beyond the output and the order."""
+    require_feature(gpu, "single keys")
     qkv = [x.expand(1, heads, -1, -1) for x in clustered_qkv(gpu, tokens, heads=1, dim=128)]
     for blocks, most in (sparge.Budget(0.02), 0.1), (sparge.Within(0.02), 0.026):
         before = torch.cuda.memory_allocated()

@@ -5,6 +5,7 @@ import torch
 
 import sparge
 from tests.inputs import BLOCK_SIZES, clustered_qkv, make_qkv, sized
+from tests.supports import granularity_on
 from tests.truth import (
     assert_attention,
     assert_follows_rule,
@@ -172,7 +173,9 @@ def test_a_gpu_chooses_as_the_host_does(any_gpu, mask):
     qkv = make_qkv(any_gpu, *sized(any_gpu, (3000, 5001), (140, 900)), batch=2, heads=1)
     masks = make_mask(mask, any_gpu, *qkv[:2]) | {"scale": 0.02, "return_stats": True}
     qkv = with_nan([(2 * x).round() for x in qkv], masks)
-    budget = sparge.Budget(0.7, dense_ranges=[(3, 20), (-70, -2)])
+    budget = sparge.Budget(
+        0.7, dense_ranges=[(3, 20), (-70, -2)], granularity=granularity_on(any_gpu)
+    )
     ours, hosts = (sparge.attention(*qkv, budget, backend=x, **masks)[1] for x in ("auto", "host"))
     if mask == "holes":
         assert torch.equal(ours.order.q, hosts.order.q)
@@ -219,10 +222,9 @@ def test_within_finds_the_hosts_density(any_gpu):
     mask = torch.arange(sk, device=any_gpu)[None] % 300 > 80
     masks = {"key_padding_mask": mask, "window_size": (sq, None), "q_offset": sk - sq}
     qkv = with_nan(make_qkv(any_gpu, sq, sk, heads=1), masks)
-    _, ours = checked_attention(*qkv, sparge.Within(0.1), **masks)
-    _, hosts = sparge.attention(
-        *qkv, sparge.Within(0.1), backend="host", return_stats=True, **masks
-    )
+    within = sparge.Within(0.1, granularity=granularity_on(any_gpu))
+    _, ours = checked_attention(*qkv, within, **masks)
+    _, hosts = sparge.attention(*qkv, within, backend="host", return_stats=True, **masks)
     assert hosts.density < 0.9
     assert ours.density == pytest.approx(hosts.density, abs=0.03)
 

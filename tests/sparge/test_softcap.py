@@ -5,6 +5,7 @@ import torch
 
 import sparge
 from tests.inputs import make_qkv, sized
+from tests.supports import granularity_on
 from tests.truth import assert_follows_rule, checked_attention, checked_blockmap, relative_l1
 from tests.variant_inputs import HEAD_SIZES, KINDS, make_blocks, masked_qkv, small_qkv
 
@@ -77,8 +78,9 @@ def test_within_measures_the_capped_attention(device, is_causal):
 def test_a_gpu_ranks_capped_blocks_as_the_host_does(any_gpu):
     qkv = make_qkv(any_gpu, *sized(any_gpu, (4000, 4000), (260, 1500)), heads=1)
     options = {"softcap": 1.0, "is_causal": True, "q_offset": 1240, "return_stats": True}
+    budget = sparge.Budget(0.4, granularity=granularity_on(any_gpu))
     ours, hosts = (
-        sparge.attention(*qkv, sparge.Budget(0.4), backend=x, **options)[1].blocks.block_map
+        sparge.attention(*qkv, budget, backend=x, **options)[1].blocks.block_map
         for x in ("auto", "host")
     )
     assert (ours == hosts).float().mean() > 0.96

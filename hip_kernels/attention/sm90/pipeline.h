@@ -25,8 +25,7 @@ struct alignas(1024) Pipeline {
   template <int ROWS>
   using Matrix = conditional_t<K_IN_SPANS, ByteMatrix<Config::QK_DIM>, SwizzledMatrix<ROWS>>;
 
-  u8 q_data[QUERIES * QK_BYTES];
-  u8 stage_data[Config::STAGES][KEYS * max(QK_BYTES, V_BYTES)];
+  // The weights come first, since memcheck takes a wgmma to read 32 bytes for each of them.
   u16 log_weights[Config::STAGES][HAS_WEIGHTS<Config> ? KEYS : VEC_ELEMENTS];  // For WEIGHTED_TILE
   float key_scales[Config::STAGES][SCALES];
   TileOf<Config> tiles[Config::STAGES];
@@ -35,6 +34,8 @@ struct alignas(1024) Pipeline {
   Mbarrier v_arrived;  // For a V tile whose masked rows the producer must zero first
   Work q_work;         // The owner of q_data
   int next_work[2];    // Through these, one producer warp tells the others.
+  alignas(1024) u8 q_data[QUERIES * QK_BYTES];
+  u8 stage_data[Config::STAGES][KEYS * max(QK_BYTES, V_BYTES)];
 
   DEVICE Matrix<QUERIES> q_matrix() const { return {shared_address(q_data)}; }
   DEVICE Matrix<KEYS> keys(int stage) const { return {shared_address(stage_data[stage])}; }
