@@ -37,6 +37,12 @@ jobs:
           sudo apt-get update
           sudo apt-get install -y --no-install-recommends clang-22 lld-22 llvm-22
 
+      # Ubuntu's own copy is too old for sid, from which scripts/amd-tools.sh takes a hipRTC.
+      - name: Fetch Debian's keys
+        run: |
+          curl -fsSL https://ftp-master.debian.org/keys/archive-key-13.asc | gpg --dearmor |
+            sudo tee /usr/share/keyrings/debian-archive-keyring.gpg >/dev/null
+
       - name: Allow large tensors that stay untouched
         run: sudo sysctl vm.overcommit_memory=1
 

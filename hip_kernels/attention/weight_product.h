@@ -1,4 +1,5 @@
-// On NVIDIA, the tensor cores add a key list's log weights to S, which relieves the softmax.
+// On NVIDIA and CDNA, the matrix unit adds a key list's log weights to S, which relieves the
+// softmax.
 //
 // S += a b^T in float16, where b holds each key's log weight and a holds ln(2) / scale. The rest of
 // a is zeros, so the rest of b may be anything finite.

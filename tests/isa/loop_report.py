@@ -24,7 +24,7 @@ KEYS = 1024  # Half of them are kept.
 SLOTS_UNDER_MFMA = 7  # It runs for 8 issue slots, of which it takes one.
 # Of AITER's leanest bfloat16 forward kernel, for 32 queries and 64 keys at a head size of 128:
 # vector instructions beside the MFMAs, LDS instructions, and bytes read from LDS
-AITER = {"gfx942": (282, 52, 32768), "gfx950": (182, 48, 32768)}
+AITER = {"gfx942": (278, 52, 32768), "gfx950": (182, 48, 32768)}
 LEAST_WMMA_SHARE = {11: 0.8, 12: 0.7}  # By generation
 CLASSES = {  # By the start of a name. The first that matches counts.
     "MFMA": "v_mfma",
@@ -59,7 +59,8 @@ def exponentials_reach_lds(steps):
             dirty = name == "v_exp_f32" or any(x.mask & before for x in sources if x.is_vector)
             if name.startswith("ds_") and dirty:
                 return True
-            if (name.startswith(("v_", "ds_read")) and "cmpx" not in name) or "_load_" in name:
+            has_result = name.startswith(("v_", "ds_read", "ds_bpermute")) and "cmpx" not in name
+            if has_result or "_load_" in name:
                 tainted = tainted | first.mask if dirty else tainted & ~first.mask
     return False
 

@@ -1,5 +1,6 @@
 """Instructions that Triton does not reach, as clang chooses them for plain C++."""
 
+import re
 import struct
 
 import ml_dtypes
@@ -12,7 +13,7 @@ from tests.isa.code_object import Fault, read_kernels
 from tests.isa.faults import find
 from tests.isa.interpreter import launch
 from tests.isa.memory import Memory
-from tests.isa.targets import RDNA, TARGETS
+from tests.isa.targets import RDNA
 
 SPECIAL = [0, 1, 2**31, 2**31 + 1, 2**32 - 1, 0x7F800000, 0xFF800000, 0x7FC00000, 0x7F800001]
 X = np.random.default_rng(0).integers(0, 2**32, 64, np.uint32) << np.arange(64, dtype="u4") % 29
@@ -228,7 +229,15 @@ for name, dtype in (("fp8", ml_dtypes.float8_e4m3fn), ("bf8", ml_dtypes.float8_e
             (512 * whole[:, 3].clip(-1e9, 1e9)).clip(-(2**31), 2**31 - 1).astype(int),
         ),
     ]
-CASES = {"gfx942": CDNA_CASES, "gfx1100": RDNA_CASES, "gfx1201": RDNA_CASES + RDNA4_CASES}
+SWAP = "__builtin_amdgcn_permlane{}_swap(x, ~x, false, false)[{}]"
+CDNA4_CASES = [case for case in RDNA4_CASES if re.fullmatch("v_cvt_pk_..8_f32", case[0])]
+for n in (16, 32):
+    CDNA4_CASES += [
+        (f"v_permlane{n}_swap", SWAP.format(n, 0), np.where(LANE & n, ~X[LANE ^ n], X)),
+        (f"v_permlane{n}_swap", SWAP.format(n, 1), np.where(LANE & n, ~X, X[LANE ^ n])),
+    ]
+CASES = {"gfx942": CDNA_CASES, "gfx950": CDNA4_CASES}
+CASES |= {"gfx1100": RDNA_CASES, "gfx1201": RDNA_CASES + RDNA4_CASES}
 
 
 def source(cases):
@@ -262,7 +271,7 @@ def run(kernel):
     ("target", "index"),
     [
         pytest.param(target, index, id=f"{target}-{case[0]}")
-        for target in TARGETS
+        for target in CASES
         for index, case in enumerate(CASES[target])
     ],
 )

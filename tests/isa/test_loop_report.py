@@ -58,7 +58,7 @@ def test_8_bits_take_gfx950s_deepest_products(gfx950):
 def test_key_lists_cost_few_vector_instructions(device):
     """One for each score would be 32."""
     blocks, keys = (measure(128, 128, "bfloat16", key_lists=x) for x in (False, True))
-    assert (keys.tile_keys, keys.conflicts) == (64, 0)
+    assert (keys.tile_keys, keys.conflicts, keys.p_in_lds) == (64, 0, False)
     assert keys.count("other vector ALU") < blocks.count("other vector ALU") + 32
 
 
