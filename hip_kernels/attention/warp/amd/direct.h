@@ -9,8 +9,6 @@
 
 namespace sparge {
 
-constexpr int LDS_STAGES = 2;
-
 // Waits until at most PENDING of this wave's loads are incomplete.
 template <int PENDING>
 DEVICE void wait_for_loads_to_lds() {
@@ -130,33 +128,28 @@ struct ValueTile : TileSteps<Config, Config::V_DIM, 2 * Config::TILE_KEYS>,
   }
 };
 
-// A span of an 8-bit K or V. In the last 16 of every 32 rows, core matrices swap places in pairs.
+// In the last 16 of every 32 rows, core matrices swap places in pairs.
 template <class Config, int HEIGHT, int ROW_BYTES, bool IS_V>
-class ByteTile : public TileSteps<Config, HEIGHT, ROW_BYTES> {
-  static constexpr int THREADS = Config::WAVES * WAVE, VECS = HEIGHT * ROW_BYTES / VEC_BYTES;
-  static_assert(Config::TILE_KEYS == SPAN && VECS % THREADS == 0);
+class ByteTile : public ByteSteps<Config, HEIGHT, ROW_BYTES> {
+  using Steps = ByteSteps<Config, HEIGHT, ROW_BYTES>;
 
  public:
-  static constexpr int COPY_STEPS = VECS / THREADS;
-  using Columns = AccumulatorLayout;
-
   DEVICE ByteTile(const HeadBuffer&, const BufferSlice& first) {
-    UNROLL_FOR (int copy = 0; copy < COPY_STEPS; ++copy) copy_step(copy, first, true);
+    UNROLL_FOR (int copy = 0; copy < Steps::COPY_STEPS; ++copy) copy_step(copy, first, true);
   }
 
   DEVICE void copy_step(int copy, const BufferSlice& span, bool is_first_tile = false) {
-    stages_.load(copy, span, swizzled(copy * THREADS + thread_index()) * VEC_BYTES, is_first_tile);
+    stages_.load(copy, span, swizzled(Steps::copied_vec(copy)) * VEC_BYTES, is_first_tile);
   }
 
   DEVICE auto operand(int step) {
-    const u32 first =
-        core_matrix_index<ROW_BYTES>(ByteTile::first_row(step), ByteTile::first_vec(step));
+    const u32 first = Steps::first_index(step);
     const auto words = WarpMmaFor<Config>::read([&](u32 row, u32 vec) {
       const u32 own = swizzled(core_matrix_index<ROW_BYTES>(row, vec));
       return *reinterpret_cast<const Fragment*>(
           stages_.address(own * VEC_BYTES, first * VEC_BYTES));
     });
-    if (step == ByteTile::STEPS - 1) stages_.finish_reading();
+    if (step == Steps::STEPS - 1) stages_.finish_reading();
     return words;
   }
 
@@ -165,7 +158,7 @@ class ByteTile : public TileSteps<Config, HEIGHT, ROW_BYTES> {
     return index ^ index / core_matrix_index<ROW_BYTES>(16, 0) % 2 * CORE_ROWS;
   }
 
-  Stages<ByteTile, THREADS, COPY_STEPS> stages_;
+  Stages<ByteTile, Steps::THREADS, Steps::COPY_STEPS> stages_;
 };
 
 }  // namespace sparge

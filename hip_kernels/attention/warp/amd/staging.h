@@ -131,45 +131,39 @@ class ValueTile : public TileSteps<Config, Config::V_DIM, 2 * Config::TILE_KEYS>
   Copy copy_;
 };
 
-// A span of an 8-bit K or V, which has the same layout in memory and in LDS. IS_V gives K and V
-// separate LDS where their shapes are the same.
+// It has the same layout in memory and in LDS. IS_V gives K and V separate LDS where their shapes
+// are the same.
 template <class Config, int HEIGHT, int ROW_BYTES, bool IS_V>
-class ByteTile : public TileSteps<Config, HEIGHT, ROW_BYTES> {
-  static constexpr int THREADS = Config::WAVES * WAVE, VECS = HEIGHT * ROW_BYTES / VEC_BYTES;
-  static_assert(Config::TILE_KEYS == SPAN && VECS % THREADS == 0);
+class ByteTile : public ByteSteps<Config, HEIGHT, ROW_BYTES> {
+  using Steps = ByteSteps<Config, HEIGHT, ROW_BYTES>;
 
  public:
-  static constexpr int COPY_STEPS = VECS / THREADS;
-
   DEVICE ByteTile(const HeadBuffer&, const BufferSlice& first) {
-    UNROLL_FOR (int copy = 0; copy < COPY_STEPS; ++copy) load(copy, first);
+    UNROLL_FOR (int copy = 0; copy < Steps::COPY_STEPS; ++copy) load(copy, first);
   }
 
   DEVICE void copy_step(int copy, const BufferSlice& next) {
-    vecs()[copy * THREADS + thread_index()] = staged_[copy];
+    vecs()[Steps::copied_vec(copy)] = staged_[copy];
     load(copy, next);
   }
 
   DEVICE static auto operand(int step) {
-    const Fragment* const first =
-        vecs() + core_matrix_index<ROW_BYTES>(ByteTile::first_row(step), ByteTile::first_vec(step));
+    const Fragment* const first = vecs() + Steps::first_index(step);
     return WarpMmaFor<Config>::read(
         [&](u32 row, u32 half) { return first[core_matrix_index<ROW_BYTES>(row, half)]; });
   }
 
-  using Columns = AccumulatorLayout;
-
  private:
   DEVICE void load(int copy, const BufferSlice& span) {
-    staged_[copy] = span.load((copy * THREADS + thread_index()) * VEC_BYTES);
+    staged_[copy] = span.load(Steps::copied_vec(copy) * VEC_BYTES);
   }
 
   DEVICE static auto& vecs() {
-    SHARED Fragment of_span[VECS];
+    SHARED Fragment of_span[Steps::VECS];
     return of_span;
   }
 
-  Fragment staged_[COPY_STEPS];
+  Fragment staged_[Steps::COPY_STEPS];
 };
 
 }  // namespace sparge

@@ -73,4 +73,19 @@ struct TileSteps {
   DEVICE static constexpr int first_vec(int step) { return step / GROUPS * Mma::VECS; }
 };
 
+// A span of an 8-bit K or V, of which the threads copy consecutive vectors.
+template <class Config, int HEIGHT, int ROW_BYTES>
+struct ByteSteps : TileSteps<Config, HEIGHT, ROW_BYTES> {
+  static constexpr int THREADS = Config::WAVES * WAVE, VECS = HEIGHT * ROW_BYTES / VEC_BYTES;
+  static constexpr int COPY_STEPS = VECS / THREADS;
+  static_assert(Config::TILE_KEYS == SPAN && VECS % THREADS == 0);
+  using Columns = AccumulatorLayout;
+
+  DEVICE static u32 copied_vec(int copy) { return copy * THREADS + thread_index(); }
+
+  DEVICE static constexpr u32 first_index(int step) {
+    return core_matrix_index<ROW_BYTES>(ByteSteps::first_row(step), ByteSteps::first_vec(step));
+  }
+};
+
 }  // namespace sparge
