@@ -111,7 +111,7 @@ def pair_reader(operand, low, high, negate_low, negate_high):
     if operand.is_vector and low <= high and not negate_low and not negate_high:
         rows = slice(operand.row + low, operand.row + high + 1)
         return lambda w: w.views[np.float32][rows]
-    if (low or high) and not operand.count and operand.constant != 0:
+    if (low or high) and not operand.count:
         raise Fault("unknown operand: the upper half of a constant")
     reads = [
         reader(Operand(operand.first + half, operand.count // 2, operand.constant, negated), "f32")

@@ -241,7 +241,9 @@ def define_packed(name, compute):
     def decode(operands, modifiers):
         to, *sources = operands
         defaults = {"op_sel": 0, "op_sel_hi": 1, "neg_lo": 0, "neg_hi": 0}
-        reads = list(map(pair_reader, sources, *(flags(modifiers, *x) for x in defaults.items())))
+        low, high, *signs = (flags(modifiers, *x) for x in defaults.items())
+        high = low if name == "v_pk_mov_b32" else high  # It reads one word of each source.
+        reads = list(map(pair_reader, sources, low, high, *signs))
         rows = slice(to.row, to.row + 2)
         return lambda w: w.write(w.views[np.float32][rows], compute(*[read(w) for read in reads]))
 

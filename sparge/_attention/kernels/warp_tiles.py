@@ -83,7 +83,9 @@ class WarpConfig:
             staged = self.tile_bytes // 4 // (self.waves * self.arch.wave)
             held += operand * self.operand_bytes // 32 * self.prefetch_depth
             held += staged * (not self.loads_to_lds) + staged // 4  # With their addresses
-            held += 8 * (self.arch.mma == "wmma" and features.qk_bytes == 1)  # More key scales
+            if features.qk_bytes == 1:  # RDNA has more key scales, and CDNA the bias of its sums.
+                held += 14 if self.arch.mma == "wmma" else 16
+            held += 4 * (features.v_bytes == 2)  # A slice's scores outlast its P.
         else:  # Masks are in vector registers there.
             variants += [features.masked]
         spare = SPARE_REGISTERS + 3 * (in_step - 4)
