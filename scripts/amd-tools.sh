@@ -84,10 +84,16 @@ prepare_amd_llvm() {
   touch "$folder/installed"
 }
 
+prepare_newer_compilers() {
+  local status=0
+  prepare_newer_hiprtc || status=1
+  prepare_amd_llvm || status=1
+  return $status
+}
+
 prepare_amd_tools() {
   local status=0
   prepare_llvm || status=1
   prepare_hiprtc || status=1
-  has_amd_gpu || { prepare_newer_hiprtc && prepare_amd_llvm; } || status=1
   return $status
 }
