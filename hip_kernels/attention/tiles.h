@@ -152,8 +152,15 @@ class TileWalk {
   }
 
   DEVICE void skip_masked_spans(const Geometry& g) {
-    while (MASKED && uniform(next_key_ < g.sk && !(info_.visible.from(next_key_) & WHOLE_SPAN)))
-      step(g);
+    while (MASKED && uniform(next_key_ < g.sk && is_masked(next_key_))) step(g);
+  }
+
+  // A scalar unit branches cheaply, so there a span of padding skips the range's arithmetic.
+  DEVICE bool is_masked(u32 first_key) const {
+    const KeptTokens& keys = info_.visible;
+    if constexpr (bool(HAS_SCALAR_UNIT))
+      if (keys.bits && !load_constant(keys.bits + first_key / SPAN)) return true;
+    return !(keys.from(first_key) & WHOLE_SPAN);
   }
 
   BlockInfo info_;

@@ -18,7 +18,8 @@ class WeightOperands {
       is_weighted_ = any_lane(pipeline.tiles[stage].flags & WEIGHTED_TILE);
       const bool has_row = AccumulatorLayout::first_column() == (row & ~1);
       const u32 factor = has_row ? weight_factor(scale) : 0;
-      const u32 first = (factor & 0xffff) << row % 2 * 16, second = factor >> 16 << row % 2 * 16;
+      [[maybe_unused]] const u32 first = (factor & 0xffff) << row % 2 * 16,
+                                 second = factor >> 16 << row % 2 * 16;
       a_ = {first, first, second, second};
       UNROLL_FOR (u32& pair : a_.pairs) pair = opaque(pair);
       // With a stride of 0 along the depth, both halves of a meet the same rows.
