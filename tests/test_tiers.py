@@ -46,6 +46,11 @@ def test_rare(): ...
 @mark.interpreted
 @each("a", "pqrs")
 def test_kernel(a): ...
+
+@mark.one_case
+@mark.interpreted
+@each("a", "pqrs")
+def test_costly(a): ...
 """
 
 
@@ -70,11 +75,11 @@ def cases(tmp_path):
 
 def test_the_default_tier_has_each_entry_in_few_cases(cases):
     found = cases()
-    assert found.keys() == {"product", "random", "build", "whole", "half", "kernel"}
+    assert found.keys() == {"product", "random", "build", "whole", "half", "kernel", "costly"}
     assert {x for case in found["product"] for x in case} == set("pqrsxyz")
     assert len(found["product"]) == len(found["build"]) == len(found["whole"]) == 4
     assert len({(target, compiler) for _, target, compiler in found["build"]}) == 4
-    assert len(found["kernel"]) == INTERPRETED_CASES
+    assert (len(found["kernel"]), len(found["costly"])) == (INTERPRETED_CASES, 1)
     assert sorted(b for b, _ in found["half"]) == [*"xxxy"]
     places = [place for _, place in found["random"]]
     assert (places.count("host"), places.count("mock")) == SEEDS["default"]

@@ -5,6 +5,7 @@ list, and only the first seeds. The interpreter is slow, so it gets only the fir
 The quick tier takes those of the default tier that run on the host.
 """
 
+import math
 import zlib
 from collections import defaultdict
 
@@ -18,6 +19,7 @@ MARKS = [
     "slow: not in the quick tier",
     "quick: in the quick tier, though it runs a kernel",
     "every_entry: in the default tier, the interpreter too takes each entry of each list",
+    "one_case: in the default tier, the interpreter runs only one case",
     "every_case(**params): the default tier takes all its cases, or all with these parameters",
 ]
 
@@ -80,12 +82,18 @@ def _covering_cases(cases):
     """Greedily, until each entry occurs. Ties go by a hash, so tests differ in their choice."""
     entries = {x: _entries(x) for x in sorted(cases, key=lambda x: zlib.crc32(x.name.encode()))}
     chosen = [x for x in cases if _is_required(x)]
-    is_capped = _place(cases[0]) == "interpreted" and not cases[0].get_closest_marker("every_entry")
+    most = _most_cases(cases[0])
     missing = set().union(*entries.values()).difference(*map(entries.get, chosen))
-    while missing and not (is_capped and len(chosen) >= INTERPRETED_CASES):
+    while missing and len(chosen) < most:
         chosen.append(max(entries, key=lambda x: len(entries[x] & missing)))
         missing -= entries[chosen[-1]]
     return chosen
+
+
+def _most_cases(item):
+    if _place(item) != "interpreted" or item.get_closest_marker("every_entry"):
+        return math.inf
+    return 1 if item.get_closest_marker("one_case") else INTERPRETED_CASES
 
 
 def _is_required(item):

@@ -33,7 +33,6 @@ def test_each_compiler_and_block_size(gfx942, compiler, dim, blkq, blkk):
     assert_attention(out, q, k, v, blocks, lse=lse, **options)
 
 
-@pytest.mark.every_entry
 @pytest.mark.parametrize(
     "config",
     [x for dim in (64, 128) for blkq in (64, 128) for x in tiles.candidates(dim, blkq)[1:-3]],

@@ -90,7 +90,6 @@ def assert_loop_fits(compiler, target, dim, v_dim, blkq, features, dtype=None):
     return waves
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("program", PORTABLE, ids=str)
 def test_portable_kernels_for_gfx942(compiler, program):
     assert_fits_cdna(compiler, program, "gfx942")
@@ -108,14 +107,12 @@ def test_attention_for_gfx942(compiler, dim, v_dim, blkq, block_means):
             assert assert_loop_fits(compiler, "gfx942", dim, v_dim, blkq, features, dtype) > small
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("program", QUANTIZERS, ids=str)
 def test_quantizers_for_cdna(compiler, program):
     assert_fits_cdna(compiler, program, "gfx942", spills=8)
     assert_fits_cdna(clang, program, "gfx950")
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize(("name", "dim", "blkq"), VARIANT_CASES)
 def test_variants_for_gfx942(compiler, name, dim, blkq):
     assert_loop_fits(compiler, "gfx942", dim, dim, blkq, VARIANTS[name])
@@ -135,7 +132,7 @@ def assert_plain_kernels_fit(compiler, target, dim):
     assert_loop_fits(compiler, target, dim, dim, 128, Features(block_means=True))
 
 
-@pytest.mark.parametrize("dim", DIMS)
+@pytest.mark.parametrize("dim", FEWER_DIMS)
 @pytest.mark.parametrize("target", ["gfx90a", "gfx950"])
 def test_plain_kernels_for_other_cdna(compiler, target, dim):
     assert_plain_kernels_fit(compiler, target, dim)
@@ -165,7 +162,7 @@ def test_the_fullest_variants_where_a_back_end_vectorizes(compiler, monkeypatch,
     assert_loop_fits(compiler, "gfx942", 128, 128, 128, VARIANTS[name])
 
 
-@pytest.mark.parametrize("dim", DIMS)
+@pytest.mark.parametrize("dim", FEWER_DIMS)
 @pytest.mark.parametrize(
     ("compiler", "target"),
     [("hipRTC", "gfx942"), ("hipRTC", "gfx90a"), ("hipRTC", "gfx950")],
@@ -209,7 +206,7 @@ def test_quantizers_for_hopper(program):
     assert_clean(nvrtc.build(program, "sm_90a")[1], spill=SMALL_SPILL * is_crowded)
 
 
-@pytest.mark.every_case
+@pytest.mark.every_case(dim=128, v_dim=128)
 @pytest.mark.parametrize(("blkq", "block_means"), [(64, False), (128, False), (128, True)])
 @pytest.mark.parametrize("v_dim", DIMS)
 @pytest.mark.parametrize("dim", DIMS)

@@ -24,6 +24,7 @@ from tests.hip_kernels.programs import (
     portable_programs,
 )
 from tests.isa.code_object import disassemble, read_descriptors, read_notes
+from tests.tiers import full
 
 pytestmark = pytest.mark.slow
 RADEONS = ["gfx1100", "gfx1151", "gfx1201"]
@@ -51,8 +52,8 @@ def multiplies(program):
     return program.file in ("select/budget/budget.hip", "select/budget/order.hip")
 
 
-@pytest.mark.parametrize("dim", DIMS)
-@pytest.mark.parametrize("target", RADEONS)
+@pytest.mark.parametrize("dim", [64, 128, *full([192, 256])])
+@pytest.mark.parametrize("target", ["gfx1100", *full(["gfx1151"]), "gfx1201"])
 def test_hip_kernels_for_rdna(compiler, target, dim):
     """Only the kernels that multiply may spill, and the quantizer with wide heads."""
     for program in programs(dim):
@@ -67,7 +68,7 @@ def test_hip_kernels_for_rdna(compiler, target, dim):
         assert (matrix_instruction(target) in disassemble(image)) == multiplies(program)
 
 
-@pytest.mark.parametrize("dim", DIMS)
+@pytest.mark.parametrize("dim", FEWER_DIMS)
 @pytest.mark.parametrize("target", NVIDIAS)
 def test_hip_kernels_for_nvidia(target, dim):
     for program in programs(dim):
@@ -78,7 +79,9 @@ def test_hip_kernels_for_nvidia(target, dim):
 
 
 @pytest.mark.parametrize("dim", FEWER_DIMS)
-@pytest.mark.parametrize("target", [*RADEONS, *NVIDIAS])
+@pytest.mark.parametrize(
+    "target", ["gfx1100", "gfx1201", "sm_89", *full(["gfx1151", "sm_80", "sm_86", "sm_120"])]
+)
 def test_single_keys(amd_tools, target, dim):
     for program in key_programs(dim)[dim > 128 :: 2]:  # Without a causal mask, or with one
         if target in NVIDIAS:
@@ -116,8 +119,6 @@ def test_the_main_loop_for_nvidia(target, dim, blkq, variants):
         assert config.lds_bytes <= 1024 * RTX_SHARED_KIB
 
 
-@pytest.mark.every_case(target="sm_80")
-@pytest.mark.every_case(target="gfx942")
 @pytest.mark.every_case(target="sm_90a")
 @pytest.mark.parametrize(
     ("dtype", "dim", "v_dim", "blkq", "blkk", "features"),

@@ -59,6 +59,7 @@ def test_the_block_map_is_the_hosts(
     assert 0 < blocks.density < 0.9
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize(
     "device", ["gfx950", "gfx1100", *full(["gfx90a", "gfx1201"])], indirect=True
 )

@@ -49,7 +49,6 @@ def attend(device, launched):
 
 
 @pytest.mark.every_entry
-@pytest.mark.every_case(device="gfx950")
 @pytest.mark.parametrize("device", DEVICES, indirect=True)
 @pytest.mark.parametrize("case", CASES)
 def test_masks_blocks_and_options(device, attend, case):
@@ -60,7 +59,6 @@ def test_masks_blocks_and_options(device, attend, case):
 
 
 @pytest.mark.every_entry
-@pytest.mark.every_case(device="gfx950")
 @pytest.mark.parametrize("device", WITH_FP8, indirect=True)
 @pytest.mark.parametrize("dtype", [None, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_fp8(device, attend, dtype):

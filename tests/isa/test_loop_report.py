@@ -54,6 +54,7 @@ def test_8_bits_take_gfx950s_deepest_products(gfx950):
     assert (report.conflicts, report.opcodes["v_permlane32_swap_b32"]) == (0, 1)
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("device", ["gfx942", "gfx950"], indirect=True)
 def test_key_lists_cost_few_vector_instructions(device):
     """One for each score would be 32."""

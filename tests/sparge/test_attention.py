@@ -70,6 +70,7 @@ def test_each_order_of_the_queue_reaches_every_q_block(gpu, rule, sk):
     assert_attention(out, q, k, v, blocks, queries=range(0, 128 * 151, 128))
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_a_selector_equals_its_map(device, is_causal):
     q, k, v = make_qkv(device, sized(device, 1000, 500), heads=4, kv_heads=2)

@@ -115,6 +115,7 @@ def test_the_lut_holds_differences(device):
     assert (blocks.block_map.sum(), blocks.density) == (4, 0.02)
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("options", [{"topk": 0.3}, {"cdfthreshd": 0.7}])
 def test_more_k_blocks_than_shared_memory_holds(device, options, monkeypatch):
     room, blocks = sized(device, (plans.MAX_CACHED_BLOCKS, 9000), (256, 330))

@@ -39,6 +39,7 @@ def test_random_shapes_and_options(device, seed):
     assert_block_means(out, *qkv, stats.blocks, lse=lse, **options)
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_a_gpu_chooses_as_the_host_does(any_gpu, is_causal):
     """Small whole numbers make the logits exact, so the orders must be equal."""
@@ -54,6 +55,7 @@ def test_a_gpu_chooses_as_the_host_does(any_gpu, is_causal):
     assert (ours.blocks.block_map == hosts.blocks.block_map).float().mean() > 0.99
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("tokens", ["themes", "all equal", "zeros"])
 def test_each_head_spends_exactly_its_budget(device, tokens):
     qkv = make_qkv(device, 260, 900)

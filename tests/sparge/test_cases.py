@@ -52,6 +52,7 @@ def test_slices_of_a_fused_projection(device):
     check(*(x.transpose(1, 2) for x in fused.unbind(2)))
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("axis", range(3))
 def test_offsets_past_32_bits(device, axis):
     """Untouched memory costs nothing, so a few rows can lie gigabytes apart."""
@@ -122,6 +123,7 @@ def test_tokens_that_overlap_in_memory(device):
     check(q[:, :, :1].expand_as(q), k.as_strided(k.shape, (0, 1024, 8, 1)), v)
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize(("dim", "v_dim"), [(40, 40), (72, 72), (160, 160), (256, 256), (192, 128)])
 def test_head_sizes(device, dim, v_dim):
     check(

@@ -78,7 +78,7 @@ def between_other_sequences(sequence, blocks):
 CALLS = as_given, as_last_chunk, padded_on_the_right, masked_on_both_sides, between_other_sequences
 
 
-@pytest.mark.every_entry
+@pytest.mark.one_case
 @pytest.mark.parametrize("call", CALLS)
 def test_a_budget_finds_a_key_that_only_the_last_query_attends_to(device, granularity, call):
     qkv = with_needle(device, sized(device, 4000, 800))
@@ -124,6 +124,7 @@ def test_with_no_causal_mask_the_last_queries_are_like_all_others(device, granul
     assert torch.equal(*(sparge.attention(*qkv, x, **options) for x in budgets))
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_padded_queries_do_not_count_in_the_error(device, granularity, side):
     """They all attend to one key, which is easy, and would hide the others' error."""
@@ -171,7 +172,8 @@ def large_channel(q, k, v):
     return q, k, wide
 
 
-@pytest.mark.every_entry
+@pytest.mark.every_case(plant=large_channel, is_causal=False, granularity="key")
+@pytest.mark.one_case
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("plant", [rare_token, rare_element, large_channel])
 def test_outliers_in_v_that_an_even_sample_would_miss(device, granularity, plant, is_causal):

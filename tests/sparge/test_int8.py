@@ -27,6 +27,7 @@ def test_head_sizes(device, dim, v_dim, int8):
     checked_attention(*qkv, is_causal=True, q_offset=100, **int8)
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize(("dim", "v_dim"), [(128, 128), *HEAD_SIZES])
 @pytest.mark.parametrize("mask", ["lengths", "left padding", "holes", "all at once"])
 def test_single_keys(device, dim, v_dim, mask):

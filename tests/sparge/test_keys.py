@@ -140,6 +140,7 @@ def test_the_residual_and_the_weights_leave_no_bias(device):
     assert relative_l1(out, exact) < without_residual / 3
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("later", [1e4, math.nan, math.inf])
 def test_no_output_draws_on_a_later_value(device, later):
     q, k, v = make_qkv(device, 900, heads=1)
@@ -214,6 +215,7 @@ def test_a_damaged_selection_stays_within_the_tensors(any_gpu):
         sparge.attention(*make_qkv(any_gpu, 300, 600, heads=1), blocks)
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"precision": "int8"}], ids=str)
 def test_no_bit_depends_on_slabs_or_rounds(any_gpu, limit, options):
     """Each head has two segments. A selection's density is not known, so its lists take rounds."""

@@ -106,7 +106,7 @@ def test_many_clusters_are_not_cut_to_pieces(device):
     assert spread(q, order_queries_alone([q[None, None]] * 3)[0][0, 0]) < 25
 
 
-@pytest.mark.every_entry
+@pytest.mark.one_case
 @pytest.mark.parametrize(
     ("spoilt", "samples", "value"),
     [(0, PROBES, math.nan), (1, PROBES, math.inf), (0, CALIBRATION_TOKENS, -math.inf)],

@@ -30,6 +30,7 @@ def launches(monkeypatch):
     return record_launches(monkeypatch, lambda x: [x] * isinstance(x.main_loop, plan.TritonLoop))
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize(
     ("mask", "kind", "shape", "options"),
     [

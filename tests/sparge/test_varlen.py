@@ -154,6 +154,7 @@ def test_within_keeps_its_bound_in_each_sequence(device, position, granularity):
         assert relative_l1(out[:, :, queries], exact[:, :, queries]) <= 0.06
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("granularity", ["block", "key"])
 def test_within_keeps_every_block_of_a_short_sequence(device, granularity):
     qkv, varlen = varlen_qkv(device, [513, 130], [200, 400], heads=1, kv_heads=1)

@@ -73,6 +73,7 @@ def test_random_inputs_keep_the_bound(device, is_causal, sharpness):
         assert relative_l1(out, exact) <= 1.2 * rel_l1
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize(("dim", "is_causal"), [(128, False), (200, True)])
 def test_a_gpu_finds_the_density_that_the_host_does(any_gpu, dim, is_causal):
     tokens, heads = sized(any_gpu, (9000, 4), (600, 1))

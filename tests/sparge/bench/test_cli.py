@@ -133,6 +133,7 @@ def test_the_frontier(tmp_path, monkeypatch, args, picture):
     assert len(Image.open(picture).getcolors(2**24)) > 100
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("selector", ["--topk 0.5", "--density 0.5"])
 def test_8_bits_pass_the_check(device, selector):
     args = "--seqlen", sized(device, 1024, 200), "--heads", 1, "--head-dim", 64, *selector.split()

@@ -243,6 +243,7 @@ def test_fp8_is_measured_against_its_real_values(save, suffix, dtype):
     assert figures(*args, "--dtype", "bf16")["rel_l1"] == pytest.approx(error)
 
 
+@pytest.mark.one_case
 @pytest.mark.slow
 @pytest.mark.parametrize("selector", ["--topk 0.5", "--density 0.5"])
 def test_fp8_passes_the_check(device, save, selector):

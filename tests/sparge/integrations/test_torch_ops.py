@@ -16,6 +16,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compile_without_a_graph_break(device, dynamic):
     def model(q, k, v, offsets, given):

@@ -135,6 +135,7 @@ def test_smol_generates_the_same_tokens(smol, cache):
     assert (calls, router.report().passed_on) == (30 * (7 if "chunked" in cache else 6), {})
 
 
+@pytest.mark.full("takes 20 seconds")
 def test_smol_keeps_its_loss_with_half_of_the_blocks(smol):
     model, tokenizer = smol
     ids = tokenizer(topics["specialnames"], return_tensors="pt").input_ids[:, :1536]
