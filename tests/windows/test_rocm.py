@@ -56,6 +56,8 @@ def variables(tmp_path):
     shutil.copytree(ROOT / "tests/isa", tmp_path / "tests/isa")
     for file in tmp_path.glob("tests/isa/*.py"):
         file.write_text(file.read_text().replace("libm.so.6", "ucrtbase"))
+    # The other compilers are for Linux.
+    (tmp_path / "tests/compilers.py").write_text("def lend_newer_hiprtc(): pass")
     return {"PYTHONPATH": windows_path(tmp_path)}
 
 
