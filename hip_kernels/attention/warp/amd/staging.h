@@ -131,8 +131,8 @@ class ValueTile : public TileSteps<Config, Config::V_DIM, 2 * Config::TILE_KEYS>
   Copy copy_;
 };
 
-// It has the same layout in memory and in LDS. IS_V gives K and V separate LDS where their shapes
-// are the same.
+// A span of an 8-bit K or V, which has the same layout in memory and in LDS. IS_V gives K and V
+// separate LDS where their shapes are the same.
 template <class Config, int HEIGHT, int ROW_BYTES, bool IS_V>
 class ByteTile : public ByteSteps<Config, HEIGHT, ROW_BYTES> {
   using Steps = ByteSteps<Config, HEIGHT, ROW_BYTES>;
