@@ -47,7 +47,11 @@ class MainLoop {
     const KvLayout kv = {q_block_.batch, q_block_.kv_head(g_)};
     TileWalk<Config> walk(p_, q_block_, uniform(work_.split(p_)));
     Tiles tiles;
-    UNROLL_FOR (int i = 0; i < LOOKAHEAD; ++i) tiles[i] = Pipeline::describe(p_, walk.next(g_));
+    const auto next_tile = [&] {
+      const auto tile = walk.next(g_);  // Not in the call: Windows evaluates arguments backwards.
+      return Pipeline::describe(p_, tile);
+    };
+    UNROLL_FOR (int i = 0; i < LOOKAHEAD; ++i) tiles[i] = next_tile();
     Pipeline pipeline(params_, index_, kv, sequence_, tiles);
     const auto scales_of = [&](const TileOf<Config>& tile) {
       if constexpr (IN_QUANTIZED_ROWS<Config>)
@@ -58,7 +62,7 @@ class MainLoop {
 
     // After the last tile, the walk gives empty tiles, whose loads stay inside the head.
     for (bool last = false; !last;) {
-      tiles[LOOKAHEAD] = Pipeline::describe(p_, walk.next(g_));
+      tiles[LOOKAHEAD] = next_tile();
       const auto& tile = tiles[0];
       if (LOOKAHEAD == 1) key_scales = scales_of(tile);  // Any sooner, and registers would spill.
       RawScores raw;
