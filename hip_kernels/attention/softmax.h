@@ -30,6 +30,10 @@ DEVICE void thread_row_max(const float (&scores)[N], float (&tile_max)[Layout::R
 
 constexpr int USUAL_RESCALE_THRESHOLD = 8;
 
+// P must stay below 2**LOG_LIMIT_FOR. 15 is float16's limit; bfloat16 leaves the rest for V.
+template <Element ELEMENT>
+constexpr int LOG_LIMIT_FOR = ELEMENT == Element::F16 ? 15 : 30;
+
 // P = exp2((S - row_max) * scale_log2), with lazy rescaling: row_max is updated only when P would
 // exceed 2**THRESHOLD. Most tiles then need no shuffle and no rescaling of the output. A query's
 // result never depends on other queries.

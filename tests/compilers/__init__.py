@@ -50,8 +50,12 @@ def require_hiprtc_for(target):
     require(not is_too_new(target) or HIPRTC_SID.is_installed, f"needs a hipRTC for {target}")
 
 
+def uses_newer_hiprtc(target):
+    return is_too_new(target) and HIPRTC_SID.is_installed
+
+
 def installed_hiprtc(program, target):
-    if is_too_new(target) and HIPRTC_SID.is_installed:
+    if uses_newer_hiprtc(target):
         return HIPRTC_SID(program, target)
     return hiprtc.build(program, target)[0]
 
@@ -60,7 +64,7 @@ def lend_newer_hiprtc():
     """The HIP back end then compiles for gfx950 too."""
 
     def check_target(target):
-        if not (is_too_new(target) and HIPRTC_SID.is_installed):
+        if not uses_newer_hiprtc(target):
             _check_target(target)
 
     hiprtc.binary, hiprtc.check_target = installed_hiprtc, check_target

@@ -104,7 +104,8 @@ def test_attention_for_gfx942(compiler, dim, v_dim, blkq, block_means):
     for dtype in ("float16", "bfloat16") if small else (DTYPES[dim],):
         for scale in (1, -1) if small else (1 if dim == v_dim else -1,):
             features = Features(scale > 0, block_means)
-            assert assert_loop_fits(compiler, "gfx942", dim, v_dim, blkq, features, dtype) > small
+            waves = assert_loop_fits(compiler, "gfx942", dim, v_dim, blkq, features, dtype)
+            assert waves >= (2 if small else 1)
 
 
 @pytest.mark.parametrize("program", QUANTIZERS, ids=str)

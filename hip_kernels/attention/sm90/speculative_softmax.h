@@ -9,8 +9,8 @@
 
 namespace sparge {
 
-// A higher threshold fails less often. 15 is float16's limit; bfloat16 leaves the rest for V.
-template <Element ELEMENT, int THRESHOLD = ELEMENT == Element::F16 ? 15 : 30>
+// A higher threshold fails less often, so this takes the highest.
+template <Element ELEMENT, int THRESHOLD = LOG_LIMIT_FOR<ELEMENT>>
 struct SpeculativeSoftmax : OnlineSoftmax<AccumulatorLayout, false, THRESHOLD> {
   using Base = OnlineSoftmax<AccumulatorLayout, false, THRESHOLD>;
   bool speculates = false, mispredicted = false;

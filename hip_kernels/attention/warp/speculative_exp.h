@@ -8,11 +8,7 @@
 
 namespace sparge {
 
-// P stays below 2**LOG_LIMIT. 15 is float16's limit; bfloat16 leaves the rest for V.
-template <Element ELEMENT>
-constexpr int LOG_LIMIT_FOR = ELEMENT == Element::F16 ? 15 : 30;
-
-// A slice of 8 that exceeds the limit has a score that exceeds this threshold.
+// If the sum of 8 values of P reaches 2**LOG_LIMIT_FOR, one of them exceeds this rescale threshold.
 constexpr int SPECULATIVE_THRESHOLD = USUAL_RESCALE_THRESHOLD - 4;
 
 template <Element ELEMENT, int N>
@@ -46,7 +42,8 @@ class SpeculativeSlice {
 
  private:
   float sum_;
-  float offset_ = minus_infinity();  // That fails for certain, as a huge row_max must.
+  // -inf makes the next speculation fail: before the first key, and while row_max is huge.
+  float offset_ = minus_infinity();
 };
 
 }  // namespace sparge

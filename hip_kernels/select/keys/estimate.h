@@ -39,7 +39,7 @@ class RoundedDraw {
   static constexpr float ROUNDER = 0x1.8p23f;  // Adding it rounds to a whole number.
 
  public:
-  // The first run starts at 0. Certain keys would then round ties to even, and count 0 or 2.
+  // From a start of exactly 0, keys with a chance of 1 would round ties to even, and count 0 or 2.
   DEVICE RoundedDraw(float start = 0) : sum_(fclamp(start, 0x1p-18f, 1 - 0x1p-18f) - 0.5f) {}
 
   // 1 if the next key is drawn, and 0 if it is missed.

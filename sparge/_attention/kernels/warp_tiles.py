@@ -38,12 +38,12 @@ class WarpConfig:
 
     @property
     def loads_to_lds(self) -> bool:
-        """Then LDS holds the next tile too, which otherwise waits in registers."""
+        """Whether K and V load straight into LDS, which then holds two tiles of each."""
         return self.arch.target == "gfx950"
 
     @property
     def operand_bytes(self) -> int:
-        """The depth of one product."""
+        """The bytes of a row that one matrix instruction sums over."""
         return 64 if self.arch.target == "gfx950" and self.features.v_bytes == 1 else 32
 
     @property

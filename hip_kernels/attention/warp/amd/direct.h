@@ -128,7 +128,8 @@ struct ValueTile : TileSteps<Config, Config::V_DIM, 2 * Config::TILE_KEYS>,
   }
 };
 
-// In the last 16 of every 32 rows, core matrices swap places in pairs.
+// A span of an 8-bit K or V. In the last 16 of every 32 rows, core matrices swap places in pairs,
+// which avoids bank conflicts. IS_V gives K and V separate LDS where their shapes are the same.
 template <class Config, int HEIGHT, int ROW_BYTES, bool IS_V>
 class ByteTile : public ByteSteps<Config, HEIGHT, ROW_BYTES> {
   using Steps = ByteSteps<Config, HEIGHT, ROW_BYTES>;
