@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from host_ref.geometry import Range, any_in_block, count_blocks, dense_tokens
+from host_ref.geometry import KEYS, QUERIES, Range, any_in_block, count_blocks, dense_tokens
 from host_ref.mask import Masks, each_mask
 from host_ref.pooling import mean_key, pool
 from host_ref.quantize import head_scales
@@ -52,12 +52,12 @@ def blockmap(
     similarities = np.where(np.isnan(similarities), defaults, similarities).astype(np.float32)
 
     kept = np.empty((batch, q_heads, nq, nk), np.uint8)
-    dense_q_blocks = any_in_block(dense_tokens(dense_ranges, sq), blkq)
+    dense_q_blocks = any_in_block(dense_tokens(dense_ranges, QUERIES, sq), blkq)
     step = max(1, SCORES_AT_ONCE // nk)
     for b, mask in enumerate(each_mask(masks, q, k)):
         visible = mask.visible(blkq, blkk)
         ranked = np.full(nq, nk) if as_spargeattn else np.count_nonzero(visible, axis=1)
-        dense_k_blocks = any_in_block(dense_tokens(dense_ranges, sk) & mask.kept, blkk)
+        dense_k_blocks = any_in_block(dense_tokens(dense_ranges, KEYS, sk) & mask.kept, blkk)
         always = dense_q_blocks[:, None] | dense_k_blocks | attention_sink & mask.sink(blkk)
         if mask.is_causal:
             always = always | mask.diagonal(blkq, blkk)

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-Range = tuple[int, int | None]  # The start and stop of a slice of tokens
+SIDES = QUERIES, KEYS = "queries", "keys"
+# The start and stop of a slice of tokens, and perhaps the only one of the SIDES that it applies to
+Range = tuple[int, int | None] | tuple[int, int | None, str]
 Window = tuple[int | None, int | None]  # Keys to the left and to the right; None is unbounded.
 NO_WINDOW: Window = (None, None)
 
@@ -25,11 +27,15 @@ def divisors(kept: NDArray, block_rows: int) -> NDArray:
     return np.maximum(block_sizes(kept, block_rows), 1)
 
 
-def dense_tokens(ranges: Sequence[Range], tokens: int) -> NDArray:
-    """Whether each token lies in one of the ranges."""
+def slices_of(ranges: Sequence[Range], side: str) -> list[slice]:
+    return [slice(start, stop) for start, stop, *only in ranges if only in ([], [side])]
+
+
+def dense_tokens(ranges: Sequence[Range], side: str, tokens: int) -> NDArray:
+    """Whether each token of this side lies in one of the ranges."""
     dense = np.zeros(tokens, bool)
-    for start, stop in ranges:
-        dense[start:stop] = True
+    for x in slices_of(ranges, side):
+        dense[x] = True
     return dense
 
 

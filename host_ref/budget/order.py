@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from host_ref.budget.blocks import BLKK, BLKQ, stratified_sample
 from host_ref.budget.cluster import FEATURE_ZERO, cluster
-from host_ref.geometry import Range, count_blocks, dense_tokens
+from host_ref.geometry import KEYS, QUERIES, Range, count_blocks, dense_tokens
 from host_ref.mask import Masks, each_mask, only_kept
 
 PROBES = 64
@@ -45,9 +45,9 @@ def order_queries(
 ) -> NDArray:
     """`refines` adds a stage and rounds of 2-means, which pay where whole K blocks are chosen."""
     order, group = np.empty(q.shape[:3], np.int32), q.shape[1] // k.shape[1]
-    start = initial_order(dense_ranges, np.ones(q.shape[2], bool))
+    start = initial_order(dense_ranges, QUERIES, np.ones(q.shape[2], bool))
     for b, mask in enumerate(each_mask(masks, q, k)):
-        sample = initial_order(dense_ranges, mask.kept).sample(PROBES)
+        sample = initial_order(dense_ranges, KEYS, mask.kept).sample(PROBES)
         for h in range(q.shape[1]):
             probes = only_kept(k[b, h // group, sample], mask.kept[sample])
             order[b, h] = _ordered(q[b, h], probes, QUERY_CENTRING, BLKQ, start, refines)
@@ -57,17 +57,17 @@ def order_queries(
 @np.errstate(all="ignore")
 def order_keys(q: NDArray, k: NDArray, dense_ranges: Sequence[Range], masks: Masks) -> NDArray:
     order, group = np.empty(k.shape[:3], np.int32), q.shape[1] // k.shape[1]
-    sample = initial_order(dense_ranges, np.ones(q.shape[2], bool)).sample(PROBES)
+    sample = initial_order(dense_ranges, QUERIES, np.ones(q.shape[2], bool)).sample(PROBES)
     for b, mask in enumerate(each_mask(masks, q, k)):
-        start = initial_order(dense_ranges, mask.kept)
+        start = initial_order(dense_ranges, KEYS, mask.kept)
         for h in range(k.shape[1]):
             probes = q[b, h * group + np.arange(PROBES) % group, sample]
             order[b, h] = _ordered(k[b, h], probes, KEY_CENTRING, BLKK, start, True)
     return order
 
 
-def initial_order(dense_ranges: Sequence[Range], kept: NDArray) -> InitialOrder:
-    dense = dense_tokens(dense_ranges, len(kept)) & kept
+def initial_order(dense_ranges: Sequence[Range], side: str, kept: NDArray) -> InitialOrder:
+    dense = dense_tokens(dense_ranges, side, len(kept)) & kept
     return InitialOrder(np.lexsort((~dense, ~kept)), int(dense.sum()), int(kept.sum()))
 
 

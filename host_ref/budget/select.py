@@ -11,7 +11,7 @@ from host_ref.budget.draw import draw_columns, draw_queries
 from host_ref.budget.estimate import SAMPLES, blocks_to_keep, measure
 from host_ref.budget.outliers import exposure, find_outliers
 from host_ref.budget.rank import FORCED, HIDDEN, Ranking, rank_blocks
-from host_ref.geometry import Range, count_blocks, dense_tokens
+from host_ref.geometry import KEYS, QUERIES, Range, count_blocks, dense_tokens
 from host_ref.mask import Mask, Masks, each_mask, only_kept
 
 
@@ -41,7 +41,7 @@ def select_blocks(
     scale = dim**-0.5 if scale is None else scale
     head = Head(scale, softcap)
     q_order, k_order = order or [np.broadcast_to(range(x.shape[2]), x.shape[:3]) for x in (q, k)]
-    dense_q, dense_k = dense_tokens(dense_ranges, sq), dense_tokens(dense_ranges, sk)
+    dense_q, dense_k = dense_tokens(dense_ranges, QUERIES, sq), dense_tokens(dense_ranges, KEYS, sk)
     kept = np.empty((batch, q_heads, count_blocks(sq, BLKQ), count_blocks(sk, BLKK)), np.uint8)
     log2_weights = np.empty(kept.shape)
     # With fewer queries, the estimate would cost as much as dense attention.

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from host_ref.attention import Head
 from host_ref.budget.blocks import BLKQ
 from host_ref.budget.estimate import SAMPLES
-from host_ref.geometry import Range, any_in_block, count_blocks, dense_tokens
+from host_ref.geometry import KEYS, QUERIES, Range, any_in_block, count_blocks, dense_tokens
 from host_ref.keys.choose import Segment, summarize
 from host_ref.keys.draw import Drawn, ScoredHead, draw_block
 from host_ref.keys.estimate import keys_for_error
@@ -27,7 +27,7 @@ class Chances(NamedTuple):
     def of_head(self, h: int, mask: Mask, dense_ranges: Sequence[Range]) -> ScoredHead:
         sk, kv_head = len(mask.kept), h * len(self.value_scores) // len(self.scores)
         scores = self.scores[h, :, :sk], self.value_scores[kv_head, :sk]
-        return ScoredHead(*scores, mask, dense_tokens(dense_ranges, sk))
+        return ScoredHead(*scores, mask, dense_tokens(dense_ranges, KEYS, sk))
 
 
 class Goal(NamedTuple):
@@ -57,7 +57,9 @@ def choose_chances(
                 to.value_scores[h // group, :sk] = score_values(v, mask.kept)
         tokens = q_order[h, : mask.sq]
         q, is_real = queries[tokens], ~mask.padding()[tokens]
-        is_dense = is_last | any_in_block(dense_tokens(goal.dense_ranges, mask.sq)[tokens], BLKQ)
+        is_dense = is_last | any_in_block(
+            dense_tokens(goal.dense_ranges, QUERIES, mask.sq)[tokens], BLKQ
+        )
         to.scores[h, : len(is_dense), :sk] = score_keys(q, k, options, mask)
         head = to.of_head(h, mask, goal.dense_ranges)
         blocks = [summarize(head, i, x) for i, x in enumerate(is_dense)]

@@ -1,9 +1,10 @@
 """Fills in the fields that the parameters of attention's and the selectors' kernels share."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
-from host_ref.geometry import count_blocks
+from host_ref.geometry import SIDES, count_blocks, slices_of
 from sparge._attention.problem import Problem
 from sparge._core.checks import DenseRanges
 from sparge._core.shapes import Strides, contiguous_strides
@@ -66,11 +67,12 @@ def set_output(params: Any, problem: Problem) -> None:
     params.v_dim = problem.v_dim
 
 
-def set_ranges(ranges: Any, dense_ranges: DenseRanges, tokens: int) -> None:
-    """Clips the ranges to these tokens, and makes them disjoint."""
-    covered = 0
-    for start, stop, _ in sorted(slice(*x).indices(tokens) for x in dense_ranges):
-        if (start := max(start, covered)) < stop:
-            ranges.starts[ranges.count], ranges.stops[ranges.count] = start, stop
-            ranges.count += 1
-            covered = stop
+def set_ranges(sides: Iterable[Any], dense_ranges: DenseRanges, problem: Problem) -> None:
+    """For the `Ranges` of the queries and of the keys: clipped to the tokens, and made disjoint."""
+    for ranges, side, tokens in zip(sides, SIDES, (problem.sq, problem.sk), strict=True):
+        covered = 0
+        for start, stop, _ in sorted(x.indices(tokens) for x in slices_of(dense_ranges, side)):
+            if (start := max(start, covered)) < stop:
+                ranges.starts[ranges.count], ranges.stops[ranges.count] = start, stop
+                ranges.count += 1
+                covered = stop

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from host_ref.geometry import Range
+from host_ref.geometry import SIDES, Range
 from sparge._core.arrays import (
     Place,
     describe_place,
@@ -163,7 +163,7 @@ def check_place(what: str, name: str, place: Place, q_place: Place) -> None:
 
 
 def as_dense_ranges(value: Any) -> DenseRanges:
-    """From pairs, slices or ranges."""
+    """From pairs, slices or ranges, or from triples that end in a side."""
     if not isinstance(value, (list, tuple)):
         raise TypeError(
             f"dense_ranges must be a list of (start, stop) pairs, not {type(value).__name__}. "
@@ -177,6 +177,13 @@ def as_dense_ranges(value: Any) -> DenseRanges:
 
 
 def _as_range(item: Any) -> Range:
+    if isinstance(item, (list, tuple)) and len(item) == 3 and isinstance(item[2], str):
+        check_choice("The side of a range in dense_ranges", item[2], SIDES)
+        return *_as_bounds(item[:2]), item[2]
+    return _as_bounds(item)
+
+
+def _as_bounds(item: Any) -> tuple[int, int | None]:
     bounds = item
     if isinstance(item, (slice, range)) and item.step in (None, 1):
         bounds = item.start, item.stop

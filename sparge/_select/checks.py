@@ -18,7 +18,7 @@ def check_options(selector: Any, args: AttentionArgs) -> None:
 
 
 def check_varlen(args: AttentionArgs, map_shape: Sequence[int], ranges: Sequence[Any]) -> None:
-    if any(min(start, stop or 0) < 0 for start, stop in ranges):
+    if any(min(start, stop or 0) < 0 for start, stop, *_ in ranges):
         raise ValueError(
             "dense_ranges has a negative bound, but with cu_seqlens each range must count from the "
             "start of a sequence. Put the dense tokens first, or pass a padded batch."

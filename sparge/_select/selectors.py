@@ -48,8 +48,9 @@ class MeanSim(MeanSimRule, StoredBlocks):
         as_spargeattn: Read the thresholds as SpargeAttn does: leave out the block that crosses the
             CDF, take `topk` of all K blocks, visible or not, and keep a short last block.
         dense_ranges: `(start, stop)` pairs, read as slices of the queries and of the keys. These
-            queries see every key, and every query sees these keys. In varlen sequences they count
-            from the start of each.
+            queries see every key, and every query sees these keys. `(start, stop, "keys")` or
+            `(start, stop, "queries")` names one side alone. In varlen sequences they count from the
+            start of each.
     """
 
     def _selector(self, q: Array, args: AttentionArgs) -> Selector:

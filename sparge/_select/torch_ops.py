@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from host_ref.geometry import count_blocks
+from host_ref.geometry import KEYS, QUERIES, count_blocks
 from sparge._attention import forward as attention_forward
 from sparge._attention import torch_args
 from sparge._attention import torch_ops as attention_ops
@@ -33,6 +33,7 @@ _RULE = (
     f"{value_parameters('float', *THRESHOLDS)}, int blkq, int blkk, bool attention_sink, "
     "bool smooth_k, bool as_spargeattn, int[] dense_ranges"
 )
+_ONLY: tuple[Any, ...] = (), (QUERIES,), (KEYS,)
 _CHANCES = "scores", "value_scores", "draws"
 _BUDGET = (
     "str aim, float goal, int[] dense_ranges, int dense_last_queries, str granularity, str stats, "
@@ -144,13 +145,14 @@ def _read_budget(flat: Flat) -> KeysOrBlocks:
 
 
 def _flatten_ranges(ranges: Sequence[Any]) -> list[int]:
-    bounds = [MAX_TOKENS if x is None else x for pair in ranges for x in pair]
-    return [max(-MAX_TOKENS, min(x, MAX_TOKENS)) for x in bounds]
+    """Three numbers for each: its bounds, and the index of its side in `_ONLY`."""
+    triples = [(x[0], MAX_TOKENS if x[1] is None else x[1], _ONLY.index(x[2:])) for x in ranges]
+    return [max(-MAX_TOKENS, min(x, MAX_TOKENS)) for triple in triples for x in triple]
 
 
 def _read_ranges(flat: Flat) -> DenseRanges:
-    bounds = flat["dense_ranges"]
-    return tuple(zip(bounds[::2], bounds[1::2], strict=True))
+    x = flat["dense_ranges"]
+    return tuple((x[i], x[i + 1], *_ONLY[x[i + 2]]) for i in range(0, len(x), 3))
 
 
 _blockmap = define_op(

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -67,6 +69,7 @@ def test_they_hold_under_an_order_that_was_found_without_them(device):
         ((-226, None), TypeError, r"holds -226.*\[\(-226, None\)\]"),
         ([(1, 2, 3)], TypeError, "pair of integers"),
         ([(0.5, 9)], TypeError, "pair of integers"),
+        ([(0, 9, "key")], ValueError, "side.*.queries., .keys."),
         ([(True, 9)], TypeError, "pair of integers"),
         ([slice(0, 9, 2)], TypeError, "no step"),
         ([(-226, 0)], ValueError, "empty. A stop of None"),
@@ -101,3 +104,33 @@ def test_a_range_beyond_the_end_of_a_varlen_sequence_keeps_nothing(device):
     )
     plain[:, 0, 1] = 1
     assert torch.equal(ranged, plain)
+
+
+@pytest.mark.parametrize(
+    "selector",
+    [
+        SELECTORS["MeanSim"],
+        partial(sparge.Budget, 0.01, granularity="block"),
+        partial(sparge.Budget, 0.01, granularity="key"),
+    ],
+    ids=["MeanSim", "blocks", "keys"],
+)
+def test_a_range_may_name_one_side_alone(device, selector):
+    """As in a chunk of an autoregressive video, where a sink of keys is as long as the queries."""
+    qkv = make_qkv(device, 256, 1280, heads=1)
+    sink = selector(dense_ranges=[(0, 256, "keys")])
+    stats = sparge.attention(*qkv, sink, return_stats=True)[1]
+    assert stats.blocks.block_map[..., :4].all()
+    assert 0.2 <= stats.density < 0.35
+
+    first = selector(dense_ranges=[(0, 128, "queries")])
+    out, stats = sparge.attention(*qkv, first, return_stats=True)
+    assert_attention(out, *qkv, queries=range(128))
+    assert 0.5 <= stats.density < 0.57
+
+
+def test_the_sides_reach_the_torch_op():
+    qkv = make_qkv("cpu", 256, 1280, heads=1)
+    budget = sparge.Budget(0.01, dense_ranges=[(-64, None, "keys"), (0, 9, "queries"), (70, 80)])
+    traced = sparge.attention(qkv[0].clone().requires_grad_(), *qkv[1:], budget)
+    assert torch.equal(traced, sparge.attention(*qkv, budget))

@@ -47,12 +47,12 @@ class OrderPlan:
         p.rounds = ROUNDS[orders_keys]
         tokens = sum(map(math.prod, problem.token_shapes[: len(ordered)]))
         p.described_tokens = _described_tokens(tokens, device.compute_units)
+        set_ranges([side.dense for side in p.sides], dense_ranges, problem)
         lists = bool(dense_ranges) or problem.has_lengths
         sizes: dict[str, int] = {}
         sides = zip(p.sides, problem.token_shapes, problem.strides, (BLKQ, BLKK), strict=False)
         for i, (side, (batch, heads, length), strides, block_rows) in enumerate(sides):
             set_strides(side.tokens, strides)
-            set_ranges(side.dense, dense_ranges, length)
             side.heads, side.length, side.block_rows = heads, length, block_rows
             side.labels = most_centroids(length) + 2
             arrays = {"list": 4 * length, "counts": 4} if lists else {}

@@ -62,8 +62,7 @@ class BudgetPlan(SelectPlan):
                 f"head, but the limit is {MAX_BLOCKS_IN_HEAD:,}. Split the queries."
             )
         p = new_params("BudgetParams")
-        fields.set_ranges(p.dense[0], ranges, problem.sq)
-        fields.set_ranges(p.dense[1], ranges, problem.sk)
+        fields.set_ranges(p.dense, ranges, problem)
         p.scale, p.softcap, p.pitch = problem.scale, problem.options.get("softcap", 0), pitch
         p.dense_last_queries = last_queries
 

@@ -69,8 +69,7 @@ class KeyKernels:
         fields.set_geometry(p.geometry, problem, BLKQ, BLKK)
         for name, strides in zip("qkv", problem.strides, strict=True):
             fields.set_strides(getattr(p, name), strides)
-        fields.set_ranges(p.dense[0], task.dense_ranges, problem.sq)
-        fields.set_ranges(p.dense[1], task.dense_ranges, problem.sk)
+        fields.set_ranges(p.dense, task.dense_ranges, problem)
         p.scale, p.softcap = problem.scale, problem.options.get("softcap", 0)
         p.dim, p.v_dim, p.dense_last_queries = problem.dim, problem.v_dim, task.dense_last_queries
         p.weighs_values = task.aim == "rel_l1"

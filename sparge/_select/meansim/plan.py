@@ -81,8 +81,7 @@ class BlockMapPlan(SelectPlan):
         fields.set_geometry(p.geometry, problem, blkq, blkk)
         fields.set_source(p.q, problem, 0)
         fields.set_source(p.k, problem, 1)
-        fields.set_ranges(p.dense[0], dense_ranges, problem.sq)
-        fields.set_ranges(p.dense[1], dense_ranges, problem.sk)
+        fields.set_ranges(p.dense, dense_ranges, problem)
         p.scale, p.dim, p.attention_sink = problem.scale, problem.dim, attention_sink
         p.softcap = problem.options.get("softcap", 0)
         stride = WAVES_IN_STRIDE * device.wave
