@@ -96,13 +96,14 @@ def attention(
     for b, own_mask in enumerate(each_mask(masks, q, k)):
         for kv_head, heads in enumerate(np.arange(q_heads).reshape(kv_heads, -1)):
             tokens = slice(None) if order is None else order[1][b, kv_head]
-            mask, values = own_mask._replace(kept=own_mask.kept[tokens]), v[b, kv_head, tokens]
+            kept, values = own_mask.kept[tokens], v[b, kv_head, tokens]
             if is_fp8:
                 values = values.astype(np.float32) * value_scales[kv_head]
-            has_means, ends = log2_weights is not None, mask.key_range(blkq)[1] // blkk + 1
-            forms = precision, has_means, key_lists is not None
-            keys = _prepare_keys(k[b, kv_head, tokens], values, mask.kept, *forms)
+            forms = precision, log2_weights is not None, key_lists is not None
+            keys = _prepare_keys(k[b, kv_head, tokens], values, kept, *forms)
             for h in heads:
+                mask = own_mask.of_head(h)._replace(kept=kept)
+                ends = mask.key_range(blkq)[1] // blkk + 1
                 blocks: Iterable[NDArray | None] = [None] * len(ends)
                 if lut is not None and valid_block_num is not None:
                     row = b % lut.shape[0], h % lut.shape[1]
@@ -170,6 +171,8 @@ def _attend(
             index = (listed[:, None] * blkk + np.arange(blkk)).ravel()
             index = index[(first <= index) & (index <= last)]
         real = index[mask.kept[index]]
+        if mask.token_mask:
+            real = mask.token_mask.in_visible_blocks(rows.start, real)
         index = np.concatenate([real, key_list.keys])
         if not index.size:
             yield rows, (0, -np.inf)
@@ -183,6 +186,8 @@ def _attend(
             positions = queries[:, None].astype(np.int32), index[None].astype(np.int32)
             logits[:] = head.score_mod(logits, b, h, *positions, kv_head)
         logits[:, len(real) :] += key_list.log_weights
+        if mask.token_mask:
+            mask.token_mask.apply(logits[:, : len(real)], queries, real)
         if mask.is_positional:
             _apply_band_mask(logits, mask, queries, real)
         if head.pvthreshd < np.inf:

@@ -55,8 +55,6 @@ def blockmap(
     dense_q_blocks = any_in_block(dense_tokens(dense_ranges, QUERIES, sq), blkq)
     step = max(1, SCORES_AT_ONCE // nk)
     for b, mask in enumerate(each_mask(masks, q, k)):
-        visible = mask.visible(blkq, blkk)
-        ranked = np.full(nq, nk) if as_spargeattn else np.count_nonzero(visible, axis=1)
         dense_k_blocks = any_in_block(dense_tokens(dense_ranges, KEYS, sk) & mask.kept, blkk)
         always = dense_q_blocks[:, None] | dense_k_blocks | attention_sink & mask.sink(blkk)
         if mask.is_causal:
@@ -68,13 +66,17 @@ def blockmap(
                 keys -= mean_key(keys, blkk, mask.kept)
             pooled_k = pool(keys, blkk, mask.kept)
             for h in heads:
+                if h == 0 or mask.differs_by_head:
+                    visible = mask.of_head(h).visible(blkq, blkk)
+                    whole = visible & ~mask.of_head(h).cut_by_token_mask(blkq, blkk)
+                    ranked = np.full(nq, nk) if as_spargeattn else visible.sum(1)
                 pooled_q = pool(q[b, h].astype(np.float32), blkq)
                 similar_q = pooled_q.similarity > similarities[h]
                 similar_k = pooled_k.similarity > similarities[h]
                 if as_spargeattn:
                     similar_q[sq // blkq :] = similar_k[sk // blkk :] = False
                 for rows in (slice(start, start + step) for start in range(0, nq, step)):
-                    candidate = visible[rows] & similar_k & similar_q[rows, None]
+                    candidate = whole[rows] & similar_k & similar_q[rows, None]
                     score = scores(pooled_q.rows[rows], pooled_k.rows, scales[h], softcap)
                     chosen = choose(
                         score, candidate, ranked[rows], cdfs[h], topks[h], as_spargeattn

@@ -7,20 +7,39 @@ import numpy as np
 from numpy.typing import NDArray
 
 from host_ref.geometry import NO_WINDOW, Window, count_blocks
+from host_ref.token_mask import BLKK, BLKQ, EMPTY, FULL, HeadMask, key_extents
 
 
 class Mask(NamedTuple):
-    """Query `i` sees the kept keys from `i + q_offset - left` to `i + q_offset + right`."""
+    """Query `i` sees the kept keys from `i + q_offset - left` to `i + q_offset + right`.
+
+    A token mask hides more. It may differ between heads, so the methods need a mask `of_head`.
+    """
 
     sq: int
     kept: NDArray  # bool [sk]. The other keys and their values may hold anything.
     is_causal: bool = False  # Makes `right` 0
     q_offset: int = 0
     window: Window = NO_WINDOW  # (left, right)
+    token_masks: Sequence[HeadMask] = ()  # One for each query head, or one for all
+
+    def of_head(self, h: int) -> "Mask":
+        return self._replace(token_masks=[self.token_masks[h]]) if self.differs_by_head else self
+
+    @property
+    def differs_by_head(self) -> bool:
+        return len(self.token_masks) > 1
+
+    @property
+    def token_mask(self) -> HeadMask | None:
+        if not self.token_masks:
+            return None
+        (only,) = self.token_masks
+        return only
 
     @property
     def is_positional(self) -> bool:
-        return self.is_causal or self.window != NO_WINDOW
+        return self.is_causal or self.window != NO_WINDOW or bool(self.token_masks)
 
     @property
     def right(self) -> int | None:
@@ -43,6 +62,8 @@ class Mask(NamedTuple):
             return self.kept[None]
         keys = np.arange(len(self.kept), dtype=np.int32)
         seen = self.kept & (keys <= self.last_key(queries).astype(np.int32)[:, None])
+        if self.token_mask:
+            seen &= self.token_mask.sees(queries, len(keys))
         return seen if self.window[0] is None else seen & (keys >= self.first_key(queries)[:, None])
 
     @property
@@ -63,17 +84,23 @@ class Mask(NamedTuple):
     def key_range(self, blkq: int) -> tuple[NDArray, NDArray]:
         """For each Q block, the first and the last key that one of its queries may see."""
         first, last = self._query_range(blkq)
-        return self.first_key(first), np.minimum(self.last_key(last), self.last_kept)
+        bounds = self.first_key(first), np.minimum(self.last_key(last), self.last_kept)
+        if not self.token_mask:
+            return bounds
+        start, stop = key_extents(self.token_mask.blocks)[first // BLKQ].T
+        return np.maximum(bounds[0], start), np.minimum(bounds[1], stop - 1)
 
     def visible(self, blkq: int, blkk: int) -> NDArray:
-        """`[nq, nk]`: whether the K block holds a kept key in the Q block's `key_range`."""
+        """`[nq, nk]`: whether the K block holds a kept key in the Q block's `key_range`, and is
+        not empty under the token mask."""
         first, last = self.key_range(blkq)
         kept_before = np.r_[0, np.cumsum(self.kept)].astype(np.int32)
         start = kept_before[np.minimum(first, len(self.kept)), None]
         stop = kept_before[last + 1, None]
         edges = np.r_[kept_before[:-1:blkk], kept_before[-1]]
         # Counted in kept keys, the key range and the block are two intervals that must overlap.
-        return (start < edges[1:]) & (edges[:-1] < stop) & (start < stop) & (np.diff(edges) > 0)
+        visible = (start < edges[1:]) & (edges[:-1] < stop) & (start < stop) & (np.diff(edges) > 0)
+        return visible & self._has_other_than(EMPTY, blkq, blkk) if self.token_mask else visible
 
     def sink(self, blkk: int) -> NDArray:
         """`[nk]`: the block of the first kept key."""
@@ -85,9 +112,19 @@ class Mask(NamedTuple):
         return self._k_blocks(blkk) >= last[:, None] // blkk
 
     def partial(self, blkq: int, blkk: int) -> NDArray:
-        """`[nq, nk]`: the blocks that the causal mask or the window may mask in part or whole."""
+        """`[nq, nk]`: the blocks that a positional mask may hide in part or whole."""
         early = self._k_blocks(blkk) * blkk < self.first_key(self._query_range(blkq)[1])[:, None]
-        return early if self.right is None else early | self.diagonal(blkq, blkk)
+        by_band = early if self.right is None else early | self.diagonal(blkq, blkk)
+        return by_band | self.cut_by_token_mask(blkq, blkk)
+
+    def cut_by_token_mask(self, blkq: int, blkk: int) -> NDArray:
+        """`[nq, nk]`, or one False: the blocks that are not full under the token mask."""
+        return self._has_other_than(FULL, blkq, blkk) if self.token_mask else np.array([[False]])
+
+    def _has_other_than(self, entry: int, blkq: int, blkk: int) -> NDArray:
+        flags = self.token_masks[0].blocks[self._query_range(blkq)[0] // BLKQ] != entry
+        in_blocks = np.logical_or.reduceat(flags, np.arange(0, flags.shape[1], blkk // BLKK), 1)
+        return in_blocks[:, : count_blocks(len(self.kept), blkk)]
 
     def _query_range(self, blkq: int) -> tuple[NDArray, NDArray]:
         """The first and the last query of each Q block."""

@@ -5,6 +5,8 @@ from typing import Any
 
 from sparge import mla
 from sparge._attention.api import AttentionStats, attention
+from sparge._classify.api import token_mask
+from sparge._classify.token_mask import TokenMask
 from sparge._core.errors import OutOfMemoryError, SlowPathWarning, UnsupportedError
 from sparge._core.stored import publish
 from sparge._dropin.capture import capture, save_capture
@@ -31,6 +33,7 @@ __all__ = [
     "SegmentGEMMWrapper",
     "Selection",
     "SlowPathWarning",
+    "TokenMask",
     "TokenOrder",
     "UnsupportedError",
     "Within",
@@ -42,6 +45,7 @@ __all__ = [
     "save_capture",
     "scaled_dot_product_attention",
     "segment_gemm",
+    "token_mask",
 ]
 publish(__name__)
 

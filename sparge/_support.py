@@ -14,6 +14,7 @@ from sparge._attention.kernels.features import FLAGS
 from sparge._core.arrays import Place, is_gpu, native_backend
 from sparge._gemm import plan as gemm
 from sparge._gemm import problem as gemm_problem
+from sparge._masks.tables import MaskLayout
 from sparge._mla import plan as mla
 from sparge._mla import problem as mla_problem
 from sparge._runtime.arch import Arch, written_for
@@ -38,6 +39,7 @@ def missing_features(arch: Arch, main_loop: str = "auto") -> Sequence[str]:
 
     problems = {"FP8 inputs": replace(plain, dtype=fp8)}
     problems["single keys"] = replace(plain, kv=plain.kv._replace(has_lists=True))
+    problems["token masks"] = replace(plain, token_mask=MaskLayout(1, 1))
     options: dict[str, tuple[str, Any]] = {x: (x, True) for x in FLAGS if x != "precision"}
     options |= {name: ("precision", name) for name in PRECISIONS}
     problems |= {name: replace(plain, option_items=(item,)) for name, item in options.items()}

@@ -10,6 +10,7 @@ LAYERS = [
     ("host_ref", "hip_kernels"),
     ("sparge._core",),
     ("sparge._runtime", "sparge._score_mod", "sparge._masks"),
+    ("sparge._classify",),
     ("sparge._attention", "sparge._mla", "sparge._gemm"),
     ("sparge._select", "sparge._support"),
     ("sparge._dropin", "sparge.mla"),

@@ -21,8 +21,7 @@ using LaneMask = u64;
 DEVICE LaneMask ballot(bool condition) { return __builtin_amdgcn_ballot_w64(condition); }
 #endif
 constexpr int WAVE = 8 * sizeof(LaneMask);
-enum { HAS_SCALAR_UNIT = 1 };  // For loads and branches that are the same in all lanes
-enum { SHARED_KIB = 64 };      // The least that a compute unit has
+enum { SHARED_KIB = 64 };  // The least that a compute unit has
 #ifdef __gfx950__
 constexpr int SHARED_BANKS = 64;  // For reads of 64 and of 128 bits
 #else

@@ -17,7 +17,6 @@ namespace sparge {
 constexpr int WAVE = 32;
 enum { SHARED_KIB = 100 };  // The least that an SM has
 constexpr int SHARED_BANKS = 32;
-enum { HAS_SCALAR_UNIT = 0 };
 constexpr bool FP8_IS_FNUZ = false;
 using LaneMask = u32;
 constexpr LaneMask ALL_LANES = 0xffffffffu;

@@ -1,8 +1,9 @@
 // Where a Q block lies, and which keys are visible to it. Mirrors host_ref/mask.py.
 //
-// With MASKED false, only the causal mask is compiled in.
+// With MASKED false, only the causal mask is compiled in, and with TOKEN_MASK false no token mask.
 #pragma once
-#include "common/params.h"
+#include "arch/wave.h"
+#include "attention/token_mask.h"
 
 namespace sparge {
 
@@ -32,9 +33,6 @@ DEVICE Sequence sequence_of(const Geometry& g, int batch) {
           load_constant(&x->end_key),
           load_constant(&x->kept_keys)};
 }
-
-DEVICE u64 bits_below(int end) { return end >= SPAN ? ~u64(0) : (u64(1) << max(end, 0)) - 1; }
-DEVICE u64 bits_between(int first, int end) { return bits_below(end) & ~bits_below(first); }
 
 // The tokens of one head that remain after the length and padding masks.
 struct KeptTokens {
@@ -95,15 +93,81 @@ struct QBlock {
 };
 
 // The mask of one Q block, or of several consecutive ones. Its query r sees the kept keys from
-// `window_start + r` to `diagonal + r`. A bound that no mask sets lies outside the keys.
+// `window_start + r` to `diagonal + r`, less those that a token mask hides. A bound that no mask
+// sets lies outside the keys.
 struct BlockInfo {
   int queries;  // At most 0 past the end of a sequence
   int window_start, diagonal;
   KeptTokens kept, visible;
   int first_block, end_block;  // All visible K blocks lie in this range.
+  const int* entries;          // One Q block's row of the token mask, or null
 
-  template <bool MASKED = true>
-  DEVICE static BlockInfo of(const Geometry& g, const QBlock& q_block, int q_blocks = 1) {
+  template <bool MASKED = true, bool TOKEN_MASK = MASKED>
+  DEVICE static BlockInfo of(const Geometry& g, const QBlock& q_block) {
+    BlockInfo x = of_band<MASKED>(g, q_block, 1);
+    if (TOKEN_MASK && g.token_mask.blocks) {
+      const i64 row = mask_row(g, q_block.batch, q_block.head, q_block.first_query(g));
+      const int* const extent = g.token_mask.extents + 2 * row;
+      x.visible = x.visible.between(load_constant(extent), load_constant(extent + 1));
+      x.entries = g.token_mask.blocks + row * ceil_div(g.sk, SPAN);
+    }
+    x.find_blocks<MASKED>(g);
+    return x;
+  }
+
+  // Of the token mask, it has only the joint extent. A whole wave calls this for the same Q blocks.
+  template <bool TOKEN_MASK = true>
+  DEVICE static BlockInfo of_several(const Geometry& g, const QBlock& q_block, int count) {
+    BlockInfo x = of_band<true>(g, q_block, count);
+    if (TOKEN_MASK && g.token_mask.blocks) {
+      int first = g.sk, end = 0;
+      UNROLL_1_FOR (int query = lane_index() * g.blkq; query < x.queries; query += WAVE * g.blkq) {
+        const i64 row = mask_row(g, q_block.batch, q_block.head, q_block.first_query(g) + query);
+        const int* const extent = g.token_mask.extents + 2 * row;
+        if (extent[1]) first = min(first, extent[0]), end = max(end, extent[1]);
+      }
+      x.visible = x.visible.between(uniform(reduce<Min>(first)), uniform(reduce<Max>(end)));
+    }
+    x.find_blocks<true>(g);
+    return x;
+  }
+
+  DEVICE int entry(const Geometry& g, int span) const {
+    return entries ? load_constant(entries + min(span, ceil_div(g.sk, SPAN) - 1)) : int(FULL_BLOCK);
+  }
+
+  DEVICE bool is_visible(const Geometry& g, int block) const {
+    if (block < first_block || block >= end_block) return false;
+    if (entries && !has_other_than(EMPTY_BLOCK, g, block)) return false;
+    return !visible.bits || visible.count_in_block(block, g.blkk);
+  }
+
+  DEVICE bool is_cut_by_token_mask(const Geometry& g, int block) const {
+    return entries && has_other_than(FULL_BLOCK, g, block);
+  }
+
+  // The first K block that the diagonal crosses, or nk if there is no diagonal.
+  DEVICE int first_diagonal_block(const Geometry& g) const {
+    return g.has_diagonal ? in_blocks(g, max(min(diagonal, kept.end - 1), 0)) : g.nk;
+  }
+
+  // Whether the causal mask, the window or the token mask may hide a part of this block.
+  DEVICE bool is_partial(const Geometry& g, int block) const {
+    return block >= first_diagonal_block(g) || block * g.blkk < window_start + queries - 1 ||
+           is_cut_by_token_mask(g, block);
+  }
+
+  // The K blocks that the causal mask and the window leave whole, as a range of keys.
+  DEVICE KeptTokens visible_to_all(const Geometry& g) const {
+    const int first = max(ceil_div(max(window_start + queries - 1, 0), g.blkk), first_block);
+    return kept.between(first * g.blkk, min(first_diagonal_block(g), end_block) * g.blkk);
+  }
+
+  DEVICE int sink_block(const Geometry& g) const { return in_blocks(g, kept.first); }
+
+ private:
+  template <bool MASKED>
+  DEVICE static BlockInfo of_band(const Geometry& g, const QBlock& q_block, int q_blocks) {
     const int first = q_block.first_query(g);
     const auto bound = [&](double reach) {
       return first + int(clamp<double>(value_at(g.q_offset, q_block.batch) + reach, -g.sq, g.sk));
@@ -114,36 +178,22 @@ struct BlockInfo {
     x.diagonal = g.has_diagonal ? bound(g.window_right) : g.sk;
     x.kept = KeptTokens::keys<MASKED>(g, q_block.batch, q_block.kv_head(g));
     x.visible = x.kept.between(MASKED ? x.window_start : 0, x.diagonal + x.queries);
-    const bool is_empty = x.visible.first >= x.visible.end || (MASKED && x.queries <= 0);
-    x.first_block = is_empty ? 0 : in_blocks(g, x.visible.first);
-    x.end_block = is_empty ? 0 : in_blocks(g, x.visible.end - 1) + 1;
+    x.entries = nullptr;
     return x;
   }
 
-  DEVICE bool is_visible(const Geometry& g, int block) const {
-    if (block < first_block || block >= end_block) return false;
-    return !visible.bits || visible.count_in_block(block, g.blkk);
+  template <bool MASKED>
+  DEVICE void find_blocks(const Geometry& g) {
+    const bool is_empty = visible.first >= visible.end || (MASKED && queries <= 0);
+    first_block = is_empty ? 0 : in_blocks(g, visible.first);
+    end_block = is_empty ? 0 : in_blocks(g, visible.end - 1) + 1;
   }
 
-  // The first K block that the diagonal crosses, or nk if there is no diagonal.
-  DEVICE int first_diagonal_block(const Geometry& g) const {
-    return g.has_diagonal ? in_blocks(g, max(min(diagonal, kept.end - 1), 0)) : g.nk;
+  DEVICE bool has_other_than(int kind, const Geometry& g, int block) const {
+    if (g.blkk == SPAN) return entry(g, block) != kind;
+    return entry(g, 2 * block) != kind || entry(g, 2 * block + 1) != kind;
   }
 
-  // Whether the causal mask or the window may mask a part of this block.
-  DEVICE bool is_partial(const Geometry& g, int block) const {
-    return block >= first_diagonal_block(g) || block * g.blkk < window_start + queries - 1;
-  }
-
-  // The K blocks that are neither partial nor outside the window, as a range of keys.
-  DEVICE KeptTokens visible_to_all(const Geometry& g) const {
-    const int first = max(ceil_div(max(window_start + queries - 1, 0), g.blkk), first_block);
-    return kept.between(first * g.blkk, min(first_diagonal_block(g), end_block) * g.blkk);
-  }
-
-  DEVICE int sink_block(const Geometry& g) const { return in_blocks(g, kept.first); }
-
- private:
   DEVICE static int in_blocks(const Geometry& g, u32 key) { return key / SPAN >> (g.blkk > SPAN); }
 };
 

@@ -16,14 +16,20 @@ DEVICE void mask(float (&scores)[N], const Tile<SPANS, false>& tile, int sk) {
   }
 }
 
+// Masks score i if its key's bit is clear in the word of its query and span.
+template <class Layout, int N>
+DEVICE void mask_by_bit(float (&scores)[N], int i, u64 visible, int first_column) {
+  const int column = Layout::column_of(i);
+  const u32 half = visible >> first_column >> column % SPAN / 32 * 32;
+  if (!(half & 1u << column % 32)) scores[i] = minus_infinity();
+}
+
 // Masks the keys whose bit is clear in `visible_bits(query, span)`.
 template <class Layout, int N, class VisibleBits>
 DEVICE void mask_by_bits(float (&scores)[N], int first_column, VisibleBits visible_bits) {
   UNROLL_FOR (int i = 0; i < N; ++i) {
-    const int column = Layout::column_of(i);
-    const u64 visible = visible_bits(Layout::query(Layout::row_of(i)), column / SPAN);
-    const u32 half = visible >> first_column >> column % SPAN / 32 * 32;
-    if (!(half & 1u << column % 32)) scores[i] = minus_infinity();
+    const u64 visible = visible_bits(Layout::query(Layout::row_of(i)), Layout::column_of(i) / SPAN);
+    mask_by_bit<Layout>(scores, i, visible, first_column);
   }
 }
 
@@ -34,6 +40,41 @@ DEVICE void mask(float (&scores)[N], const Tile<SPANS, true>& tile, int) {
     const int shift = query - tile.first_key[span];
     return tile.kept[span] & bits_between(tile.window_start + shift, tile.diagonal + shift + 1);
   });
+}
+
+// Masks a tile with NEEDS_TOKEN_MASK, and adds any bias. `scale` is applied later.
+template <class Config, class Layout, int N>
+DEVICE void apply_token_mask(float (&scores)[N], const TileOf<Config>& tile, const Geometry& g,
+                             const QBlock& q_block, float scale) {
+  constexpr bool HAS_BIAS = Config::BIAS_DTYPE != NO_MASK_TENSOR;
+  constexpr int SPANS = ceil_div(Config::TILE_KEYS, SPAN);
+  const int first_query = opaque(q_block.first_query(g));
+  const int first_column = opaque(Layout::first_column());
+  UNROLL_FOR (int row = 0; row < Layout::ROWS; ++row) {
+    const int query = first_query + Layout::query(row);
+    if constexpr (HAS_BIAS) {
+      const TensorRow<Config::BIAS_DTYPE> biases(g.token_mask.bias, g.token_mask.row_offsets,
+                                                 q_block.batch, q_block.head, min(query, g.sq - 1));
+      const float to_score = fast_reciprocal(scale);
+      UNROLL_FOR (int i = 0; i < N; ++i) {
+        if (Layout::row_of(i) != row) continue;
+        const int column = Layout::column_of(i);
+        const int key = tile.first_key[column / SPAN] + first_column + column % SPAN;
+        const float bias = biases.bias(min(key, g.sk - 1));
+        scores[i] = bias == minus_infinity() ? bias : fma(bias, to_score, scores[i]);
+        if (i % 8 == 7) sched_barrier();
+      }
+      if (!g.token_mask.key_ranges) continue;
+    }
+    u64 words[SPANS];
+    UNROLL_FOR (int span = 0; span < SPANS; ++span) {
+      const int entry = HAS_BIAS ? min<int>(tile.entries[span], PARTIAL_BLOCK) : tile.entries[span];
+      words[span] = visible_word(g, entry, q_block.batch, query, tile.first_key[span]);
+    }
+    UNROLL_FOR (int i = 0; i < N; ++i)
+      if (Layout::row_of(i) == row)
+        mask_by_bit<Layout>(scores, i, words[Layout::column_of(i) / SPAN], first_column);
+  }
 }
 
 // logit += log_weight, so that a key or a block mean counts for many. `scale` is applied later.

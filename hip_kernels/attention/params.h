@@ -4,12 +4,6 @@
 
 namespace sparge {
 
-// A contiguous array that a score_mod indexes.
-struct Table {
-  const void* data;
-  int sizes[4];
-};
-
 // Q, K and V in 8 bits, in the layout of `core_matrix_index`. Masked tokens are zeros. V is
 // transposed, with its keys in the order of `key_in_operand`, unless it stays in 16 bits.
 //

@@ -1,7 +1,7 @@
 // The functions that a score_mod's generated source calls. sparge/_score_mod/operations.py has them
 // in NumPy. A score_mod also runs on padding, so each is defined for all operands.
 #pragma once
-#include "attention/params.h"
+#include "common/params.h"
 
 namespace sparge::score_mod {
 

@@ -19,7 +19,8 @@ enum TileFlag {
   NEEDS_MASK = 4,   // Some key may be masked for some query.
   END_OF_WORK = 8,  // Not a tile
   WEIGHTED_TILE = 16,
-  HAS_HOLES = 32,  // A span has both kept and masked keys, whose values may be anything.
+  HAS_HOLES = 32,         // A span has both kept and masked keys, whose values may be anything.
+  NEEDS_TOKEN_MASK = 64,  // A span is a partial block of the token mask.
 };
 
 template <int SPANS, bool MASKED>
@@ -33,6 +34,7 @@ template <int SPANS>
 struct alignas(16) Tile<SPANS, true> : Tile<SPANS, false> {
   u64 kept[SPANS];
   int window_start;
+  int entries[SPANS];  // With NEEDS_TOKEN_MASK
 };
 
 template <class Config>
@@ -44,14 +46,14 @@ constexpr bool HAS_WEIGHTS = Config::BLOCK_MEANS || Config::KEY_LISTS;
 // One wave's iterator over the tiles of one split. If nothing is kept, it gives one empty tile.
 template <class Config>
 class TileWalk {
-  static constexpr bool MASKED = Config::MASKED;
+  static constexpr bool MASKED = Config::MASKED, TOKEN_MASK = Config::TOKEN_MASK;
   static constexpr int SPAN_KEYS = Config::TILE_KEYS < SPAN ? Config::TILE_KEYS : SPAN;
   static constexpr int SPANS = Config::TILE_KEYS / SPAN_KEYS;
   static constexpr u64 WHOLE_SPAN = ~u64(0) >> (SPAN - SPAN_KEYS);
 
  public:
   DEVICE TileWalk(const AttentionParams& p, const QBlock& q_block, int split)
-      : info_(BlockInfo::of<MASKED>(p.geometry, q_block)),
+      : info_(BlockInfo::of<MASKED, TOKEN_MASK>(p.geometry, q_block)),
         blocks_(blocks_of_split(p, q_block, split)) {
     const Geometry& g = p.geometry;
     info_.diagonal = uniform(info_.diagonal);
@@ -83,6 +85,10 @@ class TileWalk {
         if (kept != WHOLE_SPAN) tile.flags |= kept ? NEEDS_MASK | HAS_HOLES : NEEDS_MASK;
         if (next_key_ < info_.window_start + info_.queries - 1) tile.flags |= NEEDS_MASK;
       }
+      if constexpr (TOKEN_MASK) {
+        tile.entries[span] = next_key_ < g.sk ? entry_at(next_key_) : int(FULL_BLOCK);
+        if (tile.entries[span] != FULL_BLOCK) tile.flags |= NEEDS_TOKEN_MASK;
+      }
       step(g);
       skip_masked_spans(g);
     }
@@ -97,8 +103,8 @@ class TileWalk {
   // With KEY_LISTS, after a tile with no mask: skips those that follow it with no flag and no gap.
   DEVICE KeyRun take_plain_tiles() {
     const int first = next_key_, unmasked = min(info_.kept.end, info_.diagonal + 1);
-    const int end =
-        MASKED && info_.kept.bits ? 0 : min(blocks_.end_of_consecutive() * SPAN, unmasked);
+    const bool has_gaps = TOKEN_MASK || (MASKED && info_.kept.bits);
+    const int end = has_gaps ? 0 : min(blocks_.end_of_consecutive() * SPAN, unmasked);
     const int keys = max(end - first - 1, 0) & -Config::TILE_KEYS;
     blocks_.skip(keys / SPAN);
     return {first, next_key_ += keys};
@@ -155,11 +161,13 @@ class TileWalk {
     while (MASKED && uniform(next_key_ < g.sk && is_masked(next_key_))) step(g);
   }
 
-  // A scalar unit branches cheaply, so there a span of padding skips the range's arithmetic.
+  DEVICE int entry_at(u32 key) const { return load_constant(info_.entries + key / SPAN); }
+
+  // The first two tests spare the range's arithmetic.
   DEVICE bool is_masked(u32 first_key) const {
     const KeptTokens& keys = info_.visible;
-    if constexpr (bool(HAS_SCALAR_UNIT))
-      if (keys.bits && !load_constant(keys.bits + first_key / SPAN)) return true;
+    if (TOKEN_MASK && entry_at(first_key) == EMPTY_BLOCK) return true;
+    if (keys.bits && !load_constant(keys.bits + first_key / SPAN)) return true;
     return !(keys.from(first_key) & WHOLE_SPAN);
   }
 

@@ -36,6 +36,33 @@ struct Sequence {
   int kept_keys;
 };
 
+// A contiguous array that a score_mod or a mask_mod indexes.
+struct Table {
+  const void* data;
+  int sizes[4];
+};
+
+// A dense attn_mask. Its strides count elements, and are 0 along an axis that broadcasts.
+struct MaskTensor {
+  const void* data;
+  i64 strides[4];
+  i64 row_strides[3];  // Those of its row offsets
+};
+
+// Any mask, classed in blocks of MASK_ROWS queries and SPAN keys. See attention/token_mask.h.
+struct TokenMask {
+  const int* blocks;      // [rows, spans]; null if there is no such mask
+  const int* extents;     // [rows, 2]: a row sees no key outside this range.
+  const u64* bits;        // [stored, MASK_ROWS]
+  const int* key_ranges;  // [batch, sq, 2]; or null
+  MaskTensor bias;
+  const float* row_offsets;  // The main loop adds bias - row offset.
+  u64 stored;
+  int batch_stride;  // In rows; 0 broadcasts, here and in the next two
+  int head_stride;
+  i64 range_stride;  // In queries
+};
+
 // The shape of the attention matrix and of its blocks. A launch covers all batch * q_heads * nq Q
 // blocks, or a slab of consecutive ones. An array of `[q_blocks]` has an entry for each of those.
 struct Geometry {
@@ -43,9 +70,10 @@ struct Geometry {
   ScalarOrArray q_offset;
   const Sequence* sequences;  // Null gives each sq queries and sk keys
   const u64* key_bits;        // [batch, spans]: set for a kept key; or null
-  double window_left;         // Infinite without a bound
-  double window_right;        // 0 under a causal mask
-  int has_diagonal;           // Whether window_right applies
+  TokenMask token_mask;
+  double window_left;   // Infinite without a bound
+  double window_right;  // 0 under a causal mask
+  int has_diagonal;     // Whether window_right applies
   int is_causal;
   int is_varlen;
   int keys_are_ordered;  // Then key_bits is [batch, kv_heads, spans], and is the only key mask.

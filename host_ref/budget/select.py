@@ -51,7 +51,7 @@ def select_blocks(
         keys = k_order[b, h // group]
         flags = mask.kept[keys]
         kv = [only_kept(x[b, h // group, keys], flags) for x in (k, v)]
-        return [q[b, h, q_order[b, h]], *kv], mask._replace(kept=flags)
+        return [q[b, h, q_order[b, h]], *kv], mask.of_head(h)._replace(kept=flags)
 
     for b, mask in enumerate(each_mask(masks, q, k)):
         is_last = mask.holds_last_queries(BLKQ, dense_last_queries)

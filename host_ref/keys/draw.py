@@ -32,13 +32,14 @@ class ScoredHead:
     def __init__(self, scores: NDArray, value_scores: NDArray, mask: Mask, dense: NDArray) -> None:
         self.scores, self.value_scores, self.mask = scores, value_scores, mask
         self._ranges, self._partial = mask.key_range(BLKQ), mask.partial(BLKQ, BLKK)
-        self._eligible = ~dense
+        self._visible, self._eligible = mask.visible(BLKQ, BLKK), ~dense
         self._eligible[mask.kept.argmax()] &= not mask.is_causal  # The attention sink
 
     def keys(self, m_block: int) -> BlockKeys:
         mask, (first, last) = self.mask, (x[m_block] for x in self._ranges)
         keys = np.arange(len(mask.kept))
         visible = mask.kept & (first <= keys) & (keys <= last)
+        visible &= self._visible[m_block].repeat(BLKK)[: len(keys)]
         listable = visible & ~self._partial[m_block].repeat(BLKK)[: len(keys)]
         sampled = listable & self._eligible
         if mask.is_causal:

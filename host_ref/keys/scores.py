@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from host_ref.attention import Head
-from host_ref.budget.blocks import BLKQ, stratified_sample
+from host_ref.budget.blocks import BLKK, BLKQ, stratified_sample
 from host_ref.mask import Mask
 from host_ref.softmax import LOG2_E, soft_cap
 
@@ -51,12 +51,14 @@ def score_keys(q: NDArray, k: NDArray, head: Head, mask: Mask) -> NDArray:
     samples = samples * LSE_STRIDE + (hashed(0, samples) >> 28)
     samples = samples[samples < len(k)]
     first, last = (x[:, None, None] for x in mask.key_range(BLKQ))
+    in_visible_block = mask.visible(BLKQ, BLKK)[:, None]
     scores = np.empty((len(probes), len(k)), np.uint8)
     for rows in (slice(i, i + BLOCKS_AT_ONCE) for i in range(0, len(probes), BLOCKS_AT_ONCE)):
         logits = logits_of(probes[rows].reshape(-1, q.shape[1]), k, head)
         logits = logits.reshape(-1, probes.shape[1], len(k)) * np.float32(INVERSE_TEMPERATURE)
         sampled = logits[..., samples]
         seen = mask.kept[samples] & (first[rows] <= samples) & (samples <= last[rows])
+        seen &= in_visible_block[rows][..., samples // BLKK]
         sampled = np.where(seen & ~np.isnan(sampled), sampled, -np.inf)
         lse = np.logaddexp2.reduce(sampled, 2, keepdims=True)
         offsets = SCORE_OF_LSE - np.rint(STEPS_IN_OCTAVE * np.where(np.isfinite(lse), lse, 0))

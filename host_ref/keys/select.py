@@ -27,7 +27,7 @@ class Chances(NamedTuple):
     def of_head(self, h: int, mask: Mask, dense_ranges: Sequence[Range]) -> ScoredHead:
         sk, kv_head = len(mask.kept), h * len(self.value_scores) // len(self.scores)
         scores = self.scores[h, :, :sk], self.value_scores[kv_head, :sk]
-        return ScoredHead(*scores, mask, dense_tokens(dense_ranges, KEYS, sk))
+        return ScoredHead(*scores, mask.of_head(h), dense_tokens(dense_ranges, KEYS, sk))
 
 
 class Goal(NamedTuple):
@@ -50,6 +50,7 @@ def choose_chances(
     """For one sequence, whose arrays are `[heads, tokens, dim]`."""
     group, sk = len(qkv[0]) // len(qkv[1]), len(mask.kept)
     is_last = mask.holds_last_queries(BLKQ, goal.dense_last_queries)
+    dense_queries = dense_tokens(goal.dense_ranges, QUERIES, mask.sq)
     for h, queries in enumerate(qkv[0]):
         if h % group == 0:
             k, v = (only_kept(x[h // group], mask.kept).astype(np.float32) for x in qkv[1:])
@@ -57,10 +58,8 @@ def choose_chances(
                 to.value_scores[h // group, :sk] = score_values(v, mask.kept)
         tokens = q_order[h, : mask.sq]
         q, is_real = queries[tokens], ~mask.padding()[tokens]
-        is_dense = is_last | any_in_block(
-            dense_tokens(goal.dense_ranges, QUERIES, mask.sq)[tokens], BLKQ
-        )
-        to.scores[h, : len(is_dense), :sk] = score_keys(q, k, options, mask)
+        is_dense = is_last | any_in_block(dense_queries[tokens], BLKQ)
+        to.scores[h, : len(is_dense), :sk] = score_keys(q, k, options, mask.of_head(h))
         head = to.of_head(h, mask, goal.dense_ranges)
         blocks = [summarize(head, i, x) for i, x in enumerate(is_dense)]
         for first in range(0, len(blocks), goal.segment_q_blocks):

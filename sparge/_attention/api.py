@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from host_ref.geometry import Window
-from sparge._attention import forward
+from sparge._attention import forward, masked
 from sparge._attention.args import as_args
 from sparge._attention.blocks import Blocks
 from sparge._attention.given import DENSE
@@ -44,7 +44,7 @@ def attention(
     q: Array,
     k: Array,
     v: Array,
-    blocks: Blocks | None = None,
+    blocks: Any = None,
     *,
     is_causal: bool = False,
     q_offset: ScalarOrArray = 0,
@@ -60,6 +60,9 @@ def attention(
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     window_size: Window | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    attn_mask: Any = None,
+    key_ranges: Array | None = None,
     softcap: float | None = None,
     score_mod: Callable[..., Any] | ScoreMod | None = None,
     precision: str | None = None,
@@ -79,6 +82,7 @@ def attention(
         v: `[B, Hk, Sk, Dv]`.
         blocks: `None` for exact attention, a `BlockMap` for exactly its blocks, `Budget`,
             `Within` or `MeanSim` to choose them in this call, or an earlier call's `stats.blocks`.
+            A `TokenMask` or FlexAttention's `BlockMask` here is taken as `attn_mask`.
         is_causal: Query `i` sees keys up to `i + q_offset`.
         q_offset: An integer, or a sequence or tensor with one for each of the `B` sequences.
             `Sk - Sq` serves a KV cache.
@@ -95,6 +99,12 @@ def attention(
             `cu_seqlens` is on a GPU: it is not read, so the default is all the tokens.
         window_size: `(left, right)`: query `i` sees the keys from `i + q_offset - left` to
             `i + q_offset + right`. -1 or `None` is no bound, and `is_causal` makes `right` 0.
+        mask_mod: `f(batch, head, q_idx, kv_idx)` as in FlexAttention, true where the query sees
+            the key. It is traced as `score_mod` is, and `q_idx` lacks `q_offset`.
+        attn_mask: An array that broadcasts to `[B, Hq, Sq, Sk]`: bool, where true keeps a key, or
+            float, which is added to the logits. Or a `TokenMask`, or a `BlockMask`.
+        key_ranges: Integers `[Sq, 2]` or `[B, Sq, 2]`: each query's first key, and the one after
+            its last. A query sees the keys that all the masks allow.
         softcap: Turns a logit `x` into `softcap * tanh(x / softcap)`. `None` or 0 is off.
         score_mod: `f(score, batch, head, q_idx, kv_idx)` as in FlexAttention, or a `ScoreMod`.
             It comes after the cap and before the masks, and `q_idx` lacks `q_offset`. A sixth
@@ -133,23 +143,26 @@ def attention(
     return_lse = return_lse is not False and as_flag("return_lse", return_lse)
     return_stats = return_stats is not False and as_flag("return_stats", return_stats)
     if blocks is not None and not isinstance(blocks, Blocks):
-        raise TypeError(
-            "blocks must be None, a BlockMap, a Selection, a MeanSim, a Budget or a Within, not "
-            f"{type(blocks).__name__}. BlockMap.from_mask takes a mask of blocks; for masks of "
-            "single tokens there are kv_lens, key_padding_mask, window_size and score_mod."
-        )
-    operands = autocast((q, k, v))
+        blocks, attn_mask = None, masked.blocks_as_mask(blocks, attn_mask)
+    operands, order = autocast((q, k, v)), None
+    if has_token_mask := not (None is mask_mod is attn_mask is key_ranges):
+        order = masked.add_token_mask(q, k, args, mask_mod, attn_mask, key_ranges)
+        operands = operands if order is None else masked.in_order(operands, order, layout)
     operations: Any = forward
     selector = DENSE if blocks is None else blocks._selector(q, args)
-    if needs_dispatcher(operands, args.tables):
+    if needs_dispatcher(operands, masked.with_bias(args) if has_token_mask else args.tables):
         from sparge._attention import torch_ops
 
         operations = torch_ops if blocks is None else blocks._torch_ops()
     out, lse, chosen = operations.attention(operands, selector, args, return_lse, return_stats)
 
+    if has_token_mask:
+        out, lse = masked.restore(out, lse, args, order)
     if is_flat:
         out, lse = out[0], None if lse is None else lse[0]
     if not return_stats:
         return (out, lse) if return_lse else out
-    used = None if blocks is None else blocks._for_reuse(chosen, remember_mask(q, k, layout, mask))
+    used = None
+    if blocks is not None:
+        used = blocks._for_reuse(chosen, remember_mask(q, k, layout, args.mask))
     return (out, lse, AttentionStats(used)) if return_lse else (out, AttentionStats(used))

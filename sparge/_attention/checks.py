@@ -32,6 +32,8 @@ def describe_call(operands: Sequence[Array], args: AttentionArgs) -> Problem:
     if mask is not NO_MASK and mask is not CAUSAL:
         problem = _with_mask(problem, mask) if mask.cu_seqlens_q is None else _varlen(problem, mask)
         check_count("q_offset", mask.q_offset, problem.batch, "sequences", problem.place)
+        if mask.token_mask is not None:
+            problem = refined(problem, token_mask=mask.token_mask.layout)
     return _with_options(problem, args) if args.given else problem
 
 

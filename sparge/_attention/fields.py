@@ -4,16 +4,22 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from host_ref import token_mask
 from host_ref.geometry import SIDES, count_blocks, slices_of
 from sparge._attention.problem import Problem
 from sparge._core.checks import DenseRanges
 from sparge._core.shapes import Strides, contiguous_strides
+from sparge._masks.tables import MaskLayout, element_strides
 from sparge._runtime.jit.source import constant
 from sparge._runtime.sending import value_fields
 
 SPAN = constant("SPAN")
 POOL_THREADS = constant("ROW_LANES") * constant("PARTIAL_SUMS")
-MASK_FIELDS = (*value_fields("geometry.q_offset"), "geometry.sequences", "geometry.key_bits")
+TOKEN_MASK_FIELDS = "blocks", "extents", "bits", "key_ranges", "bias.data", "row_offsets", "stored"
+MASK_FIELDS = (
+    *(f"geometry.token_mask.{name}" for name in TOKEN_MASK_FIELDS),
+    *(*value_fields("geometry.q_offset"), "geometry.sequences", "geometry.key_bits"),
+)
 LIST_FIELDS = tuple(
     f"key_lists.{x}" for x in ("lists", "keys", "log_weights", "residuals", "is_idle")
 )
@@ -42,6 +48,17 @@ def set_geometry(geometry: Any, problem: Problem, blkq: int, blkk: int) -> None:
     geometry.window_right = 0 if problem.is_causal else right or 0
     geometry.is_varlen = problem.total_q is not None
     geometry.keys_are_ordered = keys_are_ordered(problem)
+    if problem.token_mask:
+        _set_token_mask(geometry.token_mask, problem.token_mask, problem.sq)
+
+
+def _set_token_mask(mask: Any, layout: MaskLayout, sq: int) -> None:
+    rows = layout.batch, layout.heads, count_blocks(sq, token_mask.BLKQ)
+    mask.batch_stride, mask.head_stride, _ = element_strides(rows)
+    mask.range_stride = sq * (layout.range_batch > 1)
+    if layout.bias_shape:
+        mask.bias.strides[:] = element_strides(layout.bias_shape)
+        mask.bias.row_strides[:] = element_strides(layout.bias_shape[:3])
 
 
 def keys_are_ordered(problem: Problem) -> bool:

@@ -76,7 +76,7 @@ def check_first_use(device: Device, layout: BlockLayout) -> None:
 
 
 def _sample_of(problem: Problem) -> Problem:
-    """Tiny, and for the same compiled kernel, less any score_mod, block means and key lists."""
+    """Tiny, and for the same compiled kernel, less score_mod, token mask, means and key lists."""
     features = Features.of(problem)
     options = {name: x for name, x in problem.options.items() if name != "score_mod"}
     return replace(
@@ -96,6 +96,7 @@ def _sample_of(problem: Problem) -> Problem:
         total_q=None,
         has_lengths=False,
         window=WINDOW if features.masked else NO_WINDOW,
+        token_mask=None,
         option_items=tuple((name, SAMPLE_VALUES.get(name, x)) for name, x in options.items()),
         table_shapes=(),
     )

@@ -55,6 +55,10 @@ class GivenMap:
 DENSE = GivenMap()
 
 
+def keeps_every_block(selector: object) -> bool:
+    return isinstance(selector, GivenMap) and selector.lut is None
+
+
 @lru_cache(maxsize=256)
 def _plan(problem: Problem, counts_shape: Sequence[int] | None, blkq: int, blkk: int) -> SelectPlan:
     if counts_shape is not None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from sparge._attention.args import FP8_SCALES, OPTIONS, AttentionArgs
+from sparge._attention.fields import MASK_FIELDS, TOKEN_MASK_FIELDS
 from sparge._attention.problem import Problem
 from sparge._attention.sequences import plan_sequences
 from sparge._core.arrays import Array
@@ -36,7 +37,7 @@ class DeviceInputs:
     """Each tuple holds the values of some fields of the kernels' parameters."""
 
     operands: Sequence[int]
-    mask: tuple[float, ...] = (0, 0, 0, 0)  # For `MASK_FIELDS`
+    mask: tuple[float, ...] = (0,) * len(MASK_FIELDS)
     scales: tuple[float, ...] = (0, 1) * len(FP8_SCALES)  # `DeviceValues` for each
     options: tuple[float, ...] = ()  # For `option_fields`
     quantized: tuple[int, ...] = ()  # For `QUANTIZED_FIELDS`, once they are written
@@ -49,6 +50,14 @@ def option_fields(problem: Problem) -> list[str]:
 
 def _sent_options(problem: Problem) -> list[str]:
     return [name for name in problem.options if OPTIONS[name].is_param and OPTIONS[name].per]
+
+
+def _send_token_mask(session: Session, spec: MaskSpec) -> tuple[int, ...]:
+    """For `TOKEN_MASK_FIELDS`."""
+    if (x := spec.token_mask) is None:
+        return (0,) * len(TOKEN_MASK_FIELDS)
+    arrays = x.blocks, x.extents, x.bits, x.key_ranges, x.bias, x.row_offsets
+    return *(0 if array is None else session.address_of(array) for array in arrays), len(x.bits)
 
 
 def send_inputs(
@@ -74,7 +83,11 @@ def send_inputs(
         mask_batch = 0 if spec.key_padding_mask is None else spec.key_padding_mask.shape[0]
         plan = plan_sequences(session.device, problem, mask_batch)
         described = plan.launch(session, spec, out_and_lse)
-    mask = *send(session, spec.q_offset, problem.batch), *described
+    mask = (
+        *_send_token_mask(session, spec),
+        *send(session, spec.q_offset, problem.batch),
+        *described,
+    )
     if not args.given:
         return DeviceInputs(addresses, mask)
     options = *sent(_sent_options(problem), math.nan), *map(session.address_of, args.tables)

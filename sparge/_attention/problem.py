@@ -13,6 +13,7 @@ from sparge._core.checks import as_real, check_choice
 from sparge._core.dtypes import FP8_DTYPES, GPU_DTYPES, HOST_DTYPES, output_dtype
 from sparge._core.shapes import LAYOUTS, MAX_STRIDE, Strides, contiguous_strides, to_bhsd
 from sparge._masks.spec import MaskSpec
+from sparge._masks.tables import MaskLayout
 from sparge._runtime.operands import (
     ALIGNMENT,
     BACKENDS,
@@ -52,6 +53,7 @@ class Problem:
     total_q: int | None = None
     has_lengths: bool = False  # As in `MaskSpec`, like `window`
     window: Window = NO_WINDOW
+    token_mask: MaskLayout | None = None
     # The options that a plan depends on: each one's name, and its value, or True if that is sent
     # with each call. score_mod has its program.
     option_items: tuple[tuple[str, Any], ...] = ()
@@ -83,7 +85,7 @@ class Problem:
 
     @cached_property
     def is_positional(self) -> bool:
-        return MaskSpec(self.is_causal, window=self.window).is_positional
+        return MaskSpec(self.is_causal, window=self.window).is_positional or bool(self.token_mask)
 
     @cached_property
     def is_uniform(self) -> bool:

@@ -10,6 +10,7 @@ from sparge._core.checks import ScalarOrArray, check_choice
 from sparge._core.shapes import LAYOUTS, check_shape, to_bhsd
 from sparge._core.torch_ops import Flat, flatten_values, read_flat_values, value_parameters
 from sparge._masks.spec import MaskSpec, as_mask
+from sparge._masks.tables import MaskTables
 from sparge._runtime.operands import BACKENDS
 from sparge._score_mod import MAX_TABLES, rebuild
 
@@ -18,6 +19,7 @@ _PER_HEAD = tuple(name for name, option in OPTIONS.items() if option.per)
 _SINGLE = tuple(name for name, option in OPTIONS.items() if not option.per)
 # These are single arguments, since a list of tensors changes how autograd sees all the others.
 _TABLES = tuple(f"table{i}" for i in range(MAX_TABLES))
+_MASK_TABLES = tuple(f"mask_{name}" for name in MaskTables._fields)
 
 ARGS_SCHEMA = ", ".join(
     [
@@ -26,7 +28,7 @@ ARGS_SCHEMA = ", ".join(
         value_parameters("SymInt", *_MASK_VALUES),
         *(value_parameters(OPTIONS[name].schema, name) for name in _PER_HEAD),
         *(f"{OPTIONS[name].schema}? {name}" for name in _SINGLE),
-        *(f"Tensor? {name}" for name in _TABLES),
+        *(f"Tensor? {name}" for name in _TABLES + _MASK_TABLES),
     ]
 )
 
@@ -39,6 +41,7 @@ def flatten_args(args: AttentionArgs, q: Tensor, k: Tensor) -> Flat:
             check_shape(name, x.shape, args.layout)
     mask = args.mask
     tables = [as_tensor(x) for x in args.tables] + [None] * (MAX_TABLES - len(args.tables))
+    mask_tables = [None] * len(_MASK_TABLES) if mask.token_mask is None else mask.token_mask
     return {
         "layout": args.layout,
         "scale": args.scale,
@@ -53,6 +56,7 @@ def flatten_args(args: AttentionArgs, q: Tensor, k: Tensor) -> Flat:
         **fields_of(args, _SINGLE),
         "score_mod": None if args.score_mod is None else args.score_mod._program.text,
         **dict(zip(_TABLES, tables, strict=True)),
+        **{name: as_tensor(x) for name, x in zip(_MASK_TABLES, mask_tables, strict=True)},
     }
 
 
@@ -60,6 +64,8 @@ def read_mask(flat: Flat) -> MaskSpec:
     """It reads no tensor, so it also serves while torch traces."""
     named = {name: flat.get(name) for name in MaskSpec._fields}
     named |= {name: read_scalar_or_array(flat, name) for name in _MASK_VALUES}
+    if flat["mask_blocks"] is not None:
+        named["token_mask"] = MaskTables(*[flat[name] for name in _MASK_TABLES])
     return MaskSpec._make((named | {"window": (flat["left"], flat["right"])}).values())
 
 
@@ -70,7 +76,9 @@ def read_args(flat: Flat) -> AttentionArgs:
     if flat["score_mod"] is not None:
         tables = [flat[name] for name in _TABLES if flat[name] is not None]
         options["score_mod"] = rebuild(flat["score_mod"], tables)
-    mask = as_mask(*read_mask(flat))
+    *unchecked, token_mask = read_mask(flat)
+    mask = as_mask(*unchecked)
+    mask = mask if token_mask is None else mask._replace(token_mask=token_mask)
     return as_args(flat["layout"], flat["scale"], flat["backend"], mask, **options)
 
 

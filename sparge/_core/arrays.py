@@ -124,3 +124,8 @@ def moved(x: Array, device: Any) -> Array:
             return x.detach().to(device)  # A tracer would take what NumPy returns for a constant.
         device = torch.device(device)
     return from_numpy(to_numpy(x), device)
+
+
+def like(x: Array, other: Array) -> Array:
+    """As the other's kind of array. Both lie on the host, or on one device."""
+    return x if is_tensor(x) == is_tensor(other) else moved(x, place_of("other", other))

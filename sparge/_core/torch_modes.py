@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from sparge._core.arrays import Array, has_values, is_tensor, refuse_proxy
+from sparge._core.arrays import Array, Place, has_values, is_tensor, refuse_proxy
 
 
 def autocast(arrays: Sequence[Array]) -> Sequence[Array]:
@@ -56,7 +56,13 @@ def is_in_graph(x: Array) -> bool:
     """Whether code can neither read this tensor's values nor keep results that come from it."""
     if is_traced() or not has_values(x):
         return True
-    return x.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing()
+    return is_capturing(x.device)
+
+
+def is_capturing(place: Place) -> bool:
+    """Whether a CUDA graph records what is launched there."""
+    is_cuda = place is not None and place.type == "cuda"
+    return is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing()
 
 
 def _is_watching(torch: Any) -> bool:

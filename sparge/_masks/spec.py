@@ -6,13 +6,14 @@ from host_ref.geometry import NO_WINDOW, Window
 from sparge._core.arrays import Array, check_strided, dtype_name, is_tensor
 from sparge._core.checks import ScalarOrArray, as_flag, as_integer, as_integers, known_values
 from sparge._core.shapes import MAX_TOKENS
+from sparge._masks.tables import MaskTables
 from sparge._masks.varlen import as_varlen
 
 
 class MaskSpec(NamedTuple):
     """Query `i` sees the kept keys from `i + q_offset - left` to `i + q_offset + right`.
 
-    The names of these fields are part of a map's stored format.
+    A token mask hides more. The names of these fields are part of a map's stored format.
     """
 
     is_causal: bool = False  # Makes `right` 0
@@ -24,11 +25,12 @@ class MaskSpec(NamedTuple):
     cu_seqlens_k: ScalarOrArray = None
     max_seqlen_q: int | None = None  # With cu_seqlens, None only if that is a tensor
     max_seqlen_k: int | None = None
+    token_mask: MaskTables | None = None
 
     @property
     def is_positional(self) -> bool:
         """Whether the position of a query decides which keys it sees."""
-        return self.is_causal or self.window != NO_WINDOW
+        return self.is_causal or self.window != NO_WINDOW or self.token_mask is not None
 
     @property
     def has_lengths(self) -> bool:
@@ -80,7 +82,7 @@ def _as_padding(mask: Any) -> Array:
     if mask.ndim != 2:
         raise ValueError(
             f"key_padding_mask has shape {list(mask.shape)}, but must be [batch, keys]. For a mask "
-            "that differs between queries or heads, use score_mod."
+            "that differs between queries or heads, use attn_mask."
         )
     return mask if dtype == "bool" else mask != 0
 

@@ -11,6 +11,7 @@ from sparge._core.arrays import Array, is_tensor, to_numpy
 from sparge._core.checks import ScalarOrArray, read_values
 from sparge._core.shapes import MAX_TOKENS, to_bhsd
 from sparge._masks.spec import MaskSpec
+from sparge._masks.tables import MaskTables
 from sparge._masks.varlen import padded_length
 
 
@@ -40,17 +41,22 @@ class Visibility(NamedTuple):
         fields: list[Any] = [
             change(x) if is_tensor(x) or isinstance(x, np.ndarray) else x for x in self.mask
         ]
+        fields[-1] = self.mask.token_mask and self.mask.token_mask.map_arrays(change)
         return Visibility(self.batch, self.sq, self.sk, MaskSpec(*fields))
 
     def as_dict(self) -> dict[str, Any]:
         """The form in which a map stores it."""
         masks = self.mask._asdict()
+        if tables := masks.pop("token_mask"):
+            masks["mask_blocks"] = tables.blocks
         diagonal = {name: masks.pop(name) for name in ("is_causal", "q_offset")}
         return {"batch": self.batch, "sq": self.sq, "sk": self.sk, **diagonal, "masks": masks}
 
     @classmethod
     def from_dict(cls, batch: int, sq: int, sk: int, masks: dict, **diagonal: Any) -> "Visibility":
-        return cls(batch, sq, sk, MaskSpec(**diagonal, **masks))
+        masks = dict(masks)
+        tables = MaskTables(masks.pop("mask_blocks")) if "mask_blocks" in masks else None
+        return cls(batch, sq, sk, MaskSpec(**diagonal, **masks, token_mask=tables))
 
     def sub_batches(self) -> list[SubBatch]:
         batch, sq, sk, spec = self
@@ -60,30 +66,40 @@ class Visibility(NamedTuple):
                 kept &= np.arange(sk) < _integers(spec.kv_lens, batch)[:, None]
             if spec.key_padding_mask is not None:
                 kept &= to_numpy(spec.key_padding_mask)
-            masks = [
-                Mask(sq, flags, spec.is_causal, int(offset), spec.window)
-                for flags, offset in zip(kept, _integers(spec.q_offset, batch), strict=True)
-            ]
+            masks = self._masks([sq] * batch, list(kept))
             return [SubBatch(slice(0, batch), slice(0, sq), slice(0, sk), masks)]
 
         queries = _spans(spec.cu_seqlens_q, spec.max_seqlen_q, sq)
         keys = _spans(spec.cu_seqlens_k, spec.max_seqlen_k, sk)
-        sequences = []
-        for b, offset in enumerate(_integers(spec.q_offset, len(queries))):
-            sq, sk = (span.stop - span.start for span in (queries[b], keys[b]))
-            mask = Mask(sq, np.ones(sk, bool), spec.is_causal, int(offset), spec.window)
-            sequences.append(SubBatch(slice(b, b + 1), queries[b], keys[b], [mask]))
-        return sequences
+        all_kept = [np.ones(x.stop - x.start, bool) for x in keys]
+        masks = self._masks([x.stop - x.start for x in queries], all_kept)
+        return [SubBatch(slice(b, b + 1), queries[b], keys[b], [x]) for b, x in enumerate(masks)]
+
+    def _masks(self, lengths: list[int], kept: list[NDArray]) -> list[Mask]:
+        """From each sequence's queries and kept keys."""
+        spec, batch = self.mask, len(lengths)
+        token_masks: list[Any] = [()] * batch
+        if spec.token_mask:
+            sq = padded_length(spec.max_seqlen_q, self.sq)
+            sk = padded_length(spec.max_seqlen_k, self.sk)
+            token_masks = spec.token_mask.head_masks(batch, sq, sk)
+        return [
+            Mask(lengths[b], kept[b], spec.is_causal, int(offset), spec.window, token_masks[b])
+            for b, offset in enumerate(_integers(spec.q_offset, batch))
+        ]
 
 
 def remember_mask(q: Array, k: Array, layout: str, mask: MaskSpec) -> Visibility | None:
     """With copies of its arrays: a density may be read after the caller has changed them."""
     if not mask.is_positional and not mask.has_lengths:
         return None
-    visibility = Visibility.of(q, k, layout, mask)
-    if not mask.has_lengths and not is_tensor(mask.q_offset):
+    tables = mask.token_mask and MaskTables(mask.token_mask.blocks)  # Nothing changes these.
+    visibility = Visibility.of(q, k, layout, mask._replace(token_mask=None) if tables else mask)
+    if mask.has_lengths or is_tensor(mask.q_offset):
+        visibility = visibility.map_arrays(lambda x: x.clone() if is_tensor(x) else x.copy())
+    if tables is None:
         return visibility
-    return visibility.map_arrays(lambda x: x.clone() if is_tensor(x) else x.copy())
+    return visibility._replace(mask=visibility.mask._replace(token_mask=tables))
 
 
 def _integers(values: ScalarOrArray, count: int) -> NDArray:

@@ -44,6 +44,10 @@ class ScoreModProgram:
         object.__setattr__(self, "instructions", instructions)
         object.__setattr__(self, "table_types", table_types)
 
+    def reads(self, parameter: str) -> bool:
+        number = list(PARAMETERS).index(parameter)
+        return any(type(x) is int and x == number for op in self.instructions for x in op.operands)
+
     def source(self) -> str:
         names, lines = list(PARAMETERS), []
         for overload, operands, table in self.instructions:

@@ -101,6 +101,5 @@ def _count_parameters(function: Any) -> int:
         return count
     raise TypeError(
         f"score_mod takes ({', '.join(signature.parameters)}), but it must take {_SIGNATURE}, and "
-        "may take the KV head as a sixth. Give any others defaults. For a mask_mod, return "
-        'where(mask_mod(batch, head, q_idx, kv_idx), score, -float("inf")).'
+        "may take the KV head as a sixth. Give any others defaults. Pass a mask_mod as mask_mod."
     )

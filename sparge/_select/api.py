@@ -1,9 +1,10 @@
 """`blockmap`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from host_ref.geometry import Window
+from sparge._attention import masked
 from sparge._attention.args import as_args
 from sparge._core.arrays import Array
 from sparge._core.checks import ScalarOrArray, as_real
@@ -40,6 +41,9 @@ def blockmap(
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     window_size: Window | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    attn_mask: Any = None,
+    key_ranges: Array | None = None,
     softcap: float | None = None,
     scale_q: ScalarOrArray = None,
     scale_k: ScalarOrArray = None,
@@ -60,5 +64,9 @@ def blockmap(
     scale = None if scale is None else as_real("scale", scale)
     args = as_args(layout, scale, backend, mask, softcap=softcap, scale_q=scale_q, scale_k=scale_k)
     operands = autocast((q, k))
+    if not (None is mask_mod is attn_mask is key_ranges):
+        order = masked.add_token_mask(q, k, args, mask_mod, attn_mask, key_ranges)
+        operands = operands if order is None else masked.in_order(operands, order, layout)
     block_map, lut, counts = operations_for(operands).blockmap(operands, rule, args)
-    return BlockMap(block_map, lut, counts, rule.blkq, rule.blkk, remember_mask(q, k, layout, mask))
+    visibility = remember_mask(q, k, layout, args.mask)
+    return BlockMap(block_map, lut, counts, rule.blkq, rule.blkk, visibility)

@@ -72,6 +72,14 @@ def order_of_call(made: Chosen, given: TokenOrder | None) -> TokenOrder | None:
 class _RemembersMask(Stored):
     """A map that remembers the masks of its call, for its density."""
 
+    _MIGRATIONS = (dict,)  # Format 2 may have a token mask.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """In format 1 where that holds it, so that every release reads it."""
+        state = super().__getstate__()
+        has_token_mask = state["visibility"] and "mask_blocks" in state["visibility"]["masks"]
+        return state if has_token_mask else state | {"format_version": 1}
+
     def _state(self) -> dict[str, Any]:
         state = dict(vars(self))
         visibility = state.pop("_visibility")
@@ -246,8 +254,13 @@ def _density(
         flags = mask.kept[None]
         if k_order is not None:  # They follow their keys, so each KV head has its own.
             flags = mask.kept.take(k_order[b, :, : len(mask.kept)], mode="clip")
-        for heads, row in zip(np.split(maps[b % len(maps)], len(flags)), flags, strict=True):
-            visible = mask._replace(kept=row).visible(blkq, blkk)
+        masks = [mask._replace(kept=row) for row in flags]
+        if mask.differs_by_head:
+            masks = [mask.of_head(h) for h in range(len(mask.token_masks))]
+        of_sequence = maps[b % len(maps)]
+        of_sequence = of_sequence.repeat(max(len(masks) // len(of_sequence), 1), 0)
+        for heads, own in zip(np.split(of_sequence, len(masks)), masks, strict=True):
+            visible = own.visible(blkq, blkk)
             nq, nk = visible.shape
             kept += int(np.count_nonzero(heads[:, :nq, :nk] * visible))
             total += int(np.count_nonzero(visible)) * len(heads)

@@ -15,6 +15,7 @@ USES = {
     "common": {"arch"},
     "gemm": {"arch", "common"},
     "attention": {"arch", "common"},
+    "classify": {"arch", "common", "attention"},
     "mla": {"arch", "common", "attention"},
     "select": {"arch", "common", "attention"},
     "quantize": {"arch", "common", "attention", "select"},
@@ -70,7 +71,7 @@ def test_the_selectors_share_only_masks_and_the_lut_with_attention():
     """So a change to a main loop or to its parameters does not recompile them."""
     source = "".join(CODE[name] for name in CODE if folder(name) == "select")
     shared = {name for name in included_files(source) if folder(name) == "attention"}
-    assert shared == {"attention/block_info.h", "attention/lut.h"}
+    assert shared == {"attention/block_info.h", "attention/lut.h", "attention/token_mask.h"}
 
 
 def test_only_logits_h_knows_the_options_of_the_logits():

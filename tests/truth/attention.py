@@ -7,7 +7,15 @@ import torch
 from torch.nn.functional import pad
 
 from tests.truth.errors import judge
-from tests.truth.masks import any_in_blocks, in_map, in_reach, kept_keys
+from tests.truth.masks import (
+    any_in_blocks,
+    has_token_mask,
+    in_map,
+    in_reach,
+    kept_keys,
+    token_bias,
+    token_classes,
+)
 from tests.truth.rounding import TILES, int8_scores, is_fp8, p_to_fp8, real_values, to_fp8
 
 HOPPER_TANH = 2.0**-11  # Its relative error
@@ -42,6 +50,11 @@ class _Queries:
         each = (x.repeat_interleave(self.group, 1) for x in (self.k, self.v, self.kept))
         self.k, self.v, self.kept = each
         self.scale = _scale(self.q, self.options)
+        if has_token_mask(self.options):
+            keys = self.k[:, :, : self.sk]
+            bias = token_bias(self.queries, self.q.shape[1], keys, **self.options)
+            bias = pad(bias, (0, self.k.shape[2] - self.sk))
+            self.allowed, self.bias = self.allowed & (bias != -math.inf), self.bias + bias
 
     def logits(self, scores, dtype=torch.float64):
         logits = scores * self.scale
@@ -150,9 +163,16 @@ def assert_block_means(out, q, k, v, selection, *, lse=None, queries=None, error
     flags = kept.repeat_interleave(q.shape[1] // k.shape[1], 1)[:, :, None]
     reach, chosen = in_reach(queries, sk, **options), in_map(selection, queries, sk)
     as_mean = any_in_blocks(reach & flags & ~chosen, 64, 3)
+    log_weights = _log_weights(q, k, kept, options)[:, :, queries // 128]
+    if has_token_mask(options):
+        is_seen, is_cut = (x[:, :, queries // 128] for x in token_classes(q, k, **options))
+        as_mean = as_mean & is_seen
+        assert not (as_mean & is_cut).any()
+        of_keys = token_bias(queries, q.shape[1], k, **options)[..., ::64]
+        log_weights = log_weights + of_keys.masked_fill(~as_mean, 0)
     assert not (as_mean & any_in_blocks(flags & ~reach, 64, 3)).any()
 
-    bias = pad(_log_weights(q, k, kept, options)[:, :, queries // 128], (sk, 0))
+    bias = pad(log_weights, (sk, 0))
     k, v = (torch.cat([x, _means(x, 64, kept)], 2) for x in (k, v))
     kept = torch.cat([kept, any_in_blocks(kept, 64, 2)], 2)
     allowed = torch.cat([reach & flags & chosen, as_mean], 3)

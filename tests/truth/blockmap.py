@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import sparge
-from tests.truth.masks import kept_keys, visible_blocks
+from tests.truth.masks import has_token_mask, kept_keys, token_classes, visible_blocks
 from tests.truth.rounding import real_values
 
 
@@ -39,6 +39,9 @@ def rule(q, k, *, simthreshd1=None, cdfthreshd=0.98, topk=None, blkq=128, blkk=6
     """The block map, and for each Q block how near it came to a tie."""
     q, k = real_values(q, k, **options)
     seen, kept_tokens = visible_blocks(q, k, blkq, blkk, **options), kept_keys(k, **options)
+    is_cut = np.zeros(seen.shape, bool)
+    if has_token_mask(options):
+        is_cut = token_classes(q, k, blkq, blkk, **options)[1].cpu().numpy()
     q, k, seen, kept_tokens = (x.cpu().numpy() for x in (q.double(), k.double(), seen, kept_tokens))
     batch, heads, sq, dim = q.shape
     offsets = np.broadcast_to(torch.as_tensor(options.get("q_offset", 0)).tolist(), batch)
@@ -60,6 +63,7 @@ def rule(q, k, *, simthreshd1=None, cdfthreshd=0.98, topk=None, blkq=128, blkk=6
             if softcap:
                 score = softcap * np.tanh(np.clip(score / softcap, -4.9, 4.9))
             similar = [j for j in visible if min(k_similarity[j], q_similarity[i]) > simthreshd1]
+            similar = [j for j in similar if not is_cut[b, h, i, j]]
             ranked = sorted(similar, key=lambda j: -score[j])
             near = [*abs(k_similarity - simthreshd1), abs(q_similarity[i] - simthreshd1)]
             count = len(ranked)

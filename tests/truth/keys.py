@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 
 from tests.truth.attention import _in_order, _prepare, _Queries
 from tests.truth.errors import judge
-from tests.truth.masks import any_in_blocks, in_reach
+from tests.truth.masks import any_in_blocks, has_token_mask, in_reach, token_classes
 
 ONE = 2**24  # Chances are multiples of 1 / ONE.
 
@@ -32,8 +32,8 @@ def _sampled_keys(reach, kept, first_query, selection, options):
         sampled &= keys // 64 < diagonal.minimum(last_kept) // 64
         if is_causal:
             sampled &= (kept.cumsum(2) > 1) & (keys < diagonal - 32)
-    for start, stop in selection._dense_ranges:
-        sampled[:, :, start:stop] = False
+    for start, stop, *only in selection._dense_ranges:
+        sampled[:, :, start:stop] &= only == ["queries"]
     return sampled
 
 
@@ -46,7 +46,7 @@ def _drawn(chances, m_block):
     return (after // ONE > (after - runs) // ONE).flatten(2)[..., : chances.shape[2]]
 
 
-def _q_block(selection, m_block, sq, kept, options):
+def _q_block(selection, m_block, sq, kept, classes, options):
     """`[B, Hq, Sk]` each: the visible keys, their weights, and their terms of the residual."""
     (_, heads, sk), device = kept.shape, kept.device
     scores, of_values, draws = (selection._chances[x] for x in ("scores", "value_scores", "draws"))
@@ -55,6 +55,8 @@ def _q_block(selection, m_block, sq, kept, options):
     queries = torch.arange(128 * m_block, min(128 * m_block + 128, sq), device=device)
     reach = in_reach(queries, sk, **options)
     sampled = _sampled_keys(reach, kept, 128 * m_block, selection, options)
+    is_seen, is_cut = (x[:, :, m_block].repeat_interleave(64, 2)[..., :sk] for x in classes)
+    sampled = sampled & ~is_cut
     priorities = _power((scores[:, :, m_block, :sk].long() + of_values).clamp(max=255) - 252)
     chances = ONE - (ONE * (1 - priorities * factor)).clamp(min=0).round().long()
     chances = chances.masked_fill(~sampled, ONE)
@@ -62,7 +64,7 @@ def _q_block(selection, m_block, sq, kept, options):
     shrinkage = 0.75 if options.get("is_causal") else 1
     weights = torch.where(drawn, 1 + shrinkage * (1 / chances - 1), 0)
     terms = chances * (1 - weights) * _power(-of_values) * residual_scale
-    visible = kept & reach.any(2)
+    visible = kept & reach.any(2) & is_seen
     return visible, weights * visible, terms.nan_to_num(0)
 
 
@@ -76,7 +78,11 @@ def assert_key_lists(out, q, k, v, selection, *, lse=None, queries=None, errors=
         out, q, lse = (x if x is None else _in_order(x, order.q) for x in (out, q, lse))
     blocks, of_query = (queries // 128).unique(return_inverse=True)
     flags = kept.repeat_interleave(group, 1)
-    each = [_q_block(selection, int(i), sq, flags, options) for i in blocks]
+    everywhere = torch.ones_like(selection.block_map, dtype=torch.bool)
+    classes = (
+        token_classes(q, k, **options) if has_token_mask(options) else (everywhere, ~everywhere)
+    )
+    each = [_q_block(selection, int(i), sq, flags, classes, options) for i in blocks]
     visible, weights, terms = (torch.stack(x, 2) for x in zip(*each, strict=True))
     assert torch.equal(selection.block_map[:, :, blocks] != 0, any_in_blocks(weights > 0, 64, 3))
     if checks_all:

@@ -1,5 +1,7 @@
 """Which keys a query sees. Tensors are BHSD."""
 
+import math
+
 import torch
 
 
@@ -32,6 +34,42 @@ def in_reach(queries, sk, is_causal=False, q_offset=0, window_size=None, **_):
     return reach
 
 
+def token_bias(queries, heads, k, mask_mod=None, attn_mask=None, key_ranges=None, **_):
+    """float64 `[B, Hq, queries, Sk]`: what the token masks add to a logit. -inf hides a key."""
+    batch, _, sk = k.shape[:3]
+    bias = torch.zeros(batch, heads, len(queries), sk, dtype=torch.float64, device=queries.device)
+    b, h, _, keys = (torch.arange(n, device=queries.device) for n in bias.shape)
+    seen = torch.ones_like(bias, dtype=torch.bool)
+    if mask_mod is not None:
+        seen &= mask_mod(b[:, None, None, None], h[:, None, None], queries[:, None], keys)
+    if key_ranges is not None:
+        first, end = key_ranges[..., None, queries, :].split(1, -1)
+        seen &= (first <= keys) & (keys < end)
+    if attn_mask is not None:
+        rows = torch.atleast_2d(attn_mask)
+        rows = rows if rows.shape[-2] == 1 else rows[..., queries, :]
+        seen &= rows if rows.dtype == torch.bool else ~(rows <= -9984)
+        bias += 0 if rows.dtype == torch.bool else rows
+    return bias.masked_fill(~seen, -math.inf)
+
+
+def token_classes(q, k, blkq=128, blkk=64, **masks):
+    """`[B, Hq, nq, nk]` twice: the blocks that are not empty, and those that are not full.
+
+    Token masks are classed for 128 queries. In a full block, each query has its highest bias.
+    """
+    queries = torch.arange(q.shape[2], device=q.device)
+    bias = token_bias(queries, q.shape[1], k, **masks)
+    highest = token_bias(queries, q.shape[1], k, attn_mask=masks.get("attn_mask")).amax(3, True)
+    flags = bias != -math.inf, (bias != highest) | (bias == -math.inf)
+    rows = queries[::blkq] // 128
+    return [any_in_blocks(any_in_blocks(x, blkk, 3), 128, 2)[:, :, rows] for x in flags]
+
+
+def has_token_mask(options):
+    return any(options.get(x) is not None for x in ("mask_mod", "attn_mask", "key_ranges"))
+
+
 def in_map(blocks, queries, sk):
     """`[B or 1, Hq or 1, queries, Sk]`"""
     kept = torch.as_tensor(blocks.block_map, device=queries.device).bool()
@@ -51,4 +89,7 @@ def visible_blocks(q, k, blkq=128, blkk=64, order=None, **masks):
     q_blocks = torch.arange(q.shape[2], device=q.device).split(blkq)
     reach = torch.stack([in_reach(x, k.shape[2], **masks).any(2) for x in q_blocks], 2)
     visible = any_in_blocks(reach & kept[:, :, None], blkk, 3)
-    return visible.repeat_interleave(q.shape[1] // k.shape[1], 1)
+    visible = visible.repeat_interleave(q.shape[1] // k.shape[1], 1)
+    return (
+        visible & token_classes(q, k, blkq, blkk, **masks)[0] if has_token_mask(masks) else visible
+    )

@@ -176,13 +176,18 @@ class Consumer {
           add_log_weights<Layout>(scores, pipeline_.log_weights[k], logits_.softmax_scale());
         pipeline_.stages[k].release();
       }
+      if constexpr (Config::TOKEN_MASK)
+        if (has(tile, NEEDS_TOKEN_MASK))
+          apply_token_mask<Config, Layout>(scores, tile, p_.geometry,
+                                           QBlock::at(p_.geometry, opaque(work_.q_block(p_))),
+                                           logits_.softmax_scale());
       if (has(tile, NEEDS_MASK)) mask<Layout>(scores, tile, p_.geometry.sk);
     };
 
     if constexpr (IntegerScores<Config>::APPLIES) {
       IntegerScores<Config> integers(raw, logits_, key_scales);
-      const bool is_special =
-          any_lane(integers.is_too_coarse() | bool(tile.flags & (NEEDS_MASK | WEIGHTED_TILE)));
+      constexpr int SPECIAL = NEEDS_MASK | NEEDS_TOKEN_MASK | WEIGHTED_TILE;
+      const bool is_special = any_lane(integers.is_too_coarse() | bool(tile.flags & SPECIAL));
       wait_qk();
       if (is_special) {
         to_logits();

@@ -22,7 +22,9 @@ DEVICE void produce(const typename Loader::Params& params, Pipeline<Config>& pip
     const Work work = scheduled_work(p, i);
     const QBlock q_block = QBlock::at(g, work.q_block(p));
     // Skip Q blocks with no work here, except the first: the consumers need at least one.
-    if (Config::MASKED && has_previous && BlockInfo::of(g, q_block).queries <= 0) continue;
+    if (Config::MASKED && has_previous &&
+        q_block.first_query(g) >= sequence_of(g, q_block.batch).sq)
+      continue;
     if (has_previous && is_in_other_launch<Config>(p, work.q_block(p))) continue;
     TileWalk<Config> walk(p, q_block, work.split(p));
     // Q in registers frees its buffer early, so it can be loaded first. Otherwise the buffer is

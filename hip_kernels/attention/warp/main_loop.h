@@ -70,6 +70,10 @@ class MainLoop {
       Scores scores;
       logits_.template transform<BIAS>(scores, raw, tile, key_scales);
       if (LOOKAHEAD > 1) key_scales = scales_of(tiles[1]);
+      if constexpr (Config::TOKEN_MASK)
+        if (tile.flags & NEEDS_TOKEN_MASK)
+          apply_token_mask<Config, Layout>(scores, tile, reload_params(params_).common.geometry,
+                                           q_block_, logits_.softmax_scale());
       if (tile.flags & NEEDS_MASK) mask<Layout>(scores, tile, g_.sk);
       if (HAS_WEIGHTS<Config> && (tile.flags & WEIGHTED_TILE))
         pipeline.weigh(scores, tile, logits_.softmax_scale());

@@ -17,6 +17,7 @@ struct BlockSoftmax {
 // A query sees the kept keys from `first` to `last`.
 struct KeyRange {
   int first, last;
+  int query = -1;  // For the token mask, which hides nothing from a mean query
 };
 
 // One workgroup's loop over one split of a head's K blocks, for some of the head's queries.
@@ -95,11 +96,14 @@ class KeyLoop {
         cap(means);
         UNROLL_FOR (auto& of_row : scores) cap(of_row);
       }
-      if (~visible_to_all.from(block * BLKK)) {
+      const bool has_token_mask = g.token_mask.blocks && range_of(0).query >= 0;
+      if (has_token_mask || ~visible_to_all.from(block * BLKK)) {
         UNROLL_FOR (int r = 0; r < Rows::LANE_ROWS; ++r) {
           const KeyRange range = range_of(r);
           const int start = block * BLKK;
-          mask(scores[r], kept & bits_between(range.first - start, range.last + 1 - start));
+          u64 visible = kept & bits_between(range.first - start, range.last + 1 - start);
+          if (has_token_mask) visible &= token_mask_word(range.query, block);
+          mask(scores[r], visible);
         }
       }
       BlockSoftmax results[Rows::LANE_ROWS];
@@ -117,6 +121,13 @@ class KeyLoop {
   QBlock head;  // The head's first Q block
 
  private:
+  DEVICE u64 token_mask_word(int query, int block) const {
+    const Geometry& g = p_.geometry;
+    const i64 row = mask_row(g, head.batch, head.head, opaque(query));
+    return visible_word(g, g.token_mask.blocks[row * g.nk + block], head.batch, query,
+                        block * BLKK);
+  }
+
   template <class Op>
   DEVICE static float combine(const float (&row)[LANE_COLUMNS]) {
     float all = row[0];

@@ -68,7 +68,7 @@ DEVICE void attend_to_pilot(const BudgetParams& p, const QBlock& head, const Wei
                             int first, float (&out)[RegisterRows<Config>::LANE_ROWS]) {
   using Rows = RegisterRows<Config>;
   const Geometry& g = p.geometry;
-  const BlockInfo info = BlockInfo::of(g, head, g.nq);
+  const BlockInfo info = BlockInfo::of_several<false>(g, head, g.nq);
   const Sequence sequence = sequence_of(g, head.batch);
   const int dim = p.sides[1].dim;
   const u16* const keys = token_address(p.sides[1].copy, head.batch, head.kv_head(g), 0);

@@ -53,8 +53,8 @@ struct KeyInterval {
   }
 };
 
-// The keys of a Q block that are left to chance, unless they are hidden or lie in a dense range.
-// It computes every other visible key, with weight 1.
+// The keys of a Q block that are left to chance, unless they are hidden, or lie in a dense range or
+// in a block that the token mask cuts. It computes every other visible key, with weight 1.
 DEVICE KeyInterval sampled_keys(const Geometry& g, const BlockInfo& info) {
   constexpr int BEFORE_DIAGONAL = 32;
   const KeptTokens all = info.visible_to_all(g);

@@ -2,6 +2,7 @@
 #pragma once
 #include "arch/wave.h"
 #include "select/keys/chances.h"
+#include "select/keys/segment.h"
 #include "select/queries.h"
 
 namespace sparge {
@@ -39,17 +40,19 @@ struct QBlockTotals {
 };
 
 // Adds the sampled keys' priorities to the histogram. Returns this thread's part of the totals.
+template <class Config>
 DEVICE QBlockTotals add_to_histogram(const KeyParams& p, int index, const QBlock& q_block,
                                      int* histogram) {
   constexpr int IN_FLIGHT = 4;
   const Geometry& g = p.geometry;
-  const BlockInfo info = BlockInfo::of(g, q_block);
+  const BlockInfo info = info_of<Config>(g, q_block);
   const KeyInterval sampled = sampled_keys(g, info);
   const bool has_holes = info.kept.bits || p.dense[1].count;
   const Vec128 *const scores = score_runs(p, index), *const of_values =
                                                          value_score_runs(p, q_block);
   const auto is_plain = [&](int run) {
     if (run * RUN < sampled.first || (run + 1) * RUN > sampled.end) return false;
+    if (info.entry(g, run / (SPAN / RUN)) != FULL_BLOCK) return false;
     return !has_holes || (unpadded_in_run(info.kept, run) & ~dense_in_run(p, run)) == WHOLE_RUN;
   };
   const int first = info.first_block * (SPAN / RUN), end = info.end_block * (SPAN / RUN);
@@ -69,10 +72,12 @@ DEVICE QBlockTotals add_to_histogram(const KeyParams& p, int index, const QBlock
           sums.score_sum += decode(byte_at(loaded[j][0], i));
         }
         sums.visible += RUN;
-      } else if (run < end) {
+      } else if (const int entry = info.entry(g, run / (SPAN / RUN));
+                 run < end && entry != EMPTY_BLOCK) {
         const u32 visible = unpadded_in_run(info.kept, run) &
                             KeyInterval{info.visible.first, info.visible.end}.in_run(run);
-        const u32 counted = visible & sampled.in_run(run) & ~dense_in_run(p, run);
+        const u32 counted =
+            entry == FULL_BLOCK ? visible & sampled.in_run(run) & ~dense_in_run(p, run) : 0;
         UNROLL_FOR (int i = 0; i < RUN; ++i) {
           atomic_add(histogram + byte_at(priorities, i), counted >> i & 1);
           sums.score_sum += visible >> i & 1 ? decode(byte_at(loaded[j][0], i)) : 0;
@@ -120,6 +125,7 @@ struct Cumulative {
 };
 
 // One workgroup writes a Q block's summary and curve.
+template <class Config>
 DEVICE void count_q_block(const KeyParams& p, int index) {
   constexpr float LEAST_KEYS = 64;
   SHARED int histogram[GRID];
@@ -131,7 +137,7 @@ DEVICE void count_q_block(const KeyParams& p, int index) {
   const bool has_query = q_block.first_query(g) + thread < sq;  // A Q block has COUNT_THREADS.
   const int token = has_query ? q_block.token(g, p.q_order, thread, sq) : 0;
   group_barrier();
-  QBlockTotals totals = add_to_histogram(p, index, q_block, histogram);
+  QBlockTotals totals = add_to_histogram<Config>(p, index, q_block, histogram);
   totals.real_queries = has_query && !is_padding(g, q_block.batch, token);
   totals.dense_queries = has_query && is_dense(p.dense[0], token);
   totals = reduce_over_group<Sum, COUNT_THREADS>(totals);

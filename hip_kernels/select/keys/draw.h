@@ -59,17 +59,18 @@ class Drawer {
 
  public:
   DEVICE Drawer(const KeyParams& p, const SegmentPart<DRAWN_Q_BLOCKS>& part)
-      : p_(p), g_(p.geometry), part_(part), info_(part.info(g_)) {
+      : p_(p), g_(p.geometry), part_(part), info_(part.template info<Config>(g_)) {
     const QBlock& head = part.first;
     values_ =
         token_address(p.v, head.batch, head.kv_head(g_), 0, sequence_of(g_, head.batch).k_start);
     UNROLL_FOR (int r = 0; r < 2; ++r) {
-      sampled_[r] = sampled_keys(g_, BlockInfo::of(g_, part.q_block(in_part(r))));
+      const BlockInfo own = info_of<Config>(g_, part.q_block(in_part(r)));
+      sampled_[r] = sampled_keys(g_, own), entries_[r] = own.entries;
       factors_[r] = p.draws[index(r)].factor;
       first_runs_[r] = opaque(index(r) * g_.nk * (SPAN / RUN) + lane_run(0));
     }
     const KeyInterval by_all = sampled_keys(g_, info_);
-    const bool has_holes = info_.kept.bits || p.dense[1].count;
+    const bool has_holes = Config::TOKEN_MASK || info_.kept.bits || p.dense[1].count;
     plain_ = {ceil_div(by_all.first, SPAN), has_holes ? 0 : max(by_all.end, 0) / SPAN};
   }
 
@@ -117,7 +118,7 @@ class Drawer {
 
   // A term of 0 does not cancel a NaN or an infinity in a value that only other Q blocks see.
   DEVICE void amend(int span, Stage& stage) const {
-    if (!info_.is_partial(g_, span)) return;
+    if (!Config::TOKEN_MASK && !info_.is_partial(g_, span)) return;
     UNROLL_FOR (int i = 0; i < Copies::COUNT; ++i) {
       Vec128& vec = stage.values.at(Copies::row(i), Copies::vec(i));
       vec = only_finite<ELEMENT>(vec);
@@ -135,9 +136,11 @@ class Drawer {
       kept = unpadded_in_run(info_.kept, run) &
              KeyInterval{info_.kept.first, info_.kept.end}.in_run(run);
       const u32 eligible = kept & ~dense_in_run(p_, run);
-      UNROLL_FOR (int r = 0; r < 2; ++r)
-        priorities[r] = with_certain_keys(
-            priorities[r], Config::POSITIONAL ? eligible & sampled_[r].in_run(run) : eligible);
+      UNROLL_FOR (int r = 0; r < 2; ++r) {
+        const bool is_cut = Config::TOKEN_MASK && load_constant(entries_[r] + span) != FULL_BLOCK;
+        const u32 sampled = Config::POSITIONAL ? eligible & sampled_[r].in_run(run) : eligible;
+        priorities[r] = with_certain_keys(priorities[r], is_cut ? 0 : sampled);
+      }
     }
     UNROLL_FOR (int r = 0; r < 2; ++r) {
       const u32 missed =
@@ -167,6 +170,7 @@ class Drawer {
   const BlockInfo info_;
   const u16* values_;
   KeyInterval sampled_[2];
+  const int* entries_[2];
   SpanRange plain_;  // Each of their keys is sampled for all Q blocks.
   u32 first_runs_[2];
   float factors_[2];

@@ -202,10 +202,10 @@ DEVICE void compute_pairs(const KeyParams& p) {
   const Segment segment = Segment::at(p, segment_index);
   const QBlock& head = segment.first;
   const Sequence sequence = sequence_of(g, head.batch);
-  const BlockInfo info = segment.info(g);
+  const BlockInfo info = segment.info<Config>(g);
   const SampledPair pair = p.pairs[pair_index];
   const QBlock q_block = segment.q_block(pair.q_block);
-  const BlockInfo own = BlockInfo::of(g, q_block);
+  const BlockInfo own = info_of<Config>(g, q_block);
   const KeyInterval sampled = sampled_keys(g, own);
   KeyInterval in_reach[2];
   UNROLL_FOR (int r = 0; r < 2; ++r) {
@@ -226,14 +226,20 @@ DEVICE void compute_pairs(const KeyParams& p) {
     const int run = lane_run(span);
     const u32 kept =
         unpadded_in_run(info.kept, run) & KeyInterval{info.kept.first, info.kept.end}.in_run(run);
-    mask_runs(logits,
-              [&](int r) { return Config::POSITIONAL ? kept & in_reach[r].in_run(run) : kept; });
+    const int entry = Config::TOKEN_MASK ? load_constant(own.entries + span) : int(FULL_BLOCK);
+    u32 seen[2];
+    UNROLL_FOR (int r = 0; r < 2; ++r) {
+      seen[r] = Config::POSITIONAL ? kept & in_reach[r].in_run(run) : kept;
+      seen[r] &= visible_word(g, entry, head.batch, pair.tokens[r], run * RUN);
+    }
+    mask_runs(logits, [&](int r) { return seen[r]; });
     UNROLL_FOR (int r = 0; r < 2; ++r)
       products.rescale(r, softmax[r].exponentiate(logits[r], to_logit(p)));
     const Vec128 value_scores = stage.value_scores[thread_index()];
-    const Vec128 priorities = with_certain_keys(
-        priorities_of(stage.scores[thread_index()], value_scores),
-        kept & ~dense_in_run(p, run) & (Config::POSITIONAL ? sampled.in_run(run) : WHOLE_RUN));
+    const u32 eligible = entry == FULL_BLOCK ? kept & ~dense_in_run(p, run) : 0;
+    const Vec128 priorities =
+        with_certain_keys(priorities_of(stage.scores[thread_index()], value_scores),
+                          Config::POSITIONAL ? eligible & sampled.in_run(run) : eligible);
     products.add(start_of_run(q_block.m_block, run), logits, priorities, value_scores,
                  [&](int first) { return stage.operand(first); });
   };

@@ -16,7 +16,7 @@ KERNEL(prepare_scores, KeyParams, POOL_THREADS) {
 KERNEL(sample_lses, KeyParams, MMA_THREADS, 2) { sample_probe_lses<Config>(p); }
 KERNEL(score_single_keys, KeyParams, MMA_THREADS, 2) { score_keys_for_probes<Config>(p); }
 // It starts with the scores that were written last, which are still in the cache. So do the next.
-KERNEL(count_keys, KeyParams, COUNT_THREADS) { count_q_block(p, group_index()); }
+KERNEL(count_keys, KeyParams, COUNT_THREADS) { count_q_block<Config>(p, group_index()); }
 KERNEL(choose_for_density, KeyParams, SEGMENT_THREADS, 1) { spend_budget(p); }  // Or within.hip
 
 // A KeySelection needs only these two.

@@ -14,7 +14,7 @@ class ListWriter {
  public:
   DEVICE ListWriter(const KeyParams& p, int index)
       : p_(p), g_(p.geometry), index_(index), q_block_(QBlock::at(g_, index)),
-        info_(BlockInfo::of(g_, q_block_)), draw_(p.draws[index]),
+        info_(info_of<Config>(g_, q_block_)), draw_(p.draws[index]),
         drawn_(p.drawn + i64(index) * g_.nk) {
     const KeptTokens listable = info_.visible_to_all(g_);
     spans_ = {listable.first / SPAN,
@@ -50,7 +50,12 @@ class ListWriter {
   DEVICE static int padded(u32 entries) {
     return (entries + LIST_TILE - 1) / LIST_TILE * LIST_TILE;
   }
-  DEVICE bool is_listable(int span) const { return span >= spans_.first && span < spans_.end; }
+  DEVICE bool is_listable(int span) const {
+    return span >= spans_.first && span < spans_.end && !info_.is_cut_by_token_mask(g_, span);
+  }
+  DEVICE u64 listed(int span) const {
+    return info_.is_cut_by_token_mask(g_, span) ? 0 : drawn_[span];
+  }
   DEVICE int end_of_piece(int first) const { return min(first + p_.piece_spans, spans_.end); }
 
   DEVICE Counts count() const {
@@ -58,6 +63,7 @@ class ListWriter {
     const KeptTokens& visible = info_.visible;
     UNROLL_1_FOR (int span = info_.first_block + thread_index(); span < info_.end_block;
                   span += LIST_THREADS) {
+      if (info_.entry(g_, span) == EMPTY_BLOCK) continue;
       const int keys = is_listable(span) && !visible.bits
                            ? min(visible.end, (span + 1) * SPAN) - max(visible.first, span * SPAN)
                            : popcount(visible.from(span * SPAN));
@@ -68,7 +74,7 @@ class ListWriter {
     do {
       UNROLL_4_FOR (int span = first + thread_index(); span < end_of_piece(first);
                     span += LIST_THREADS)
-        own.entries += popcount(drawn_[span]);
+        own.entries += popcount(listed(span));
       const Counts piece = reduce_over_group<Sum, LIST_THREADS>(own);
       total = total + Counts{piece.visible, piece.computed + piece.entries, padded(piece.entries)};
       own = {}, first = end_of_piece(first);
@@ -109,7 +115,7 @@ class ListWriter {
     constexpr int IN_FLIGHT = 4;
     SHARED u16 keys[LIST_THREADS * SPAN];
     const int span = first_span + thread_index();
-    const u64 all_bits = span < end_span ? drawn_[span] : 0;
+    const u64 all_bits = span < end_span ? listed(span) : 0;
     int count, position = prefix_sum_over_group<LIST_THREADS>(popcount(all_bits), count);
     UNROLL_FOR (int first = 32; first >= 0; first -= 32)
       UNROLL_1_FOR (u32 bits = all_bits >> first; bits; bits ^= 1u << highest_lane(bits))

@@ -79,7 +79,8 @@ class Candidates {
 template <class Config>
 DEVICE SampledPair sample_pair(const KeyParams& p, const Segment& segment, int real_queries) {
   const Geometry& g = p.geometry;
-  const int all = segment.info(g).queries, total = real_queries ? real_queries : all;
+  const int all = BlockInfo::of_several<false>(g, segment.first, segment.size).queries,
+            total = real_queries ? real_queries : all;
   if (all <= 0) return {};
   const u32 stratum = row_group() % VEC_ELEMENTS * COLUMN_GROUPS + row_group() / VEC_ELEMENTS;
   int n = stratified_sample<PAIRS>(stratum, total, segment.first.head), block = 0;

@@ -47,6 +47,14 @@ DEVICE u32 samples_among(const KeptTokens& keys, int run) {
   return bits;
 }
 
+DEVICE u32 samples_in_empty_blocks(const Geometry& g, const BlockInfo& info, int run) {
+  constexpr int IN_SPAN = SPAN / LSE_STRIDE, SPANS = RUN / IN_SPAN;
+  u32 bits = 0;
+  UNROLL_FOR (int i = 0; i < SPANS; ++i)
+    if (info.entry(g, run * SPANS + i) == EMPTY_BLOCK) bits |= ((1 << IN_SPAN) - 1) << i * IN_SPAN;
+  return bits;
+}
+
 // Each probe's LSE over one in LSE_STRIDE of its Q block's visible keys, for one split of them.
 template <class Config>
 DEVICE void sample_probe_lses(const KeyParams& p) {
@@ -54,18 +62,22 @@ DEVICE void sample_probe_lses(const KeyParams& p) {
   const Geometry& g = p.geometry;
   const P probes = {P::Part::of_group(p, p.lse_splits)};
   if (probes.part.size <= 0) return;
-  const BlockInfo info = probes.part.info(g);
+  const BlockInfo info = probes.part.template info<Config>(g);
   constexpr int RANGES = Config::POSITIONAL ? P::LANE_BLOCKS : 1;
-  KeptTokens visible[RANGES] = {info.visible};
+  BlockInfo own[RANGES] = {info};
   if constexpr (Config::POSITIONAL)
     UNROLL_FOR (int i = 0; i < RANGES; ++i)
-      visible[i] = BlockInfo::of(g, probes.part.q_block(P::in_part(i * P::IN_BLOCK))).visible;
+      own[i] = info_of<Config>(g, probes.part.q_block(P::in_part(i * P::IN_BLOCK)));
 
   OnlineSoftmax softmax[P::LANE_ROWS];
   float sums[P::LANE_ROWS] = {};
   const auto add = [&](int span, typename P::Scores& scores, const NoExtras::Stage&) {
     u32 seen[RANGES];
-    UNROLL_FOR (int i = 0; i < RANGES; ++i) seen[i] = samples_among(visible[i], lane_run(span));
+    UNROLL_FOR (int i = 0; i < RANGES; ++i) {
+      seen[i] = samples_among(own[i].visible, lane_run(span));
+      if constexpr (Config::TOKEN_MASK)
+        seen[i] &= ~samples_in_empty_blocks(g, own[i], lane_run(span));
+    }
     mask_runs(scores, [&](int r) { return seen[r / P::IN_BLOCK % RANGES]; });
     UNROLL_FOR (int r = 0; r < P::LANE_ROWS; ++r) {
       sums[r] *= softmax[r].exponentiate(scores[r], to_probe_logit(p));
@@ -102,7 +114,7 @@ DEVICE void score_keys_for_probes(const KeyParams& p) {
   const Geometry& g = p.geometry;
   const P probes = {P::Part::of_group(p, p.score_splits)};
   if (probes.part.size <= 0) return;
-  const BlockInfo info = probes.part.info(g);
+  const BlockInfo info = probes.part.template info<Config>(g);
   const float to_steps = to_probe_logit(p) * STEPS_IN_OCTAVE;
   float offsets[P::LANE_ROWS];
   UNROLL_FOR (int r = 0; r < P::LANE_ROWS; ++r) {

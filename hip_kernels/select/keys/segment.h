@@ -5,6 +5,11 @@
 
 namespace sparge {
 
+template <class Config>
+DEVICE BlockInfo info_of(const Geometry& g, const QBlock& q_block) {
+  return BlockInfo::of<true, Config::TOKEN_MASK>(g, q_block);
+}
+
 struct Segment {
   QBlock first;
   int start, size;  // Its Q blocks, counted from the start of the slab
@@ -25,7 +30,10 @@ struct Segment {
     return {q_block(offset), start + offset, min(most, size - offset)};
   }
 
-  DEVICE BlockInfo info(const Geometry& g) const { return BlockInfo::of(g, first, size); }
+  template <class Config>
+  DEVICE BlockInfo info(const Geometry& g) const {
+    return BlockInfo::of_several<Config::TOKEN_MASK>(g, first, size);
+  }
 };
 
 struct SpanRange {

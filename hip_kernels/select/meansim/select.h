@@ -165,13 +165,15 @@ DEVICE Cut without_last(const Candidates& candidates, Cut cut) {
   return sum_lanes(chosen) > 1 ? Cut{u32(last >> 32), int(~u32(last))} : cut;
 }
 
-// Zeros the sort keys of the masked blocks before `end_block`, and counts the visible ones.
+// Counts the visible blocks. Before `end_block`, it zeros the sort keys of the others, and of those
+// that the token mask cuts, so that they are no candidates.
 DEVICE int clear_masked(const Geometry& g, const BlockInfo& info, int* keys) {
-  if (info.first_block == 0 && !info.visible.bits) return info.end_block;
+  if (info.first_block == 0 && !info.visible.bits && !info.entries) return info.end_block;
   int visible = 0;
   UNROLL_1_FOR (int block = lane_index(); block < info.end_block; block += WAVE) {
-    if (info.is_visible(g, block)) ++visible;
-    else keys[block] = 0;
+    const bool is_visible = info.is_visible(g, block);
+    visible += is_visible;
+    if (!is_visible || info.is_cut_by_token_mask(g, block)) keys[block] = 0;
   }
   return sum_lanes(visible);
 }

@@ -8,6 +8,7 @@ from host_ref.geometry import NO_WINDOW
 from sparge._attention.args import OPTIONS
 from sparge._attention.problem import Problem
 from sparge._core.shapes import SMALLEST_SCALE
+from sparge._masks.tables import MASK_DTYPES
 from sparge._runtime.jit.source import Program
 from sparge._score_mod import ScoreModProgram
 
@@ -27,6 +28,8 @@ class Features:
     qk_element: str | None = None  # These two are None in 16 bits.
     v_element: str | None = None
     key_lists: bool = False
+    token_mask: bool = False  # It needs `masked`.
+    bias_dtype: str | None = None
 
     @classmethod
     def of(cls, problem: Problem) -> "Features":
@@ -36,12 +39,14 @@ class Features:
         return cls(
             scale_is_usual=least < problem.scale < most,
             block_means=problem.kv.has_means,
-            masked=problem.has_lengths or problem.window != NO_WINDOW,
+            masked=problem.has_lengths or problem.window != NO_WINDOW or bool(problem.token_mask),
             options=tuple(name for name in FLAGS if name in problem.options),
             score_mod=problem.options.get("score_mod"),
             qk_element=qk,
             v_element=v,
             key_lists=problem.kv.has_lists,
+            token_mask=bool(problem.token_mask),
+            bias_dtype=problem.token_mask.bias_dtype if problem.token_mask else None,
         )
 
     @property
@@ -72,6 +77,7 @@ class Features:
         constants = {name: value for name, value in given if isinstance(value, int)} | more
         named: dict[str, int | str] = {f"has_{name}": name in self.options for name in FLAGS}
         named |= {"has_score_mod": self.score_mod is not None, "qk_element": qk, "v_element": v}
+        named["bias_dtype"] = MASK_DTYPES.index(self.bias_dtype)
         preamble = self.score_mod.source() if self.score_mod else ""
         return Program(file, out_dtype, (*constants.items(), *named.items()), preamble=preamble)
 

@@ -104,6 +104,7 @@ class TritonLoop(StridedLoop):
         """A refusal offers `other_backend`."""
         lacking = [name for name in problem.options if name != "softcap"]
         lacking += ["single keys"] * problem.kv.has_lists
+        lacking += ["a token mask (mask_mod, attn_mask or key_ranges)"] * bool(problem.token_mask)
         if not lacking and not problem.is_fp8:
             return True
         what = "FP8" if problem.is_fp8 else lacking[0]

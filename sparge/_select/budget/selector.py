@@ -100,7 +100,8 @@ def _dequantized(inputs: HostInputs, dtype: str) -> HostInputs:
 
 def _check_order(order: TokenOrder, problem: Problem, mask: MaskSpec) -> None:
     if problem.is_positional:
-        cause = "a causal mask" if problem.is_causal else "a window"
+        cause = "a token mask" if problem.token_mask else "a window"
+        cause = "a causal mask" if problem.is_causal else cause
         raise ValueError(f"Under {cause} tokens keep their order. Leave the order out.")
     sides = zip("qk", (order.q, order.k), (mask.cu_seqlens_q, mask.cu_seqlens_k), strict=True)
     for (name, x, starts), shape in zip(sides, problem.token_shapes, strict=True):

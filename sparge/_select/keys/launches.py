@@ -40,9 +40,12 @@ class Task(NamedTuple):
     stats: Stats
 
 
-def keys_program(file: str, dtype: str, dim: int, v_dim: int, is_positional: bool) -> Program:
+def keys_program(
+    file: str, dtype: str, dim: int, v_dim: int, is_positional: bool, token_mask: bool = False
+) -> Program:
     dims = ("dim", padded_dim(dim)), ("v_dim", padded_dim(v_dim))
-    masks = ("probes", count_probes(is_positional, dim)), ("positional", is_positional)
+    probes = count_probes(is_positional, dim)
+    masks = ("probes", probes), ("positional", is_positional), ("token_mask", token_mask)
     return Program(f"select/keys/{file}.hip", dtype, (*dims, *masks))
 
 
@@ -168,6 +171,6 @@ class KeyKernels:
         ]
         shape = problem.dtype, problem.dim, problem.v_dim, problem.is_positional
         return [
-            device.bind(keys_program(file, *shape), kernel, p, *grid)
+            device.bind(keys_program(file, *shape, bool(problem.token_mask)), kernel, p, *grid)
             for file, kernel, *grid in choosing[self._task.aim] + drawing
         ]

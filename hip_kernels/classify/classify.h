@@ -1,0 +1,152 @@
+// Classes the blocks of any mask. Mirrors host_ref/token_mask.py.
+//
+// The last query and the last key fill their short blocks.
+#pragma once
+#include "attention/lut.h"
+#include "attention/token_mask.h"
+#include "classify/params.h"
+
+namespace sparge {
+
+struct ScoreMod;  // With Config::HAS_FUNCTION, sparge/_score_mod generates it. 0 hides a key.
+
+// One wave takes a few blocks of a row. A lane holds the words of LANE_QUERIES queries.
+template <class Config, class Function = ScoreMod>
+class RowPart {
+  static constexpr int LANE_QUERIES = MASK_ROWS / WAVE;
+  static constexpr bool HAS_BIAS = Config::MASK_DTYPE > MASK_BOOL;
+  using Words = u64[LANE_QUERIES];
+
+ public:
+  DEVICE explicit RowPart(const ClassifyParams& p) : p_(p), spans_(ceil_div(p.sk, SPAN)) {
+    const u32 parts = ceil_div(spans_, p.blocks_in_group), nq = ceil_div(p.sq, MASK_ROWS);
+    row_ = group_index() / parts;
+    first_ = group_index() % parts * p.blocks_in_group;
+    end_ = min(first_ + p.blocks_in_group, spans_);
+    first_query_ = row_ % nq * MASK_ROWS;
+    head_ = row_ / nq % p.heads, batch_ = row_ / nq / p.heads;
+    entries_ = p.blocks + i64(row_) * spans_;
+  }
+
+  // Each block that needs bits gets FIRST_STORED.
+  DEVICE void classify() const {
+    UNROLL_1_FOR (int span = first_; span < end_; ++span) {
+      const int entry = entry_of(span);
+      if (lane_index() == 0) entries_[span] = entry;
+    }
+  }
+
+  // Numbers those blocks in memory order. Meanwhile other waves number theirs, which stay stored.
+  DEVICE void store_bits() const {
+    const int own = first_ + lane_index();
+    const LaneMask stored = ballot(own < end_ && entries_[own] >= FIRST_STORED);
+    if (!stored) return;
+    int before = 0;
+    UNROLL_4_FOR (u32 i = lane_index(); i < row_; i += WAVE) before += p_.stored_counts[i];
+    UNROLL_4_FOR (int i = lane_index(); i < first_; i += WAVE)
+      before += entries_[i] >= FIRST_STORED;
+    int index = sum_lanes(before);
+    UNROLL_1_FOR (int span = first_; span < end_; ++span) {
+      if (!(stored >> (span - first_) & 1)) continue;
+      Words words;
+      evaluate(span, words);
+      UNROLL_FOR (int i = 0; i < LANE_QUERIES; ++i)
+        p_.bits[i64(index) * MASK_ROWS + i * WAVE + lane_index()] = words[i];
+      if (lane_index() == 0) entries_[span] = FIRST_STORED + index;
+      ++index;
+    }
+  }
+
+ private:
+  DEVICE int query(int i, int lane) const { return min(first_query_ + i * WAVE + lane, p_.sq - 1); }
+
+  DEVICE int entry_of(int span) const {
+    const int known = p_.known ? uniform(p_.known[i64(row_) * spans_ + span]) : int(PARTIAL_BLOCK);
+    if (known == EMPTY_BLOCK) return EMPTY_BLOCK;
+    const u64 real = bits_below(p_.sk - span * SPAN);
+    Words in_range;
+    bool is_cut = false, any_in_range = false;
+    UNROLL_FOR (int i = 0; i < LANE_QUERIES; ++i) {
+      const i64 range = batch_ * p_.range_stride + query(i, lane_index());
+      in_range[i] = p_.key_ranges ? range_word(p_.key_ranges + 2 * range, span * SPAN) : real;
+      is_cut |= in_range[i] != real, any_in_range |= in_range[i] != 0;
+    }
+    if (!any_lane(any_in_range)) return EMPTY_BLOCK;
+    const int by_ranges = any_lane(is_cut) ? PARTIAL_BLOCK : FULL_BLOCK;
+    if (known == FULL_BLOCK || !(Config::HAS_FUNCTION || Config::MASK_DTYPE)) return by_ranges;
+
+    Words words;
+    bool is_seen = evaluate(span, words), has_gap = false;
+    UNROLL_FOR (int i = 0; i < LANE_QUERIES; ++i)
+      is_seen |= (words[i] & in_range[i]) != 0, has_gap |= ~words[i] != 0;
+    return !any_lane(is_seen) ? int(EMPTY_BLOCK) : any_lane(has_gap) ? FIRST_STORED : by_ranges;
+  }
+
+  // Lanes take keys here, so that they read a tensor's row together. With a bias, returns whether
+  // one of this lane's keys is seen at all.
+  DEVICE bool evaluate(int span, Words& words) const {
+    bool is_seen = false;
+    UNROLL_FOR (int i = 0; i < LANE_QUERIES; ++i) {
+      words[i] = 0;
+      UNROLL_8_FOR (int lane = 0; lane < WAVE; ++lane) {
+        u64 word = 0;
+        UNROLL_FOR (int first = 0; first < SPAN; first += WAVE) {
+          const float x = bias(query(i, lane), min(span * SPAN + first + lane_index(), p_.sk - 1));
+          is_seen |= HAS_BIAS && x != minus_infinity();
+          word |= u64(ballot(x == 0)) << first;
+        }
+        words[i] = lane == lane_index() ? word : words[i];
+      }
+    }
+    return is_seen;
+  }
+
+  DEVICE float bias(int query, int key) const {
+    float x = 0;
+    if constexpr (Config::MASK_DTYPE != NO_MASK_TENSOR)
+      x = TensorRow<Config::MASK_DTYPE>(p_.attn_mask, p_.row_offsets, batch_, head_, query)
+              .bias(key);
+    if constexpr (Config::HAS_FUNCTION)
+      if (Function::apply(p_.tables, 0, batch_, head_, query, key, 0) == 0) return minus_infinity();
+    return x;
+  }
+
+  const ClassifyParams& p_;
+  const int spans_;
+  u32 row_;
+  int first_, end_, first_query_, batch_, head_;
+  int* entries_;
+};
+
+// One wave finds the largest value in a row of an additive mask, whose rows are contiguous.
+template <class Config>
+DEVICE void write_row_offset(const ClassifyParams& p, int row) {
+  TensorRow<Config::MASK_DTYPE> values(p.attn_mask, nullptr, 0, 0, 0);
+  const int keys = values.step ? p.sk : 1;
+  values.items += i64(row) * keys;
+  float highest = minus_infinity();
+  UNROLL_8_FOR (int key = lane_index(); key < keys; key += WAVE)
+    highest = fmax(highest, values.value(key));
+  highest = reduce<FMax>(highest);
+  const bool is_usable = highest > HIDING_BIAS && highest < -minus_infinity();
+  if (lane_index() == 0) p.row_offsets[row] = is_usable ? highest : 0;
+}
+
+// One wave writes a row's LUT, its extent and its counts.
+DEVICE void list_row(const ClassifyParams& p, int row) {
+  const int spans = ceil_div(p.sk, SPAN);
+  int first = spans, end = 0, stored = 0;
+  const int count = write_lut_row(p.lut + i64(row) * spans, spans, [&](int start) {
+    const int span = start + lane_index();
+    const int entry = span < spans ? p.blocks[i64(row) * spans + span] : int(EMPTY_BLOCK);
+    if (entry != EMPTY_BLOCK) first = min(first, span), end = span + 1;
+    stored += entry >= FIRST_STORED;
+    return entry != EMPTY_BLOCK;
+  });
+  end = reduce<Max>(end), first = min(reduce<Min>(first), end), stored = sum_lanes(stored);
+  if (lane_index() != 0) return;
+  p.extents[2 * i64(row)] = first * SPAN, p.extents[2 * i64(row) + 1] = end * SPAN;
+  p.counts[row] = count, p.stored_counts[row] = stored;
+}
+
+}  // namespace sparge
