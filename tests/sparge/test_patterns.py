@@ -157,6 +157,14 @@ def test_tokens_that_are_in_order_are_not_gathered():
     assert radial((3, 8, 17)).order is not None
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"window_frames": 2}, TEXTS["text first"], {"window_frames": 3, "sink_frames": 2}],
+)
+def test_one_range_of_keys_for_each_query_needs_no_function(options):
+    assert block_causal((5, 5, 7), **options)._tables.key_ranges is not None
+
+
 def test_sizes_may_be_arrays():
     window = np.array([[1, 1, 3]])
     mask = sliding_tile(torch.tensor([2, 4, 8]), torch.Size([1, 2, 2]), window)
