@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from sparge import mla
+from sparge import mla, patterns
 from sparge._attention.api import AttentionStats, attention
 from sparge._classify.api import token_mask
 from sparge._classify.token_mask import TokenMask
@@ -42,6 +42,7 @@ __all__ = [
     "capture",
     "mla",
     "patch",
+    "patterns",
     "save_capture",
     "scaled_dot_product_attention",
     "segment_gemm",

@@ -13,7 +13,7 @@ LAYERS = [
     ("sparge._classify",),
     ("sparge._attention", "sparge._mla", "sparge._gemm"),
     ("sparge._select", "sparge._support"),
-    ("sparge._dropin", "sparge.mla"),
+    ("sparge._dropin", "sparge.mla", "sparge.patterns"),
     ("sparge",),
     ("sparge.compat", "sparge.integrations"),
     ("sparge.bench",),

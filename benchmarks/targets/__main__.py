@@ -6,6 +6,7 @@ import click
 
 from benchmarks.targets.frontier import frontier
 from benchmarks.targets.long_context import mla, segment_gemm
+from benchmarks.targets.masks import mask_costs, masks
 from benchmarks.targets.mma import mma
 from benchmarks.targets.models import patch, wan
 from benchmarks.targets.plain import blockmap, budget, dense, host, python, rates, whole
@@ -15,7 +16,7 @@ from sparge.bench.command import plain_errors
 from sparge.bench.machine import find_machine
 
 _ATTENTION = python, blockmap, whole, budget, dense, rates, eight_bit, variants, decoding
-_OTHERS = mla, segment_gemm, mma, triton, patch, wan, host
+_OTHERS = masks, mask_costs, mla, segment_gemm, mma, triton, patch, wan, host
 GROUPS = {x.__name__: x for x in (*_ATTENTION, *_OTHERS, frontier)}
 
 

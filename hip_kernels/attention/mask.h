@@ -42,29 +42,37 @@ DEVICE void mask(float (&scores)[N], const Tile<SPANS, true>& tile, int) {
   });
 }
 
+// Adds an additive attn_mask to the scores of one row and span. `biases` starts at their first key.
+template <class Layout, class Row, int N>
+DEVICE void add_bias(float (&scores)[N], int row, int span, const Row& biases, float scale) {
+  UNROLL_FOR (int i = 0; i < N; ++i) {
+    const int column = Layout::column_of(i);
+    if (Layout::row_of(i) != row || column / SPAN != span) continue;
+    const float bias = biases.bias(column % SPAN);
+    scores[i] = bias == minus_infinity() ? bias : fma(bias, fast_reciprocal(scale), scores[i]);
+    if (i % 8 == 7) sched_barrier();
+  }
+}
+
 // Masks a tile with NEEDS_TOKEN_MASK, and adds any bias. `scale` is applied later.
 template <class Config, class Layout, int N>
 DEVICE void apply_token_mask(float (&scores)[N], const TileOf<Config>& tile, const Geometry& g,
                              const QBlock& q_block, float scale) {
   constexpr bool HAS_BIAS = Config::BIAS_DTYPE != NO_MASK_TENSOR;
   constexpr int SPANS = ceil_div(Config::TILE_KEYS, SPAN);
+  const TokenMask& mask = g.token_mask;
   const int first_query = opaque(q_block.first_query(g));
   const int first_column = opaque(Layout::first_column());
   UNROLL_FOR (int row = 0; row < Layout::ROWS; ++row) {
     const int query = first_query + Layout::query(row);
     if constexpr (HAS_BIAS) {
-      const TensorRow<Config::BIAS_DTYPE> biases(g.token_mask.bias, g.token_mask.row_offsets,
-                                                 q_block.batch, q_block.head, min(query, g.sq - 1));
-      const float to_score = fast_reciprocal(scale);
-      UNROLL_FOR (int i = 0; i < N; ++i) {
-        if (Layout::row_of(i) != row) continue;
-        const int column = Layout::column_of(i);
-        const int key = tile.first_key[column / SPAN] + first_column + column % SPAN;
-        const float bias = biases.bias(min(key, g.sk - 1));
-        scores[i] = bias == minus_infinity() ? bias : fma(bias, to_score, scores[i]);
-        if (i % 8 == 7) sched_barrier();
-      }
-      if (!g.token_mask.key_ranges) continue;
+      const TensorRow<Config::BIAS_DTYPE> biases(mask.bias, mask.row_offsets, q_block.batch,
+                                                 q_block.head, min(query, g.sq - 1), g.sk);
+      UNROLL_FOR (int span = 0; span < SPANS; ++span)
+        if (any_lane(tile.entries[span] >= FIRST_STORED))
+          add_bias<Layout>(scores, row, span, biases.from(tile.first_key[span] + first_column),
+                           scale);
+      if (!mask.key_ranges) continue;
     }
     u64 words[SPANS];
     UNROLL_FOR (int span = 0; span < SPANS; ++span) {

@@ -22,32 +22,40 @@ DEVICE u64 range_word(const int* range, int first_key) {
   return bits_between(load_constant(range) - first_key, load_constant(range + 1) - first_key);
 }
 
-// One query's row of a dense attn_mask.
+// One query's row of a dense attn_mask, from one key on.
 template <int DTYPE>
 struct TensorRow {
   using Item = conditional_t<DTYPE == MASK_BOOL, u8, conditional_t<DTYPE == MASK_F32, float, u16>>;
   const Item* items;
-  u32 step;
+  int length;  // Past it, every key reads as `filler`, which serves a row that broadcasts.
+  Item filler;
   float offset = 0;
 
-  DEVICE TensorRow(const MaskTensor& x, const float* row_offsets, int batch, int head, int query)
+  DEVICE TensorRow(const MaskTensor& x, const float* row_offsets, int batch, int head, int query,
+                   int sk)
       : items(static_cast<const Item*>(x.data) + batch * x.strides[0] + head * x.strides[1] +
               query * x.strides[2]),
-        step(x.strides[3]) {
+        length(x.strides[3] ? sk : 0), filler(items[max(length - 1, 0)]) {
     const i64 row = batch * x.row_strides[0] + head * x.row_strides[1] + query * x.row_strides[2];
     if (DTYPE != MASK_BOOL && row_offsets) offset = row_offsets[row];
   }
 
-  DEVICE float value(u32 key) const {
-    const Item x = load_constant(items + key * step);
+  DEVICE TensorRow from(u32 key) const {
+    TensorRow rest = *this;
+    rest.items += key, rest.length -= key;
+    return rest;
+  }
+
+  DEVICE float value(int i) const {
+    const Item x = i < length ? load_constant(items + i) : filler;
     if constexpr (DTYPE == MASK_F16) return half_to_float(x);
     else if constexpr (DTYPE == MASK_BF16) return bits_to_float(u32(x) << 16);
     else return x;
   }
 
   // Less the row's offset, which a softmax ignores. Minus infinity for a hidden key.
-  DEVICE float bias(u32 key) const {
-    const float x = value(key);
+  DEVICE float bias(int i) const {
+    const float x = value(i);
     if constexpr (DTYPE == MASK_BOOL) return x != 0 ? 0 : minus_infinity();
     else return x <= HIDING_BIAS ? minus_infinity() : x - offset;
   }

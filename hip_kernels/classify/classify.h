@@ -104,7 +104,7 @@ class RowPart {
   DEVICE float bias(int query, int key) const {
     float x = 0;
     if constexpr (Config::MASK_DTYPE != NO_MASK_TENSOR)
-      x = TensorRow<Config::MASK_DTYPE>(p_.attn_mask, p_.row_offsets, batch_, head_, query)
+      x = TensorRow<Config::MASK_DTYPE>(p_.attn_mask, p_.row_offsets, batch_, head_, query, p_.sk)
               .bias(key);
     if constexpr (Config::HAS_FUNCTION)
       if (Function::apply(p_.tables, 0, batch_, head_, query, key, 0) == 0) return minus_infinity();
@@ -118,12 +118,13 @@ class RowPart {
   int* entries_;
 };
 
-// One wave finds the largest value in a row of an additive mask, whose rows are contiguous.
+// One wave finds the largest value in a row of an additive mask.
 template <class Config>
 DEVICE void write_row_offset(const ClassifyParams& p, int row) {
-  TensorRow<Config::MASK_DTYPE> values(p.attn_mask, nullptr, 0, 0, 0);
-  const int keys = values.step ? p.sk : 1;
-  values.items += i64(row) * keys;
+  const MaskTensor rows = {p.attn_mask.data,
+                           {0, 0, p.attn_mask.strides[3] ? p.sk : 1, p.attn_mask.strides[3]}};
+  const TensorRow<Config::MASK_DTYPE> values(rows, nullptr, 0, 0, row, p.sk);
+  const int keys = max(values.length, 1);
   float highest = minus_infinity();
   UNROLL_8_FOR (int key = lane_index(); key < keys; key += WAVE)
     highest = fmax(highest, values.value(key));

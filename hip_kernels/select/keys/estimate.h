@@ -76,24 +76,29 @@ class LevelProducts {
   }
 
   template <class ValuesOf>
-  DEVICE void add(float start, const float (&p)[2][RUN], const Vec128& priority_bytes,
-                  const Vec128& value_scores, ValuesOf values_of) {
+  DEVICE void add(float start, const float (&p)[2][RUN], Vec128 priority_bytes, Vec128 value_scores,
+                  ValuesOf values_of) {
+    Vec128 halves[2][2];  // Of P, for each half of the run and each query
+    UNROLL_FOR (int i = 0; i < RUN; i += 2)
+      UNROLL_FOR (int r = 0; r < 2; ++r)
+        halves[i / HALF][r][i % HALF / 2] = BFloat16x2(p[r][i], p[r][i + 1]).bits();
     RoundedDraw draws[LEVELS];
     UNROLL_FOR (RoundedDraw& x : draws) x = start;
     const BFloat16x2 shrinkage(shrinkage_), less_shrinkage(-shrinkage_);
-    UNROLL_FOR (int first = 0; first < RUN; first += HALF) {
+    // Unrolled, its halves would be scheduled together, and spill.
+    UNROLL_1_FOR (int first = 0; first < RUN; first += HALF) {
       const Vec128 values = values_of(first);
       float priorities[HALF];
       BFloat16x2 inverses[WORDS], exact[2][WORDS];
       // The residuals' common factors go into the other operand.
       Vec128 rows[2], residuals[2], inverse_norms, unit_values;
       UNROLL_FOR (int word = 0; word < WORDS; ++word) {
-        const int i = first + 2 * word;
+        const int i = 2 * word;
         float* const two = priorities + 2 * word;
         UNROLL_FOR (int j = 0; j < 2; ++j) two[j] = decode(byte_at(priority_bytes, i + j));
         inverses[word] = {fast_reciprocal(two[0]), fast_reciprocal(two[1])};
         UNROLL_FOR (int r = 0; r < 2; ++r)
-          rows[r][word] = (exact[r][word] = {p[r][i], p[r][i + 1]}).bits();
+          exact[r][word] = BFloat16x2::of(rows[r][word] = halves[0][r][word]);
         inverse_norms[word] = two_inverse_norms(value_scores, i);
         unit_values[word] =
             (BFloat16x2::of(inverse_norms[word]) * BFloat16x2::of(values[word])).bits();
@@ -117,6 +122,10 @@ class LevelProducts {
         }
         multiply(level, rows, values, ones<Element::BF16>());
         if (level % 2) multiply(RESIDUALS + level / 2, residuals, unit_values, inverse_norms);
+      }
+      UNROLL_FOR (int i = 0; i < 2; ++i) {
+        halves[0][i] = halves[1][i];
+        priority_bytes[i] = priority_bytes[i + 2], value_scores[i] = value_scores[i + 2];
       }
     }
   }
@@ -188,17 +197,27 @@ struct PairExtras {
   }
 };
 
+// It is found again after the loop, since it would spill if it were kept.
+struct PairPlace {
+  int segment, first_in_segment, pair;
+  u32 split;
+
+  DEVICE static PairPlace of_thread(const KeyParams& p) {
+    constexpr int PARTS = PAIRS / GROUP_PAIRS;
+    const u32 group = opaque(group_index()), splits = p.estimate_splits;
+    const int segment = group / PARTS / splits, first = group % PARTS * GROUP_PAIRS;
+    const int own = u32(opaque(thread_index())) / WAVE * STRIP_ROWS + lane_row();
+    return {segment, first, segment * PAIRS + first + own, group / PARTS % splits};
+  }
+};
+
 // A workgroup takes some pairs of a segment, and a split of the keys.
 template <class Config>
 DEVICE void compute_pairs(const KeyParams& p) {
   using Extras = PairExtras<Config::ELEMENT>;
-  constexpr int PARTS = PAIRS / GROUP_PAIRS;
   const Geometry& g = p.geometry;
-  const u32 splits = p.estimate_splits, split = group_index() / PARTS % splits;
-  const int segment_index = group_index() / PARTS / splits,
-            first_pair = group_index() % PARTS * GROUP_PAIRS;
-  const i64 pair_index =
-      i64(segment_index) * PAIRS + first_pair + thread_index() / WAVE * STRIP_ROWS + lane_row();
+  const auto [segment_index, first_pair, pair_index, split] = PairPlace::of_thread(p);
+  const u32 splits = p.estimate_splits;
   const Segment segment = Segment::at(p, segment_index);
   const QBlock& head = segment.first;
   const Sequence sequence = sequence_of(g, head.batch);
@@ -251,7 +270,8 @@ DEVICE void compute_pairs(const KeyParams& p) {
 
   // A strip of 16 rows has the columns of two groups.
   if (lane_column(0) / VEC_ELEMENTS != lane_row() / VEC_ELEMENTS) return;
-  PairSums& to = p.pair_sums[pair_index * splits + split];
+  const PairPlace place = PairPlace::of_thread(p);
+  PairSums& to = p.pair_sums[i64(place.pair) * splits + place.split];
   UNROLL_FOR (int r = 0; r < 2; ++r) {
     to.row_max[r] = softmax[r].row_max;
     UNROLL_FOR (int product = 0; product < PRODUCTS; ++product)
