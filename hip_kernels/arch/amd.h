@@ -81,9 +81,6 @@ DEVICE const Params& reload_params(const Params&) {
 // No instruction is scheduled across this point. That limits register pressure.
 DEVICE void sched_barrier() { __builtin_amdgcn_sched_barrier(0); }
 
-// For a loop whose loads from LDS would spill if they were hoisted. All threads must reach it.
-DEVICE void keep_shared_loads_in_loop() {}
-
 DEVICE void memcpy(void* to, const void* from, u64 bytes) { __builtin_memcpy(to, from, bytes); }
 DEVICE float bits_to_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE u32 float_to_bits(float x) { return __builtin_bit_cast(u32, x); }

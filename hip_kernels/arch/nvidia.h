@@ -57,12 +57,6 @@ DEVICE const Params& reload_params(const Params& params) {
 
 DEVICE void sched_barrier() {}  // ptxas limits register pressure by itself.
 
-DEVICE void keep_shared_loads_in_loop() {
-#if __CUDA_ARCH__ >= 1000
-  group_barrier();
-#endif
-}
-
 DEVICE int dot4(u32 a, u32 b, int sum) {
   asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
   return sum;

@@ -63,25 +63,23 @@ DEVICE void apply_token_mask(float (&scores)[N], const TileOf<Config>& tile, con
   const TokenMask& mask = g.token_mask;
   const int first_query = opaque(q_block.first_query(g));
   const int first_column = opaque(Layout::first_column());
-  UNROLL_FOR (int row = 0; row < Layout::ROWS; ++row) {
-    const int query = first_query + Layout::query(row);
+  UNROLL_FOR (int part = 0; part < SPANS * Layout::ROWS; ++part) {
+    const int span = part / Layout::ROWS, row = part % Layout::ROWS;
+    const int query = first_query + Layout::query(row), first_key = tile.first_key[span];
+    int entry = tile.entries[span];
     if constexpr (HAS_BIAS) {
-      const TensorRow<Config::BIAS_DTYPE> biases(mask.bias, mask.row_offsets, q_block.batch,
-                                                 q_block.head, min(query, g.sq - 1), g.sk);
-      UNROLL_FOR (int span = 0; span < SPANS; ++span)
-        if (any_lane(tile.entries[span] >= FIRST_STORED))
-          add_bias<Layout>(scores, row, span, biases.from(tile.first_key[span] + first_column),
-                           scale);
-      if (!mask.key_ranges) continue;
+      if (any_lane(entry >= FIRST_STORED)) {
+        const TensorRow<Config::BIAS_DTYPE> biases(mask.bias, mask.row_offsets, q_block.batch,
+                                                   q_block.head, min(query, g.sq - 1), g.sk);
+        add_bias<Layout>(scores, row, span, biases.from(first_key + first_column), scale);
+        entry = mask.key_ranges ? PARTIAL_BLOCK : FULL_BLOCK;
+      }
     }
-    u64 words[SPANS];
-    UNROLL_FOR (int span = 0; span < SPANS; ++span) {
-      const int entry = HAS_BIAS ? min<int>(tile.entries[span], PARTIAL_BLOCK) : tile.entries[span];
-      words[span] = visible_word(g, entry, q_block.batch, query, tile.first_key[span]);
-    }
+    if (!any_lane(entry != FULL_BLOCK)) continue;
+    const u64 word = visible_word(g, entry, q_block.batch, query, first_key);
     UNROLL_FOR (int i = 0; i < N; ++i)
-      if (Layout::row_of(i) == row)
-        mask_by_bit<Layout>(scores, i, words[Layout::column_of(i) / SPAN], first_column);
+      if (Layout::row_of(i) == row && Layout::column_of(i) / SPAN == span)
+        mask_by_bit<Layout>(scores, i, word, first_column);
   }
 }
 

@@ -34,11 +34,17 @@ template <int SPANS>
 struct alignas(16) Tile<SPANS, true> : Tile<SPANS, false> {
   u64 kept[SPANS];
   int window_start;
-  int entries[SPANS];  // With NEEDS_TOKEN_MASK
 };
 
-template <class Config>
-using TileOf = Tile<(Config::TILE_KEYS + SPAN - 1) / SPAN, bool(Config::MASKED)>;
+template <int SPANS, bool MASKED>
+struct alignas(16) TokenMaskTile : Tile<SPANS, MASKED> {
+  int entries[SPANS];
+};
+
+template <class Config, int SPANS = ceil_div(Config::TILE_KEYS, SPAN),
+          bool MASKED = bool(Config::MASKED)>
+using TileOf =
+    conditional_t<bool(Config::TOKEN_MASK), TokenMaskTile<SPANS, MASKED>, Tile<SPANS, MASKED>>;
 
 template <class Config>
 constexpr bool HAS_WEIGHTS = Config::BLOCK_MEANS || Config::KEY_LISTS;
@@ -86,7 +92,7 @@ class TileWalk {
         if (next_key_ < info_.window_start + info_.queries - 1) tile.flags |= NEEDS_MASK;
       }
       if constexpr (TOKEN_MASK) {
-        tile.entries[span] = next_key_ < g.sk ? entry_at(next_key_) : int(FULL_BLOCK);
+        tile.entries[span] = next_key_ < g.sk ? next_entry_ : int(FULL_BLOCK);
         if (tile.entries[span] != FULL_BLOCK) tile.flags |= NEEDS_TOKEN_MASK;
       }
       step(g);
@@ -101,10 +107,10 @@ class TileWalk {
   };
 
   // With KEY_LISTS, after a tile with no mask: skips those that follow it with no flag and no gap.
-  DEVICE KeyRun take_plain_tiles() {
+  DEVICE KeyRun take_plain_tiles(const Geometry& g) {
     const int first = next_key_, unmasked = min(info_.kept.end, info_.diagonal + 1);
-    const bool has_gaps = TOKEN_MASK || (MASKED && info_.kept.bits);
-    const int end = has_gaps ? 0 : min(blocks_.end_of_consecutive() * SPAN, unmasked);
+    int end = MASKED && info_.kept.bits ? 0 : min(blocks_.end_of_consecutive() * SPAN, unmasked);
+    if (TOKEN_MASK && end > first) end = min(end, first + count_full_blocks(g) * SPAN);
     const int keys = max(end - first - 1, 0) & -Config::TILE_KEYS;
     blocks_.skip(keys / SPAN);
     return {first, next_key_ += keys};
@@ -158,22 +164,29 @@ class TileWalk {
   }
 
   DEVICE void skip_masked_spans(const Geometry& g) {
-    while (MASKED && uniform(next_key_ < g.sk && is_masked(next_key_))) step(g);
+    while ((MASKED || TOKEN_MASK) && uniform(next_key_ < g.sk && is_next_masked())) step(g);
   }
 
-  DEVICE int entry_at(u32 key) const { return load_constant(info_.entries + key / SPAN); }
-
-  // The first two tests spare the range's arithmetic.
-  DEVICE bool is_masked(u32 first_key) const {
+  // A span of padding skips the range's arithmetic.
+  DEVICE bool is_next_masked() {
     const KeptTokens& keys = info_.visible;
-    if (TOKEN_MASK && entry_at(first_key) == EMPTY_BLOCK) return true;
-    if (keys.bits && !load_constant(keys.bits + first_key / SPAN)) return true;
-    return !(keys.from(first_key) & WHOLE_SPAN);
+    const u32 span = u32(next_key_) / SPAN;
+    if (TOKEN_MASK && (next_entry_ = load_constant(info_.entries + span)) == EMPTY_BLOCK)
+      return true;
+    if (!MASKED) return false;
+    if (keys.bits && !load_constant(keys.bits + span)) return true;
+    return !(keys.from(next_key_) & WHOLE_SPAN);
+  }
+
+  // Those that follow without a break, up to WAVE.
+  DEVICE int count_full_blocks(const Geometry& g) const {
+    const LaneMask others = ballot(info_.entry(g, next_key_ / SPAN + lane_index()) != FULL_BLOCK);
+    return others ? highest_lane(others & -others) : WAVE;
   }
 
   BlockInfo info_;
   LutWalk blocks_;
-  int next_key_, flags_ = FIRST_TILE, next_weighted_ = 0, end_of_weighted_ = 0;
+  int next_key_, next_entry_, flags_ = FIRST_TILE, next_weighted_ = 0, end_of_weighted_ = 0;
 };
 
 // The log weights of a WEIGHTED_TILE.

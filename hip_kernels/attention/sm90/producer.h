@@ -41,7 +41,7 @@ DEVICE void produce(const typename Loader::Params& params, Pipeline<Config>& pip
       previous = source, previous_work = work, has_previous = true;
       if constexpr (Config::KEY_LISTS) {
         if (!(flags & ~FIRST_TILE)) {
-          const auto keys = walk.take_plain_tiles();
+          const auto keys = walk.take_plain_tiles(g);
           loader.load_plain_tiles(keys.first, keys.end, previous);
         }
         if (!(flags & WEIGHTED_TILE)) continue;

@@ -116,7 +116,7 @@ DEVICE void describe_tokens(const OrderParams& p) {
   UNROLL_1_FOR (int first = run.first; first < end; first += Rows::IN_GROUP) {
     const Rows rows(p.dim, false,
                     [&](int r) { return address_of(min(first + Rows::in_group(r), end - 1)); });
-    keep_shared_loads_in_loop();  // The probes do not fit in registers.
+    group_barrier();  // Or the loads of the probes would be hoisted, and spill.
     rows.multiply_with_staged(logits);
     UNROLL_FOR (int r = 0; r < Rows::LANE_ROWS; ++r) {
       const int token = first + Rows::in_group(r);

@@ -57,6 +57,9 @@ class RoundedDraw {
 template <class Config>
 class LevelProducts {
   static constexpr int HALF = RUN / 2, WORDS = HALF / 2;
+  // A mask and the conversion of V leave no registers to schedule both halves of a run together.
+  static constexpr int UNROLLED_HALVES =
+      Config::POSITIONAL && Config::ELEMENT == Element::F16 ? 1 : 2;
 
  public:
   float sums[PRODUCTS][2][STRIP_COLUMNS] = {};
@@ -85,8 +88,8 @@ class LevelProducts {
     RoundedDraw draws[LEVELS];
     UNROLL_FOR (RoundedDraw& x : draws) x = start;
     const BFloat16x2 shrinkage(shrinkage_), less_shrinkage(-shrinkage_);
-    // Unrolled, its halves would be scheduled together, and spill.
-    UNROLL_1_FOR (int first = 0; first < RUN; first += HALF) {
+#pragma unroll UNROLLED_HALVES
+    for (int first = 0; first < RUN; first += HALF) {
       const Vec128 values = values_of(first);
       float priorities[HALF];
       BFloat16x2 inverses[WORDS], exact[2][WORDS];

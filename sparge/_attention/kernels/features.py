@@ -22,13 +22,13 @@ SCALES_FOR_LISTS = 2.0**-16, 2.0**6  # See attention/weight_product.h.
 class Features:
     scale_is_usual: bool = True  # Any other takes one more multiplication for each logit.
     block_means: bool = False
-    masked: bool = False  # By more than the causal mask
+    masked: bool = False  # By lengths, padding or a window
     options: tuple[str, ...] = ()  # Those of the `FLAGS` that are on
     score_mod: ScoreModProgram | None = None
     qk_element: str | None = None  # These two are None in 16 bits.
     v_element: str | None = None
     key_lists: bool = False
-    token_mask: bool = False  # It needs `masked`.
+    token_mask: bool = False
     bias_dtype: str | None = None
 
     @classmethod
@@ -39,7 +39,7 @@ class Features:
         return cls(
             scale_is_usual=least < problem.scale < most,
             block_means=problem.kv.has_means,
-            masked=problem.has_lengths or problem.window != NO_WINDOW or bool(problem.token_mask),
+            masked=problem.has_lengths or problem.window != NO_WINDOW,
             options=tuple(name for name in FLAGS if name in problem.options),
             score_mod=problem.options.get("score_mod"),
             qk_element=qk,

@@ -50,6 +50,7 @@ class Sm90Config:
         scales = 4 if features.has_scale_for_each_key else features.qk_bytes == 1
         extra = 2 * features.has_weights + scales  # For each key
         each, once = (68, 64 + 4 * self.v_dim + 544) if features.key_lists else (96, 80)
+        each += 16 * (features.masked and features.token_mask)
         metadata = count_blocks(self.stages * (extra * self.tile_keys + each) + once, KIB) * KIB
         return q + self.stages * stage + metadata
 
@@ -77,6 +78,7 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
     pv_width = 128 if v_dim % 128 == 0 and size == 2 else 64
     # An 8-bit softmax needs spare registers to overlap its steps, and a producer more for masks.
     producer = (24 if groups_per_sm == 2 or size == 1 else 40) + 16 * features.masked
+    producer = max(producer, 40 * features.token_mask)
     producer = GATHER_REGISTERS if features.key_lists else producer
     limit = 240 if size == 1 else 232
     consumer = min((512 // groups_per_sm - producer) // warpgroups // 8 * 8, limit)
