@@ -89,7 +89,7 @@ def classify_row(
     """One Q block's entries, with FIRST_STORED for each stored block, and those blocks' words.
 
     Where `known`, `[nk]`, is EMPTY or FULL, that holds in place of `is_seen`. The last query and
-    the last key fill their short blocks.
+    the last key fill their short blocks. A block is EMPTY only if the ranges or the rest say so.
     """
     nk = count_blocks(sk, BLKK)
     queries = np.minimum(m_block * BLKQ + np.arange(BLKQ), sq - 1)[:, None]
@@ -107,7 +107,7 @@ def classify_row(
         words[:, open_blocks] = _pack_words(
             np.broadcast_to(is_seen(queries, keys), (BLKQ, keys.size))
         )
-        is_empty = ~(words & in_range).any(0)
+        is_empty = ~words.any(0)
     classes = is_empty, (words != _WHOLE).any(0), (in_range != real).any(0)
     entries = np.select(classes, (EMPTY, FIRST_STORED, PARTIAL), FULL).astype(np.int32)
     return entries, words.T[entries == FIRST_STORED]

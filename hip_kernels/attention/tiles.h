@@ -86,7 +86,7 @@ class TileWalk {
       tile.first_key[span] = next_key_;
       if (next_key_ + SPAN_KEYS > min(g.sk, info_.diagonal + 1)) tile.flags |= NEEDS_MASK;
       if constexpr (MASKED) {
-        const u64 kept = tile.kept[span] = info_.kept.from(next_key_) & WHOLE_SPAN;
+        const u64 kept = tile.kept[span] = next_among(info_.kept);
         tile.window_start = info_.window_start;
         if (kept != WHOLE_SPAN) tile.flags |= kept ? NEEDS_MASK | HAS_HOLES : NEEDS_MASK;
         if (next_key_ < info_.window_start + info_.queries - 1) tile.flags |= NEEDS_MASK;
@@ -167,15 +167,20 @@ class TileWalk {
     while ((MASKED || TOKEN_MASK) && uniform(next_key_ < g.sk && is_next_masked())) step(g);
   }
 
-  // A span of padding skips the range's arithmetic.
   DEVICE bool is_next_masked() {
-    const KeptTokens& keys = info_.visible;
-    const u32 span = u32(next_key_) / SPAN;
-    if (TOKEN_MASK && (next_entry_ = load_constant(info_.entries + span)) == EMPTY_BLOCK)
+    if (TOKEN_MASK &&
+        (next_entry_ = load_constant(info_.entries + u32(next_key_) / SPAN)) == EMPTY_BLOCK)
       return true;
-    if (!MASKED) return false;
-    if (keys.bits && !load_constant(keys.bits + span)) return true;
-    return !(keys.from(next_key_) & WHOLE_SPAN);
+    return MASKED && !next_among(info_.visible);
+  }
+
+  // A bit for each key of the next span. Most spans need none of a range's arithmetic.
+  DEVICE u64 next_among(const KeptTokens& keys) const {
+    const u32 key = next_key_;
+    if (next_key_ < keys.first || next_key_ + SPAN_KEYS > keys.end)
+      return keys.from(key) & WHOLE_SPAN;
+    return keys.bits ? load_constant(keys.bits + key / SPAN) >> key % SPAN & WHOLE_SPAN
+                     : WHOLE_SPAN;
   }
 
   // Those that follow without a break, up to WAVE.

@@ -10,12 +10,12 @@ namespace sparge {
 
 struct ScoreMod;  // With Config::HAS_FUNCTION, sparge/_score_mod generates it. 0 hides a key.
 
-// One wave takes a few blocks of a row. A lane holds the words of LANE_QUERIES queries.
+constexpr int EVALUATED_BLOCKS = 4;  // By one wave, which shares each query's work among them
+
+// One wave takes a few blocks of a row. Lanes take keys, so that they read a tensor's row together.
 template <class Config, class Function = ScoreMod>
 class RowPart {
   static constexpr int LANE_QUERIES = MASK_ROWS / WAVE;
-  static constexpr bool HAS_BIAS = Config::MASK_DTYPE > MASK_BOOL;
-  using Words = u64[LANE_QUERIES];
 
  public:
   DEVICE explicit RowPart(const ClassifyParams& p) : p_(p), spans_(ceil_div(p.sk, SPAN)) {
@@ -30,10 +30,19 @@ class RowPart {
 
   // Each block that needs bits gets FIRST_STORED.
   DEVICE void classify() const {
-    UNROLL_1_FOR (int span = first_; span < end_; ++span) {
-      const int entry = entry_of(span);
-      if (lane_index() == 0) entries_[span] = entry;
+    const int own = first_ + lane_index();
+    int entry = EMPTY_BLOCK;
+    UNROLL_1_FOR (int span = first_; span < end_; ++span)
+      if (const int found = by_ranges(span); span == own) entry = found;
+    if constexpr (Config::HAS_FUNCTION || Config::MASK_DTYPE != NO_MASK_TENSOR) {
+      const int known =
+          p_.known && own < end_ ? p_.known[i64(row_) * spans_ + own] : int(PARTIAL_BLOCK);
+      const bool is_open = entry != EMPTY_BLOCK && known == PARTIAL_BLOCK;
+      if (known == EMPTY_BLOCK) entry = EMPTY_BLOCK;
+      if (any_lane(is_open))
+        if (const int found = evaluate(); is_open && found != FULL_BLOCK) entry = found;
     }
+    if (own < end_) entries_[own] = entry;
   }
 
   // Numbers those blocks in memory order. Meanwhile other waves number theirs, which stay stored.
@@ -48,57 +57,59 @@ class RowPart {
     int index = sum_lanes(before);
     UNROLL_1_FOR (int span = first_; span < end_; ++span) {
       if (!(stored >> (span - first_) & 1)) continue;
-      Words words;
-      evaluate(span, words);
-      UNROLL_FOR (int i = 0; i < LANE_QUERIES; ++i)
-        p_.bits[i64(index) * MASK_ROWS + i * WAVE + lane_index()] = words[i];
+      UNROLL_1_FOR (int first = 0; first < MASK_ROWS; first += WAVE)
+        p_.bits[i64(index) * MASK_ROWS + first + lane_index()] = word_of_lane(span, first);
       if (lane_index() == 0) entries_[span] = FIRST_STORED + index;
       ++index;
     }
   }
 
  private:
-  DEVICE int query(int i, int lane) const { return min(first_query_ + i * WAVE + lane, p_.sq - 1); }
-
-  DEVICE int entry_of(int span) const {
-    const int known = p_.known ? uniform(p_.known[i64(row_) * spans_ + span]) : int(PARTIAL_BLOCK);
-    if (known == EMPTY_BLOCK) return EMPTY_BLOCK;
-    const u64 real = bits_below(p_.sk - span * SPAN);
-    Words in_range;
-    bool is_cut = false, any_in_range = false;
-    UNROLL_FOR (int i = 0; i < LANE_QUERIES; ++i) {
-      const i64 range = batch_ * p_.range_stride + query(i, lane_index());
-      in_range[i] = p_.key_ranges ? range_word(p_.key_ranges + 2 * range, span * SPAN) : real;
-      is_cut |= in_range[i] != real, any_in_range |= in_range[i] != 0;
-    }
-    if (!any_lane(any_in_range)) return EMPTY_BLOCK;
-    const int by_ranges = any_lane(is_cut) ? PARTIAL_BLOCK : FULL_BLOCK;
-    if (known == FULL_BLOCK || !(Config::HAS_FUNCTION || Config::MASK_DTYPE)) return by_ranges;
-
-    Words words;
-    bool is_seen = evaluate(span, words), has_gap = false;
-    UNROLL_FOR (int i = 0; i < LANE_QUERIES; ++i)
-      is_seen |= (words[i] & in_range[i]) != 0, has_gap |= ~words[i] != 0;
-    return !any_lane(is_seen) ? int(EMPTY_BLOCK) : any_lane(has_gap) ? FIRST_STORED : by_ranges;
+  DEVICE int query(int i) const { return min(first_query_ + i, p_.sq - 1); }
+  DEVICE int key(int span, int first) const {
+    return min(span * SPAN + first + lane_index(), p_.sk - 1);
+  }
+  DEVICE const int* range(int query) const {
+    return p_.key_ranges + 2 * (batch_ * p_.range_stride + query);
   }
 
-  // Lanes take keys here, so that they read a tensor's row together. With a bias, returns whether
-  // one of this lane's keys is seen at all.
-  DEVICE bool evaluate(int span, Words& words) const {
-    bool is_seen = false;
+  DEVICE int by_ranges(int span) const {
+    if (!p_.key_ranges) return FULL_BLOCK;
+    bool is_seen = false, is_cut = false;
     UNROLL_FOR (int i = 0; i < LANE_QUERIES; ++i) {
-      words[i] = 0;
-      UNROLL_8_FOR (int lane = 0; lane < WAVE; ++lane) {
-        u64 word = 0;
-        UNROLL_FOR (int first = 0; first < SPAN; first += WAVE) {
-          const float x = bias(query(i, lane), min(span * SPAN + first + lane_index(), p_.sk - 1));
-          is_seen |= HAS_BIAS && x != minus_infinity();
-          word |= u64(ballot(x == 0)) << first;
-        }
-        words[i] = lane == lane_index() ? word : words[i];
-      }
+      const u64 word = range_word(range(query(i * WAVE + lane_index())), span * SPAN);
+      is_seen |= word != 0, is_cut |= word != bits_below(p_.sk - span * SPAN);
     }
-    return is_seen;
+    return !any_lane(is_seen) ? EMPTY_BLOCK : any_lane(is_cut) ? PARTIAL_BLOCK : FULL_BLOCK;
+  }
+
+  // Lane i gets the entry of block `first_ + i`, by the function and the tensor alone.
+  DEVICE int evaluate() const {
+    bool is_seen[EVALUATED_BLOCKS] = {}, has_gap[EVALUATED_BLOCKS] = {};
+    UNROLL_4_FOR (int i = 0; i < MASK_ROWS; ++i)
+      UNROLL_FOR (int block = 0; block < EVALUATED_BLOCKS; ++block)
+        UNROLL_FOR (int first = 0; first < SPAN; first += WAVE) {
+          const float x = bias(query(i), key(first_ + block, first));
+          is_seen[block] |= x != minus_infinity(), has_gap[block] |= x != 0;
+        }
+    int entry = EMPTY_BLOCK;
+    UNROLL_FOR (int block = 0; block < EVALUATED_BLOCKS; ++block) {
+      const int found = any_lane(has_gap[block]) ? FIRST_STORED : FULL_BLOCK;
+      if (any_lane(is_seen[block]) && block == lane_index()) entry = found;
+    }
+    return entry;
+  }
+
+  // For the row's query `first_query + lane_index()`.
+  DEVICE u64 word_of_lane(int span, int first_query) const {
+    u64 own = 0;
+    UNROLL_8_FOR (int lane = 0; lane < WAVE; ++lane) {
+      u64 word = 0;
+      UNROLL_FOR (int first = 0; first < SPAN; first += WAVE)
+        word |= u64(ballot(bias(query(first_query + lane), key(span, first)) == 0)) << first;
+      own = lane == lane_index() ? word : own;
+    }
+    return own;
   }
 
   DEVICE float bias(int query, int key) const {

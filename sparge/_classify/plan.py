@@ -10,14 +10,13 @@ from sparge._classify.sources import Sources
 from sparge._core.arrays import dtype_name
 from sparge._masks.tables import MASK_DTYPES, MaskTables, element_strides
 from sparge._runtime.device import Device
-from sparge._runtime.jit.source import Program
+from sparge._runtime.jit.source import Program, constant
 from sparge._runtime.launcher import Launcher
 from sparge._runtime.params import new_params
 from sparge._runtime.session import Session
 from sparge._score_mod import MAX_TABLES, ScoreModProgram
 
-# The blocks of one wave: few where each pair of a query and a key is evaluated
-EVALUATED_BLOCKS, RANGED_BLOCKS = 4, 64
+EVALUATED_BLOCKS = constant("EVALUATED_BLOCKS")
 _FIELDS = (
     *("blocks", "extents", "lut", "counts", "row_offsets", "stored_counts"),
     *("attn_mask.data", "key_ranges", "known"),
@@ -50,7 +49,7 @@ class ClassifyPlan:
         batch, p.heads, p.sq, p.sk = shape
         self.shape = batch, p.heads, count_blocks(p.sq, BLKQ), count_blocks(p.sk, BLKK)
         p.range_stride = p.sq * (range_batch > 1)
-        p.blocks_in_group = EVALUATED_BLOCKS if function or mask_dtype else RANGED_BLOCKS
+        p.blocks_in_group = EVALUATED_BLOCKS if function or mask_dtype else device.wave
         for table, sizes in zip(p.tables, table_shapes, strict=False):
             table.sizes[: len(sizes)] = sizes
         if mask_dtype:

@@ -38,6 +38,14 @@ VARIANTS = {
     "masked int8 with 16-bit V": Features(masked=True, qk_element="int8"),
     "all in 16 bits": Features(masked=True, options=("softcap", "pvthreshd"), score_mod=ALIBI),
 }
+TOKEN_MASKS = {
+    "plain": Features(token_mask=True),
+    "padded": Features(masked=True, token_mask=True),
+    "block means": Features(block_means=True, token_mask=True),
+    "key lists": Features(key_lists=True, token_mask=True),
+    "additive": Features(token_mask=True, bias_dtype="bfloat16"),
+    "additive with key lists": Features(key_lists=True, token_mask=True, bias_dtype="float32"),
+}
 KEY_LISTS = {
     "plain": Features(key_lists=True),
     "masked": Features(masked=True, key_lists=True),

@@ -61,9 +61,16 @@ def token_classes(q, k, blkq=128, blkk=64, **masks):
     queries = torch.arange(q.shape[2], device=q.device)
     bias = token_bias(queries, q.shape[1], k, **masks)
     highest = token_bias(queries, q.shape[1], k, attn_mask=masks.get("attn_mask")).amax(3, True)
-    flags = bias != -math.inf, (bias != highest) | (bias == -math.inf)
-    rows = queries[::blkq] // 128
-    return [any_in_blocks(any_in_blocks(x, blkk, 3), 128, 2)[:, :, rows] for x in flags]
+
+    def in_blocks(flags):
+        return any_in_blocks(any_in_blocks(flags, 64, 3), 128, 2)[:, :, queries[::blkq] // 128]
+
+    apart = {"key_ranges": masks.get("key_ranges")}, masks | {"key_ranges": None}
+    by_ranges, by_rest = (
+        in_blocks(token_bias(queries, q.shape[1], k, **x) != -math.inf) for x in apart
+    )
+    classes = by_ranges & by_rest, in_blocks((bias != highest) | (bias == -math.inf))
+    return [any_in_blocks(x, blkk // 64, 3) for x in classes]
 
 
 def has_token_mask(options):

@@ -64,9 +64,10 @@ class Sm90Config:
 
 def _count_early_exps(features: Features, keeps_q_shared: bool) -> int:
     """As many as fit in the registers beside a tile of 128 keys, with a head size of 128."""
-    count = 4 if ("pvthreshd" in features.options) else 8 if features.has_weights else 12
+    is_crowded = features.has_weights or features.token_mask
+    count = 4 if ("pvthreshd" in features.options) else 8 if is_crowded else 12
     if keeps_q_shared:
-        count += 12 if features.masked or features.score_mod else 24
+        count += 12 if features.masked or features.token_mask or features.score_mod else 24
     return count
 
 
