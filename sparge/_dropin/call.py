@@ -12,6 +12,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 import sparge._attention.api
 from sparge._attention.kernels import uses_triton
+from sparge._classify.api import tables_of_call
+from sparge._classify.token_mask import TokenMask
 from sparge._core.arrays import dtype_name, native_backend
 from sparge._core.derivatives import is_differentiated
 from sparge._core.dtypes import GPU_DTYPES, HOST_DTYPES
@@ -19,10 +21,18 @@ from sparge._core.errors import SlowPathWarning
 from sparge._core.shapes import MAX_DIM, MAX_SCALE
 from sparge._core.torch_modes import autocast, is_in_graph, is_traced
 from sparge._dropin.checkpointing import is_checkpointed, refuse_reentrant_recomputation
-from sparge._masks.dense import ParsedMask, is_causal_bias, parse_causal_bias, parse_dense_mask
+from sparge._dropin.mask_cache import MaskCache, counts_changes
+from sparge._masks.dense import (
+    PAIRS,
+    ParsedMask,
+    is_causal_bias,
+    parse_causal_bias,
+    parse_dense_mask,
+)
 from sparge._runtime.device import open_device
 from sparge._runtime.jit import triton
 from sparge._runtime.operands import asked_loop
+from sparge._support import missing_at
 
 _PLAIN_TYPES = Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor  # Tracers use the last two.
 NEEDS_GRADIENT = "it needs a gradient. For inference, run it under torch.no_grad()"
@@ -30,6 +40,11 @@ IS_CHECKPOINTED = (
     "a backward pass may compute it again, as in checkpointing. For inference, run the model under "
     "torch.no_grad()"
 )
+NO_TOKEN_MASKS = (
+    "its mask is more than padding, a causal mask and a window, and this GPU's main loop takes no "
+    "other. See sparge-doctor"
+)
+_PARSED_MASKS = MaskCache()
 
 
 class SdpaCall(NamedTuple):
@@ -76,12 +91,32 @@ class SdpaCall(NamedTuple):
         return reason
 
     def parse_mask(self) -> ParsedMask | str:
-        if self.attn_mask is None:
+        """The mask as options of `attention`, or why the call must fall back."""
+        q, mask, sk = self.query, self.attn_mask, self.key.shape[-2]
+        if mask is None:
             return ParsedMask({"is_causal": self.is_causal})
-        q, sk = self.query, self.key.shape[-2]
-        if is_causal_bias(self.attn_mask):
-            return parse_causal_bias(self.attn_mask, q.shape[-2], sk)
-        return parse_dense_mask(self.attn_mask, q, sk, is_in_graph(q))
+        if is_causal_bias(mask):
+            return parse_causal_bias(mask, q.shape[-2], sk)
+        in_graph = is_in_graph(q) or is_in_graph(mask)
+        if in_graph or not counts_changes(mask):
+            return if_supported(parse_dense_mask(mask, q, sk, in_graph, is_reused=False), q.device)
+        key = q.shape[:-1], sk, q.device, asked_loop("auto")
+        return _PARSED_MASKS.get(mask, key, lambda alias: _parse_for_reuse(alias, q, sk))
+
+
+def if_supported(parsed: ParsedMask | str, device: torch.device) -> ParsedMask | str:
+    has_token_mask = not isinstance(parsed, str) and parsed.has_token_mask
+    return NO_TOKEN_MASKS if has_token_mask and lacks(device, "token masks") else parsed
+
+
+def _parse_for_reuse(mask: Tensor, q: Tensor, sk: int) -> ParsedMask | str:
+    """It also classifies a mask that stays a tensor, without `token_mask`'s wait for the device."""
+    parsed = if_supported(parse_dense_mask(mask, q, sk, in_graph=False, is_reused=True), q.device)
+    if isinstance(parsed, str) or (tensor := parsed.options.get("attn_mask")) is None:
+        return parsed
+    shape = tensor.shape[0], tensor.shape[1], q.shape[-2], sk
+    tables = tables_of_call(shape, q.device, "auto", None, tensor, None)
+    return ParsedMask(parsed.options | {"attn_mask": TokenMask(shape, None, tables)})
 
 
 class SdpaResult(NamedTuple):
@@ -158,6 +193,11 @@ def runs_triton(device: torch.device) -> bool:
     )
 
 
+@torch.compiler.assume_constant_result
+def lacks(device: torch.device, feature: str) -> bool:
+    return feature in missing_at(device)
+
+
 @cache
 def _probe_device(device: torch.device) -> str | None:
     if device.type not in ("cpu", "cuda"):
@@ -186,6 +226,8 @@ def run_sparge(
 ) -> SdpaResult:
     """Computes the call with `sparge.attention`. `mask` replaces the call's own mask."""
     options, queries = mask
+    if PAIRS in options:
+        options = {name: x for name, x in options.items() if name != PAIRS}
     axes, is_bshd = call.query.ndim, is_transposed_bshd(call.query)
     q, k, v = call.with_whole_batch()[:3]
     if is_bshd or axes < 4:  # Otherwise skip the views: each costs as much as an allocation.

@@ -61,6 +61,7 @@ def capture(
         The list of the files, which grows as they are written.
     """
     with from_extra("torch"):
+        from sparge._dropin.flex import FlexCall
         from sparge._dropin.intercept import SdpaMode
 
     try:
@@ -75,6 +76,8 @@ def capture(
 
     def save_and_run(call: Any) -> Any:
         nonlocal seen
+        if isinstance(call, FlexCall):
+            return call.run_torch()
         number, seen = seen, seen + 1
         if wanted is None or number in wanted:
             path = Path(folder) / f"call_{number:04}.safetensors"
@@ -110,6 +113,7 @@ def _save_call(path: Path, call: Any) -> None:
     options = {} if isinstance(parsed, str) else parsed.options
     keys = options.get("key_padding_mask")
     is_plain = not isinstance(parsed, str) and parsed.active_queries is None
+    is_plain = is_plain and parsed.is_padding_or_causal
     if not is_plain or options.get("q_offset") or not (keys is None or keys.all()):
         raise ValueError(
             "It has a mask or bias other than the causal one, which a capture cannot hold. "

@@ -1,7 +1,7 @@
 """A call's density, left on the device so that nothing waits for it.
 
 `BlockMap.density` takes every mask and needs no torch, but waits. This takes the masks that models
-pass: padding, and a causal mask or a window with one offset.
+pass: padding, a token mask, and a causal mask or a window with one offset.
 """
 
 from functools import lru_cache
@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from host_ref.geometry import Window
+from host_ref.geometry import Window, count_blocks
 from host_ref.mask import Mask
+from host_ref.token_mask import BLKK, BLKQ, EMPTY
 from sparge._select.results import BlockMap, KeySelection, Selection
 from sparge._select.summary import KeySummary
 
@@ -44,7 +45,7 @@ def density_of(blocks: BlockMap | Selection | KeySummary | None, is_chosen: bool
     _, sq, sk, spec = blocks._visibility
     offset = spec.q_offset[0] if isinstance(spec.q_offset, tuple) else spec.q_offset
     keys, band = spec.key_padding_mask, (spec.is_causal, offset, spec.window)
-    if keys is None and isinstance(offset, int) and is_chosen:
+    if keys is None and spec.token_mask is None and isinstance(offset, int) and is_chosen:
         count = _count_visible(sq, sk, band, blocks.blkq, blocks.blkk)
         return Density(kept, max(count * kept.shape[0] * kept.shape[1], 1))
 
@@ -61,8 +62,17 @@ def density_of(blocks: BlockMap | Selection | KeySummary | None, is_chosen: bool
     if mask.right is not None:
         stop = stop.minimum(mask.last_key((queries + (blocks.blkq - 1)).clamp(max=sq - 1)) + 1)
     visible = (keys_before[:, stop] > keys_before[:, start])[:, None]
+    if spec.token_mask is not None:
+        visible = visible & _not_empty(spec.token_mask.blocks, queries[:, 0], sk, blocks.blkk)
     kept, visible = torch.broadcast_tensors(kept, visible)
     return Density((kept * visible).sum().double() / visible.sum().clamp(min=1), 1)
+
+
+def _not_empty(classes: Tensor, first_queries: Tensor, sk: int, blkk: int) -> Tensor:
+    """A token mask's classes, as flags for the blocks of a map."""
+    flags, merged = (classes != EMPTY).index_select(2, first_queries // BLKQ), blkk // BLKK
+    missing = count_blocks(sk, blkk) * merged - flags.shape[3]
+    return torch.nn.functional.pad(flags, (0, missing)).unflatten(3, (-1, merged)).any(4)
 
 
 @lru_cache(64)

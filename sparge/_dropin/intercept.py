@@ -1,4 +1,4 @@
-"""Intercepts the calls that a model makes to torch's `scaled_dot_product_attention`."""
+"""Intercepts the calls that a model makes to torch's SDPA and `flex_attention`."""
 
 from collections.abc import Callable
 from inspect import getfullargspec, unwrap
@@ -10,14 +10,18 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from sparge._dropin.call import SdpaCall
+from sparge._dropin.flex import FlexCall, flex_operator
 
 _CHECKPOINT_OPTIONS = (*getfullargspec(unwrap(checkpoint)).kwonlyargs, "preserve_rng_state")
 
 
 class SdpaMode(torch.overrides.TorchFunctionMode):
-    """Within this context, and in this thread, each such call becomes `handle(call)`."""
+    """Within this context, and in this thread, each such call becomes `handle(call)`.
 
-    def __init__(self, handle: Callable[[SdpaCall], Tensor]) -> None:
+    A `FlexCall` comes only while torch.compile traces it. Even an eager `flex_attention` is traced.
+    """
+
+    def __init__(self, handle: Callable[[Any], Any]) -> None:
         super().__init__()
         self._handle = handle
 
@@ -33,6 +37,8 @@ class SdpaMode(torch.overrides.TorchFunctionMode):
                 func, args = getattr(args[0], name), args[1:]
             elif func is torch._higher_order_ops.wrap.tag_activation_checkpoint:
                 func = func if torch.is_grad_enabled() else self._without_checkpoint
+            elif func is flex_operator:
+                return self._handle(FlexCall(*args, **(kwargs or {})))
         elif func is torch.nn.functional.multi_head_attention_forward:
             func = self._with_our_attention(func)
         return func(*args, **(kwargs or {}))

@@ -4,21 +4,26 @@ Compiled code calls one custom op, which runs the router's Python on every call.
 reuse and the report work with no graph break, and all layers and routers share one graph.
 """
 
-import secrets
-import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparge._core.torch_ops import Flat, define_op, pick
-from sparge._dropin.call import SdpaCall, is_transposed_bshd, op_fallback_reason, warn_of_fallback
+from sparge._dropin import flex_ops
+from sparge._dropin.call import (
+    SdpaCall,
+    SdpaResult,
+    is_transposed_bshd,
+    op_fallback_reason,
+    warn_of_fallback,
+)
+from sparge._dropin.flex import FlexCall
+from sparge._dropin.handles import OP_TAGS, OUTLIVED, find_attention, new_handle
+from sparge._dropin.mask_cache import uncounted_changes
 from sparge._dropin.prompt import NO_PROMPT, Prompt
 from sparge._dropin.router_impl import RouterImpl
 from sparge._masks.dense import is_causal_bias
-
-_INSTANCES: weakref.WeakValueDictionary[int, "RoutedAttention"] = weakref.WeakValueDictionary()
-# A replayed CUDA graph would repeat the first step's choices. Before torch 2.8 there is no tag.
-_TAGS = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
 
 
 class RoutedAttention:
@@ -26,14 +31,18 @@ class RoutedAttention:
 
     def __init__(self, router: RouterImpl, block: int | None = None) -> None:
         self._router, self._block = router, block
-        # Not a count: an exported graph may come to another process, with other routers.
-        _INSTANCES[handle := secrets.randbits(63)] = self
-        with torch.inference_mode(False):
-            self._handle = torch.tensor(handle, device="cpu")  # An int would be compiled in.
+        self._handle = new_handle(self)
+        self._flex_limits = flex_ops.limits_of(router)
 
-    def attend(self, call: SdpaCall, prompt: Prompt = NO_PROMPT) -> Tensor:
+    def route(self, call: SdpaCall, prompt: Prompt, want_lse: bool = False) -> SdpaResult | None:
+        return self._router.attend(call, self._block, prompt, want_lse)
+
+    def attend(self, call: SdpaCall | FlexCall, prompt: Prompt = NO_PROMPT) -> Any:
+        """Returns what torch does for the call."""
+        if isinstance(call, FlexCall):
+            return flex_ops.defer(call, self._handle, prompt, self._flex_limits)
         if not torch.compiler.is_dynamo_compiling():
-            result = self._router.attend(call, self._block, prompt)
+            result = self.route(call, prompt)
             return call.run_torch() if result is None else result.out
         if reason := op_fallback_reason(call) or _mask_reason(call):
             warn_of_fallback(reason)
@@ -52,11 +61,12 @@ def _mask_reason(call: SdpaCall) -> str | None:
 
 def _run(flat: Flat) -> Tensor:
     call, prompt = pick(SdpaCall, flat), pick(Prompt, flat)
-    with torch._C.DisableTorchFunction():  # Or a fallback would be intercepted again.
-        if (attention := _INSTANCES.get(int(flat["handle"]))) is not None:
+    # With function modes on, a fallback would be intercepted again.
+    with torch._C.DisableTorchFunction(), uncounted_changes():
+        if (attention := find_attention(flat["handle"])) is not None:
             out = attention.attend(call, prompt)
         else:
-            warn_of_fallback("its graph has outlived the router that it was recorded with")
+            warn_of_fallback(OUTLIVED)
             out = call.run_torch()
     return (out.transpose(1, 2) if flat["is_bshd"] else out).contiguous()
 
@@ -71,4 +81,4 @@ _PARAMETERS = (
     "float? scale, bool enable_gqa, Tensor handle, SymInt prefix, SymInt suffix, "
     "Tensor? is_prompt, bool is_bshd"
 )
-_routed = define_op("routed_attention", _PARAMETERS, 1, _run, _fake, **_TAGS)
+_routed = define_op("routed_attention", _PARAMETERS, 1, _run, _fake, **OP_TAGS)

@@ -4,7 +4,7 @@ import math
 
 from host_ref.geometry import NO_WINDOW
 from sparge._dropin.call import SdpaCall
-from sparge._masks.dense import ParsedMask
+from sparge._masks.dense import PAIRS, ParsedMask
 
 DECODING_QUERIES = 64  # With fewer, a call decodes, perhaps speculatively, however long its cache.
 
@@ -34,8 +34,10 @@ def work_of(call: SdpaCall, mask: ParsedMask | None = None) -> int:
 
 
 def _visible_pairs(sq: int, sk: int, mask: ParsedMask | None) -> int:
-    """Within the diagonal and the window. Padding, and an offset in a tensor, are not read."""
+    """As counted in a token mask, or else within the diagonal and the window. It never waits."""
     options = {} if mask is None else mask.options
+    if PAIRS in options:
+        return options[PAIRS]
     offset, (left, right) = options.get("q_offset", 0), options.get("window_size", NO_WINDOW)
     if not all([isinstance(n, int) for n in (sq, sk, offset)]):
         return sq * sk

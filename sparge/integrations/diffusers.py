@@ -1,7 +1,7 @@
 """Switches a diffusers transformer or pipeline to sparge, and back.
 
 The model keeps its own attention processors, and with them its LoRAs and adapters. A hook on each
-block intercepts the calls that they make to torch's SDPA.
+block intercepts the calls that they make to torch's SDPA and `flex_attention`.
 """
 
 import re
@@ -18,6 +18,7 @@ with from_extra("diffusers"):
     from torch.nn import Module, ModuleDict, ModuleList
 
 from sparge._dropin.call import SdpaCall
+from sparge._dropin.flex import FlexCall
 from sparge._dropin.intercept import SdpaMode
 from sparge._dropin.prompt import NO_PROMPT, Prompt
 from sparge._dropin.router import Router
@@ -168,13 +169,13 @@ class _BlockHook:
             )
         picture, text = (_length(x.find(args, kwargs)) for x in (self._picture, self._text))
 
-        def attend(call: SdpaCall) -> Tensor:
+        def attend(call: SdpaCall | FlexCall) -> Any:
             return self._attention.attend(call, self._prompt(call, picture, text))
 
         with SdpaMode(attend):
             return forward(*args, **kwargs)
 
-    def _prompt(self, call: SdpaCall, picture: int, text: int) -> Prompt:
+    def _prompt(self, call: SdpaCall | FlexCall, picture: int, text: int) -> Prompt:
         """`picture` and `text` are the lengths of the block's inputs, or 0."""
         sq, sk = call.query.shape[-2], call.key.shape[-2]
         if not self._is_joint or sk < sq:

@@ -91,6 +91,24 @@ def test_the_density_is_that_of_the_stats(device, seed):
 
 
 @on_host_and_gpu
+@pytest.mark.parametrize("seed", range(32))
+def test_the_density_under_a_token_mask_is_that_of_the_stats(device, seed):
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    sq, sk = rng.randint(130, 700), rng.randint(130, 700)
+    qkv, shape = make_qkv(device, sq, sk, batch=2), (rng.choice([1, 2]), rng.choice([1, 2]), 5, 7)
+    tiles = (torch.rand(shape, generator=generator) < 0.5).to(device)
+    mask = tiles.repeat_interleave(150, 2).repeat_interleave(100, 3)[..., :sq, :sk]
+    options = rng.choice([{}, {"is_causal": True, "q_offset": 70}, {"window_size": (150, 70)}])
+    if rng.random() < 0.4:
+        options["key_padding_mask"] = torch.arange(sk, device=device)[None] % 400 > 140
+    sizes = rng.choice([64, 128]), rng.choice([64, 128])
+    blocks = [SELECTOR, sparge.Budget(0.4), random_map(*qkv[:2], *sizes)][seed % 3]
+    _, stats = sparge.attention(*qkv, blocks, attn_mask=mask, return_stats=True, **options)
+    kept, whole = density_of(stats.blocks, not isinstance(blocks, sparge.BlockMap))
+    assert kept.sum().item() / whole == pytest.approx(stats.density)
+
+
+@on_host_and_gpu
 def test_the_mean_density_counts_each_of_many_calls_and_holds_few_maps(device, sparse_calls):
     rules, densities, maps = [sparge.MeanSim(topk=x) for x in (0.25, 0.5, 0.75)], [], []
     calls = [(256, False)] * 70 + [(256, True), (400, True), (400, False)] * 2

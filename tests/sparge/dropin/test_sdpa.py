@@ -74,7 +74,7 @@ def test_padding_and_causal_masks(device, seed, monkeypatch):
 
 @pytest.mark.parametrize("is_additive", [False, True])
 @pytest.mark.parametrize("seed", range(30))
-def test_one_changed_mask_element_causes_a_fallback(seed, is_additive, monkeypatch):
+def test_one_changed_mask_element_counts(seed, is_additive, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(dense, "ELEMENTS_AT_ONCE", 1000)
     mask = torch.ones(2, 2, 40, 50, dtype=torch.bool).tril(rng.choice([0, 10, 99]))
@@ -83,8 +83,7 @@ def test_one_changed_mask_element_causes_a_fallback(seed, is_additive, monkeypat
         mask = torch.where(mask, 0, -torch.inf)
     mask[place] = -3 if is_additive else ~mask[place]
     qkv = make_qkv("cpu", 40, 50, batch=2, dtype=torch.float32)
-    with pytest.warns(sparge.SlowPathWarning, match="more than padding"):
-        assert torch.equal(ours(*qkv, mask), theirs(*qkv, mask))
+    torch.testing.assert_close(ours(*qkv, mask, scale=0.01), theirs(*qkv, mask, scale=0.01))
 
 
 @pytest.mark.filterwarnings("ignore:Lower right causal bias")
@@ -140,7 +139,6 @@ def unsupported(device):
         "batch": ((q[:1], k, v), {}),
         "subclass": ((q.as_subclass(Subclass), k, v), {}),
         "not finite": ((q, k, v), {"scale": torch.inf}),
-        "more than padding": ((q, k, v, torch.ones(64, 64, device=device).triu().bool()), {}),
     }
 
 
@@ -220,8 +218,8 @@ def test_it_compiles_once_for_all_lengths(device):
 
 
 def test_compiled_code_warns_of_a_fallback_too():
-    qkv, mask = make_qkv("cpu", 64), torch.ones(64, 64).tril().bool()
+    qkv = make_qkv("cpu", 64, dtype=torch.float64)
     torch.compiler.reset()
-    with pytest.warns(sparge.SlowPathWarning, match="in a graph"):
-        out = torch.compile(ours, fullgraph=True, backend="aot_eager")(*qkv, mask)
-    assert torch.equal(out, theirs(*qkv, mask))
+    with pytest.warns(sparge.SlowPathWarning, match="float64"):
+        out = torch.compile(ours, fullgraph=True, backend="aot_eager")(*qkv)
+    assert torch.equal(out, theirs(*qkv))

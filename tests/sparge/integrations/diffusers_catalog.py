@@ -99,7 +99,7 @@ def catalog():
                 "kv_cache_flag": {"num_cached_chunks": 0, "is_cache_step": False},
                 "kv_cache": [dict.fromkeys(["full_cache", "compressed_cache"],
                                            zeros(2, 1, 2, N, 32))] * 2},
-            []),
+            plain),
         "AnyFlowTransformer3DModel": Entry(wan, frames_first | {"r_timestep": ones(1, 4)}, plain),
         "AuraFlowTransformer2DModel": Entry(
             HEADS | {"sample_size": 32, "num_mmdit_layers": 1, "num_single_dit_layers": 1,

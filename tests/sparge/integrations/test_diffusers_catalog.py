@@ -13,7 +13,9 @@ from sparge._dropin.intercept import SdpaMode
 from sparge.integrations.diffusers import disable, enable
 from tests.sparge.integrations.diffusers_catalog import CATALOG, N, P, build
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:In CPU autocast")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::FutureWarning", "ignore:In CPU autocast", "ignore:flex_attention called"
+)
 SELECTOR = sparge.MeanSim(topk=0.01)
 USE_SDPA = [name for name, entry in CATALOG.items() if entry.dense]
 JOINT = [name for name, entry in CATALOG.items() if any(entry.dense)]

@@ -31,16 +31,16 @@ def warns(*causes):
     assert all(cause in message for cause, message in zip(causes, messages, strict=True)), messages
 
 
-def with_flex(model):
+def without_sdpa(model):
     for block in model.blocks:
-        block.attn1.set_attention_backend("flex")
+        block.attn1.processor = lambda attention, x, *_: x
     return model
 
 
 @pytest.mark.parametrize("min_tokens", [0, 256, 8192])
 def test_self_attention_that_bypasses_sdpa_in_a_pipeline(min_tokens):
     pipeline = wan22()
-    with_flex(pipeline.transformer), with_flex(pipeline.transformer_2)
+    without_sdpa(pipeline.transformer), without_sdpa(pipeline.transformer_2)
     enable(pipeline, SELECTOR, min_tokens=min_tokens)
     with warns(BYPASS):
         generate(pipeline, 2)
@@ -51,7 +51,7 @@ def test_a_back_end_that_is_changed_between_generations():
     enable(pipeline, SELECTOR, min_tokens=256)
     with warns():
         generate(pipeline, 2)
-    with_flex(pipeline.transformer), with_flex(pipeline.transformer_2)
+    without_sdpa(pipeline.transformer), without_sdpa(pipeline.transformer_2)
     with warns(BYPASS):
         generate(pipeline, 2)
 
@@ -98,7 +98,7 @@ def test_patch_names_the_cause():
     with warns(NO_CALL), sparge.patch(SELECTOR):
         pass
     with warns(BYPASS), sparge.patch(SELECTOR, min_tokens=256):
-        with_flex(model)(**inputs)
+        without_sdpa(model)(**inputs)
     with warns(SCHEDULE), sparge.patch(lambda *_: None, min_tokens=256):
         sdpa(*long), sdpa(*short)
     with warns("dropout"), sparge.patch(SELECTOR, min_tokens=256):

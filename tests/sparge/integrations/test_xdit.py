@@ -14,6 +14,7 @@ from sparge.integrations.xdit import AttentionFunction, register
 from tests.compilers import require
 from tests.inputs import make_qkv
 from tests.sparge.integrations.ranks import on_ranks
+from tests.supports import require_feature
 from tests.truth import assert_attention
 
 SELECTOR = sparge.MeanSim(topk=0.5)
@@ -80,6 +81,16 @@ def test_the_lse_and_the_keys_that_xdit_lists(device):
     ):
         out, lse = function(*qkv, dropout_p=0.0, is_causal=False, attention_kwargs=given)
         assert_attention(out, *qkv, lse=lse, key_padding_mask=kept)
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"], indirect=True)
+def test_a_block_causal_mask(device):
+    require_feature(device, "token masks")
+    qkv, frames = make_qkv(device, 400), torch.arange(400, device=device) // 150
+    mask, function = frames[:, None] >= frames, AttentionFunction(SELECTOR, min_tokens=256)
+    expected = sparge.attention(*qkv, SELECTOR, attn_mask=mask, return_lse=True)
+    torch.testing.assert_close(function(*qkv, attention_kwargs={"attn_mask": mask}), expected)
+    assert function.router.report().sparse == 1
 
 
 def test_a_short_call_falls_back_with_its_mask():
