@@ -10,7 +10,9 @@ from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
 
 from host_ref.geometry import NO_WINDOW, Window
-from sparge._dropin.call import is_in_graph
+from sparge._core.torch_modes import is_in_graph, is_traced
+from sparge._masks.dense import ParsedMask, parse_key_ranges
+from sparge.integrations._transformers_ranges import find_ranges, find_window
 
 NOT_A_TENSOR = (
     "This model works on its mask itself, or has attention code of its own, but sparge builds no "
@@ -29,6 +31,8 @@ class LazyMask:
     q_offset: int | Tensor = 0  # The key on the first query's diagonal
     window: Window = NO_WINDOW
     cached: int | Tensor = 0  # The tokens before the first query, even if evicted from the window
+    ranges: Tensor | None = None  # [B or 1, Sq, 2], as `key_ranges`
+    parsed: ParsedMask | None = None  # With ranges: the cheapest options for the whole mask
     ndim = 4
 
     @classmethod
@@ -39,13 +43,15 @@ class LazyMask:
         used = min(cached + sq, sk) if is_causal else sk
         return cls((1, 1, sq, sk), is_causal, used, q_offset=cached, cached=cached)
 
-    def options(self) -> dict[str, Any]:
-        """Keyword arguments of `attention`. For a single query, `keys` is the whole mask."""
+    def parse(self) -> ParsedMask:
+        """For a single query, `keys` is the whole mask."""
+        if self.parsed is not None:
+            return self.parsed
         options: dict[str, Any] = {"key_padding_mask": self.keys}
         if self.shape[2] != 1 and (self.is_causal or self.window != NO_WINDOW):
             options["is_causal"], options["window_size"] = self.is_causal, self.window
             options["q_offset"] = self.q_offset
-        return options
+        return ParsedMask(options)
 
     def build(self, device: torch.device) -> Tensor:
         """The dense mask, for a fallback to SDPA."""
@@ -54,6 +60,9 @@ class LazyMask:
         mask = keys < self.used
         if self.keys is not None:
             mask = torch.nn.functional.pad(self.keys, (0, sk - self.used))[:, None, None]
+        if self.ranges is not None:
+            bounds = self.ranges[:, None]
+            mask = mask & (keys >= bounds[..., :1]) & (keys < bounds[..., 1:])
         diagonal = torch.arange(sq, device=device)[:, None] + self.q_offset
         left, right = self.window[0], 0 if self.is_causal else self.window[1]
         if sq != 1 and left is not None:
@@ -64,13 +73,15 @@ class LazyMask:
         """For a model that is spread over several devices."""
         if isinstance(device, torch.dtype):
             return self
-        fields = {"keys": self.keys, "q_offset": self.q_offset}
-        moved: dict[str, Any] = {
-            name: x.to(device, non_blocking=non_blocking)
-            for name, x in fields.items()
-            if isinstance(x, Tensor)
-        }
-        return replace(self, **moved)
+
+        def move(x: Any) -> Any:
+            return x.to(device, non_blocking=non_blocking) if isinstance(x, Tensor) else x
+
+        if (parsed := self.parsed) is not None:
+            options = {name: move(x) for name, x in parsed.options.items()}
+            parsed = ParsedMask(options, move(parsed.active_queries))
+        moved = {name: move(getattr(self, name)) for name in ("keys", "q_offset", "ranges")}
+        return replace(self, **moved, parsed=parsed)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"A mask's {name} is asked for. {NOT_A_TENSOR}")
@@ -110,19 +121,23 @@ def describe_mask(
     attention_mask: Any = None,
     **others: Any,
 ) -> LazyMask | Tensor | None:
-    """Replaces `sdpa_mask`, and falls back to it for any pattern that sparge does not support."""
+    """Replaces `sdpa_mask`, and falls back to it for a mask function that it does not know."""
     if isinstance(attention_mask, LazyMask):  # `generate` builds a static cache's mask early.
         return attention_mask
     is_like_sdpa = follows_sdpa(type(others.get("config")))
+    shape, pattern = (batch_size, 1, q_length, kv_length), _pattern(mask_function, others)
     if not is_like_sdpa:
         others["allow_is_causal_skip"] = False
-    shape, pattern = (batch_size, 1, q_length, kv_length), _pattern(mask_function, others)
     sizes = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
     given = {"q_offset": q_offset, "kv_offset": kv_offset, "mask_function": mask_function}
+    found = None
+    if pattern is None and q_length != 1 and is_like_sdpa:
+        queries = torch.arange(q_length, device=others.get("device"))[None] + q_offset
+        found = None if is_in_graph(queries) else find_ranges(mask_function, queries)
+        pattern = None if found is None else (found.is_causal, NO_WINDOW)
     if pattern is None or q_length == 1:
         is_boolean = is_like_sdpa or q_length == 1
-        build = masking_utils.sdpa_mask if is_boolean else masking_utils.eager_mask
-        mask = build(**sizes, **given, attention_mask=attention_mask, **others)
+        mask = _build(is_boolean, **sizes, **given, attention_mask=attention_mask, **others)
         if mask is None or q_length != 1:
             return mask
         # A static cache updates its length in place, so its offset is copied.
@@ -139,11 +154,26 @@ def describe_mask(
     if keys is not None:
         keys = keys[:, kv_offset : kv_offset + used].bool()
         keys = keys if is_in_graph(keys) or not keys.all() else None
-    if keys is None and window == NO_WINDOW:  # Some models modify any mask that is not None.
-        may_skip = others.get(f"allow_is_{'causal' if is_causal else 'bidirectional'}_skip")
-        if may_skip and (not is_causal or (isinstance(diagonal, int) and diagonal == 0)):
-            return None
-    return LazyMask(shape, is_causal, used, keys, diagonal, window, q_offset)
+    ranges, parsed, is_plain = None, None, keys is None and window == NO_WINDOW
+    if found is not None:
+        ranges = torch.stack(torch.broadcast_tensors(found.first, found.stop), 2)[:batch_size]
+        ranges = (ranges - kv_offset).clamp(0, used)
+        kept = ranges.new_ones((1, used), dtype=torch.bool) if keys is None else keys
+        parsed = parse_key_ranges(ranges, kept)
+        plain = {"is_causal": True, "q_offset": 0} if is_causal else {}
+        is_plain = parsed.active_queries is None and parsed.options == plain
+    may_skip = others.get(f"allow_is_{'causal' if is_causal else 'bidirectional'}_skip")
+    if is_plain and may_skip and (not is_causal or (isinstance(diagonal, int) and diagonal == 0)):
+        return None  # Some models modify any mask that is not None.
+    return LazyMask(shape, is_causal, used, keys, diagonal, window, q_offset, ranges, parsed)
+
+
+def _build(is_boolean: bool, **arguments: Any) -> Tensor | None:
+    build = masking_utils.sdpa_mask if is_boolean else masking_utils.eager_mask
+    if is_traced():
+        return build(**arguments)
+    with torch.inference_mode(False):  # The layers then share one reading of it.
+        return build(**arguments)
 
 
 def _pattern(function: Callable[..., Any], others: dict[str, Any]) -> tuple[bool, Window] | None:
@@ -154,21 +184,11 @@ def _pattern(function: Callable[..., Any], others: dict[str, Any]) -> tuple[bool
         return False, NO_WINDOW
     if (size := others.get("local_size")) is None:
         return None
-    if _same_closure(function, masking_utils.sliding_window_causal_mask_function(size)):
+    if not torch.compiler.is_dynamo_compiling():
+        return find_window(function)
+    # torch.compile cannot look into a closure. But a mask that may be skipped has no overlay.
+    if getattr(others.get("config"), "attention_chunk_size", None) == size:
+        return None
+    if others.get("allow_is_causal_skip"):
         return True, (size - 1, None)
-    if _same_closure(function, masking_utils.sliding_window_bidirectional_mask_function(size)):
-        return False, (size, size)
-    return None
-
-
-def _same_closure(x: Any, model: Any) -> bool:
-    """Mask functions are closures. Two are equal if their code and their captured values are."""
-    if isinstance(model, tuple):
-        is_alike = isinstance(x, tuple) and len(x) == len(model)
-        return is_alike and all([_same_closure(*pair) for pair in zip(x, model, strict=True)])
-    if not callable(model):
-        return isinstance(x, int) and x == model
-    if not callable(x) or getattr(x, "__code__", None) is not model.__code__:
-        return False
-    captured = [tuple([cell.cell_contents for cell in f.__closure__ or ()]) for f in (x, model)]
-    return _same_closure(*captured)
+    return (False, (size, size)) if others.get("allow_is_bidirectional_skip") else None

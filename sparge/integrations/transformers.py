@@ -14,10 +14,11 @@ with from_extra("transformers"):
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from sparge._core.checks import as_flag
-from sparge._dropin.call import SdpaCall
+from sparge._core.torch_modes import is_in_graph
+from sparge._dropin.call import SdpaCall, if_supported
 from sparge._dropin.router import MIN_TOKENS, TOO_SHORT, Router
 from sparge._dropin.router_impl import RouterImpl
-from sparge._masks.dense import ParsedMask
+from sparge._masks.dense import ParsedMask, with_diagonal
 from sparge.integrations._transformers_masks import LazyMask, describe_mask, follows_sdpa
 
 __all__ = ["register"]
@@ -86,7 +87,7 @@ class _Attention:
         if mask is None:
             mask = LazyMask.unmasked(query, key, is_causal)
         call = SdpaCall(query, key, value, None, dropout, False, scaling, True).after_autocast()
-        call, parsed = _with_mask(call, mask)
+        call, parsed = _with_mask(call, mask, is_causal)
         if others.get("position_bias") is not None:
             parsed = "it has a position bias"
         if not isinstance(parsed, str):
@@ -141,10 +142,15 @@ class _Attention:
         return layers.setdefault(module, len(layers))
 
 
-def _with_mask(call: SdpaCall, mask: LazyMask | Tensor) -> tuple[SdpaCall, ParsedMask | str]:
+def _with_mask(
+    call: SdpaCall, mask: LazyMask | Tensor, is_decoder: bool
+) -> tuple[SdpaCall, ParsedMask | str]:
     if isinstance(mask, Tensor):
         call = SdpaCall(call.query, call.key, call.value, mask, *call[4:])
-        return call, call.fallback_reason() or call.parse_mask()
+        parsed = call.fallback_reason() or call.parse_mask()
+        if isinstance(parsed, str) or not parsed.has_token_mask:
+            return call, parsed
+        return call, with_diagonal(parsed) if is_decoder and is_in_graph(mask) else parsed
     if mask.shape[2:] != (call.query.shape[2], call.key.shape[2]):
         raise ValueError(
             f"The model's mask has shape {list(mask.shape)}, but its attention has "
@@ -153,7 +159,7 @@ def _with_mask(call: SdpaCall, mask: LazyMask | Tensor) -> tuple[SdpaCall, Parse
         )
     k, v = call.key[:, :, : mask.used], call.value[:, :, : mask.used]
     call = SdpaCall(call.query, k, v, *call[3:])
-    return call, call.fallback_reason() or ParsedMask(mask.options())
+    return call, call.fallback_reason() or if_supported(mask.parse(), k.device)
 
 
 def _refuse(module: Module, others: dict[str, Any]) -> None:

@@ -286,13 +286,10 @@ def test_a_dense_4d_mask_is_parsed():
     assert router.report().dense == {TOO_SHORT: 2}
 
 
-@pytest.mark.parametrize("reason", ["more than padding", "gradient", "position bias", "float64"])
+@pytest.mark.parametrize("reason", ["gradient", "position bias", "float64"])
 def test_what_sparge_lacks_goes_to_sdpa_with_its_mask(reason):
     model, inputs = small("mistral", sliding_window=70), padded("cpu")
-    if reason == "more than padding":  # Two sequences in one row
-        positions = torch.arange(203)[None] % 110
-        inputs = {"input_ids": inputs["input_ids"], "position_ids": positions, "use_cache": False}
-    elif reason == "position bias":
+    if reason == "position bias":
         model = small("t5", kind=AutoModel, d_kv=32)
         inputs["decoder_input_ids"] = inputs["input_ids"][:, -9:]
     elif reason == "float64":
