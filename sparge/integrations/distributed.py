@@ -18,6 +18,9 @@ with from_extra("torch"):
     from torch import Tensor
 
 from sparge._attention.api import attention
+from sparge._classify.flex import is_block_mask
+from sparge._classify.sources import read_axes
+from sparge._classify.token_mask import TokenMask
 from sparge._core.checks import (
     ScalarOrArray,
     as_scalar_or_array,
@@ -27,6 +30,7 @@ from sparge._core.checks import (
 )
 from sparge._core.shapes import LAYOUTS, as_bhsd, check_shape, check_shapes_agree
 from sparge._core.torch_modes import autocast
+from sparge._score_mod import trace_mask_mod
 from sparge._select.meansim.rule import THRESHOLDS
 from sparge._select.results import BlockMap
 from sparge._select.selectors import MeanSim
@@ -36,7 +40,7 @@ __all__ = ["ulysses_attention"]
 # The other options of `attention` index heads, or are for varlen input, which is not sharded.
 _OPTIONS = (
     *("is_causal", "q_offset", "scale", "kv_lens", "key_padding_mask", "window_size"),
-    *("softcap", "precision", "pvthreshd", "backend"),
+    *("mask_mod", "attn_mask", "key_ranges", "softcap", "precision", "pvthreshd", "backend"),
 )
 
 
@@ -81,6 +85,11 @@ def ulysses_attention(
     own = slice(sum(q_heads[:rank]), sum(q_heads[: rank + 1]))
     blocks = _own_blocks(blocks, own, q)
     options["pvthreshd"] = _own_values("pvthreshd", options.get("pvthreshd"), own, q)
+    if isinstance(blocks, TokenMask) or is_block_mask(blocks):
+        _check_shared_by_heads("blocks", blocks)
+    options["attn_mask"] = _own_mask(options.get("attn_mask"), own, heads)
+    if options.get("mask_mod") is not None:
+        options["mask_mod"] = _with_first_head(options["mask_mod"], own.start)
     if copies > 1:
         k, v = (x.repeat_interleave(copies, 1) for x in (k, v))
     q = _all_to_all(q, 1, q_heads, 2, q_lengths, group)
@@ -153,6 +162,35 @@ def _own_blocks(blocks: Any, own: slice, q: Tensor) -> Any:
         return blocks  # It broadcasts over the heads, or is from this rank's stats.
     names = "block_map", "lut", "valid_block_num"
     return replace(blocks, **{name: getattr(blocks, name)[:, own] for name in names})
+
+
+def _own_mask(mask: Any, own: slice, heads: int) -> Any:
+    if isinstance(mask, TokenMask) or is_block_mask(mask):
+        _check_shared_by_heads("attn_mask", mask)
+    elif getattr(mask, "ndim", 0) >= 3 and mask.shape[-3] != 1:
+        if mask.shape[-3] != heads:
+            raise ValueError(
+                f"attn_mask has {mask.shape[-3]} heads, but needs 1 or all {heads}. Pass the mask "
+                "of the whole call on every rank."
+            )
+        return mask[..., own, :, :]
+    return mask
+
+
+def _check_shared_by_heads(name: str, mask: Any) -> None:
+    has_heads = len(mask.shape) >= 3 and mask.shape[-3] > 1
+    if has_heads or (is_block_mask(mask) and read_axes(trace_mask_mod(mask.mask_mod))[1]):
+        raise ValueError(
+            f"{name} is a {type(mask).__name__} that depends on the head, which ulysses_attention "
+            "cannot shard. Pass its function as mask_mod, or a tensor as attn_mask."
+        )
+
+
+def _with_first_head(mask_mod: Any, first: int) -> Any:
+    """It gets the heads of the whole call. One that ignores them stays shared by all heads."""
+    if not read_axes(trace_mask_mod(mask_mod))[1]:
+        return mask_mod
+    return lambda batch, head, q_idx, kv_idx: mask_mod(batch, head + first, q_idx, kv_idx)
 
 
 def _own_values(name: str, value: Any, own: slice, q: Tensor) -> ScalarOrArray:

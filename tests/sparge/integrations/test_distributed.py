@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.attention.flex_attention import create_block_mask
 
 import sparge
 from sparge.integrations.distributed import _shard_heads, ulysses_attention
@@ -24,6 +25,33 @@ def assert_as_one_process(qkv, blocks, group=None, **options):
     torch.testing.assert_close(results, [own(x, group) for x in expected], atol=slack, rtol=0)
 
 
+def check_masks(device):
+    def chunks(b, h, q_idx, kv_idx):
+        return q_idx // 150 >= kv_idx // 150
+
+    def by_head(b, h, q_idx, kv_idx):
+        return q_idx + 50 * h >= kv_idx
+
+    qkv, tokens = make_qkv(device, 403, heads=6, kv_heads=3), torch.arange(403, device=device)
+    dense = by_head(0, tokens[:6, None, None], tokens[:, None], tokens)
+    shared = sparge.token_mask((403, 403), mask_mod=chunks, device=device)
+    for mask in (
+        {"key_ranges": torch.stack([tokens // 150 * 150, tokens + 1], 1)},
+        *({"mask_mod": x} for x in (chunks, by_head)),
+        *({"attn_mask": x} for x in (shared, dense[0], dense, dense[None].bfloat16())),
+    ):
+        assert_as_one_process(qkv, sparge.MeanSim(topk=0.5), **mask)
+    assert_as_one_process(qkv, create_block_mask(chunks, None, None, 403, 403, device))
+
+    shards = [*map(own, qkv)]
+    with pytest.raises(ValueError, match="attn_mask has 3 heads, but needs 1 or all 6"):
+        ulysses_attention(*shards, attn_mask=dense[:3])
+    with pytest.raises(ValueError, match="attn_mask is a TokenMask that depends on the head"):
+        ulysses_attention(*shards, attn_mask=sparge.token_mask((1, 6, 403, 403), attn_mask=dense))
+    with pytest.raises(ValueError, match="blocks is a BlockMask that depends on the head"):
+        ulysses_attention(*shards, create_block_mask(by_head, None, None, 403, 403, device))
+
+
 def check_all(device):
     ranks = dist.get_world_size()
     for heads, kv_heads in ((4, 4), (8, 2), (6, 3), (5, 1)):
@@ -37,6 +65,8 @@ def check_all(device):
         pvthreshd = None if "pvthreshd" in missing_on(device) else (9 * each).tolist()
         assert_as_one_process(qkv, random_map(*qkv[:2]), pvthreshd=pvthreshd)
 
+    if "token masks" not in missing_on(device):
+        check_masks(device)
     assert_as_one_process(make_qkv(device, 403, heads=5), sparge.Budget(0.5))
     qkv = make_qkv(device, 256, heads=4)
     shards, lengths = [own(x).transpose(1, 2) for x in qkv], {"q_lengths": [256 // ranks] * ranks}
