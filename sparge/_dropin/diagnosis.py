@@ -9,9 +9,9 @@ from sparge._dropin.router import ALL_DENSE, DENSE_BY_SCHEDULE, FEW_QUERIES, TOO
 from sparge._dropin.stats import Stats
 
 _CURE = (
-    "It takes this thread's calls to torch's SDPA, and not flex, flash or linear attention. In "
-    'diffusers, call set_attention_backend("native"). In xDiT, select the back end that sparge '
-    "replaced. In ComfyUI, the model must pass transformer_options to its attention"
+    "It takes this thread's calls to torch's SDPA and flex_attention, and not flash or linear "
+    'attention. In diffusers, call set_attention_backend("native"). In xDiT, select the back end '
+    "that sparge replaced. In ComfyUI, the model must pass transformer_options to its attention"
 )
 
 

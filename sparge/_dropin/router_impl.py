@@ -95,8 +95,11 @@ class RouterImpl:
         call = call.after_autocast()
         parsed = call.fallback_reason() or call.parse_mask()
         if not isinstance(parsed, str) and self.is_short(call, parsed):
-            self._pass_on_short(call, parsed)
-            return None
+            if parsed.is_padding_or_causal:
+                self._pass_on_short(call, parsed)
+                return None
+            self.diagnosis.see(call, is_short=True)  # SDPA would compute the hidden blocks too.
+            return self.run_dense(call, parsed, TOO_SHORT, want_lse)
         if has_lengths:
             self.diagnosis.see(call, is_short=False)
         layer = self.steps.next_layer() if layer is None else layer

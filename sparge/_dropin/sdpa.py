@@ -24,7 +24,7 @@ def scaled_dot_product_attention(
 ) -> Array:
     """torch's function, with `blocks` as for `attention`. It has no minimum length.
 
-    `attn_mask` may hold padding and a causal mask. An unsupported call falls back to torch,
+    `attn_mask` may be any boolean or additive mask. An unsupported call falls back to torch,
     with a `SlowPathWarning` that says why. With a given map it raises `ValueError` instead.
     """
     if not all([is_tensor(x) for x in (query, key, value)]):
@@ -55,7 +55,7 @@ def patch(
     reuse_steps: int = 1,
     precision: str | None = None,
 ) -> Iterator[Router]:
-    """Within this block, sparge computes this thread's long calls to torch's SDPA.
+    """Within this block, sparge computes this thread's long calls to SDPA and flex_attention.
 
     Args:
         blocks: As for `attention`, or a function `f(layer, step)` that returns such a value.

@@ -144,6 +144,8 @@ def _warn_of_pvthreshd() -> None:
 
 def _parse_mask(call: SdpaCall) -> ParsedMask:
     parsed = call.parse_mask()
+    if not isinstance(parsed, str) and not parsed.is_padding_or_causal:
+        parsed = "its attn_mask is more than padding and a causal mask. Call sparge.attention"
     if isinstance(parsed, str):
         raise ValueError(f"sparge cannot compute this call, and will not ignore a mask: {parsed}.")
     if not call.is_causal:

@@ -56,6 +56,16 @@ def test_which_calls_reach_min_tokens(sq, sk, mask, is_sparse):
 
 
 @on_host_and_gpu
+def test_a_call_that_only_its_window_makes_short_is_computed_exactly(device):
+    qkv, tokens = make_qkv(device, 512), torch.arange(512, device=device)
+    with sparge.patch(SELECTOR, min_tokens=512) as router:
+        out = sdpa(*qkv, (tokens[:, None] - tokens).abs() <= 9)
+        sdpa(*qkv)
+    assert torch.equal(out, sparge.attention(*qkv, window_size=(9, 9)))
+    assert (router.report().dense, router.report().passed_on) == ({TOO_SHORT: 1}, {})
+
+
+@on_host_and_gpu
 def test_the_overall_density_counts_dense_calls_by_their_work(device):
     rules = [None, SELECTOR, sparge.MeanSim(topk=0.5), SELECTOR]
     with sparge.patch(lambda layer, _: rules[layer], min_tokens=256) as router:

@@ -35,9 +35,9 @@ def test_each_layout(device, skip_reshape, skip_output_reshape):
 
 
 def test_a_fallback_reaches_the_previous_override_unchanged():
-    qkv, bias = [*map(flat, make_qkv("cpu", 64))], torch.rand(64, 64)
+    qkv, bias = [*map(flat, make_qkv("cpu", 64))], torch.rand(64, 63)
     override, router = comfyui.attention_override(SELECTOR, lambda *x, **y: (x, y), min_tokens=64)
-    with pytest.warns(sparge.SlowPathWarning, match="more than padding"):
+    with pytest.warns(sparge.SlowPathWarning, match="does not fit"):
         args, kwargs = override(print, *qkv, heads=2, mask=bias, novel=1)
     assert [*map(id, args)] == [*map(id, (print, *qkv))]
     assert kwargs == {"heads": 2, "mask": bias, "novel": 1}
