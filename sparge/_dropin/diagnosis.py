@@ -25,6 +25,7 @@ class Diagnosis:
     def _begin(self) -> None:
         self.has_run = False  # Set where the model is known to have run, even if it made no call.
         self.is_quiet = False  # Set after a warning, and where calls escape the counts.
+        self.scheduled_reasons: set[str] = set()  # Why the function for `blocks` kept calls dense
         self._before = self._stats.snapshot()
         self._most_queries = self._most_keys = self._self_attention_calls = 0
         self._longest_short = 0, 0  # The keys and queries of the longest call that was too short
@@ -49,7 +50,7 @@ class Diagnosis:
     def end_generation(self) -> None:
         try:
             if sys.exc_info()[0] is None:  # An error or an interrupt is cause enough.
-                self._warn(self._cause())
+                self._warn(self.cause())
         finally:
             self._begin()
 
@@ -60,7 +61,8 @@ class Diagnosis:
             return f"sparge saw cross-attention, but not the model's self-attention. {_CURE}"
         return None
 
-    def _cause(self) -> str | None:
+    def cause(self) -> str | None:
+        """Why no call so far was sparse, unless their warnings have said it."""
         counts = self._stats.snapshot().since(self._before)
         reasons = counts.dense + counts.passed_on
         if counts.sparse or reasons[ALL_DENSE] or not (self.has_run or self._most_queries):
@@ -74,6 +76,11 @@ class Diagnosis:
             return (
                 "No attention call was sparse, because blocks was None for every layer and step. "
                 "Keep fewer of them dense, or run more steps"
+            )
+        if scheduled := sorted(self.scheduled_reasons & reasons.keys()):
+            return (
+                f"No attention call was sparse: {', or '.join(scheduled)}. Keep fewer steps or "
+                "layers dense, or run more steps"
             )
         if self._most_queries and not reasons[TOO_SHORT]:  # Each call has warned, or raised.
             return None

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,10 +23,16 @@ from sparge._masks.dense import ParsedMask
 from sparge._select.order import TokenOrder
 from sparge._select.results import BlockMap, Selection
 from sparge._select.selectors import Budget, MeanSim, Within
-from sparge._select.summary import summarized
+from sparge._select.summary import KeySummary, summarized
 
 MAX_BRANCHES = 32  # Bounds the cached token orders when a model is always called at one timestep.
 SELECTORS = MeanSim, Budget, Within
+
+
+class Dense(NamedTuple):
+    """An integration's function for `blocks` returns this in place of `None`, to give a reason."""
+
+    reason: str
 
 
 class RouterImpl:
@@ -43,17 +49,23 @@ class RouterImpl:
         self.is_scheduled = callable(blocks) and not isinstance(blocks, type)  # f(layer, step)
         self._blocks = blocks if self.is_scheduled else check_blocks(blocks, "blocks is")
         self.min_tokens = _at_least("min_tokens", min_tokens, 0)
-        self._reuse_steps = _at_least("reuse_steps", reuse_steps, 1)
-        self.reuses_orders = self._reuse_steps > 1
+        self.reuse_steps = _at_least("reuse_steps", reuse_steps, 1)
         self.needs_steps = self.is_scheduled or self.reuses_orders
+        # Between branches that differ only in their name. An integration sets it if it names the
+        # guidance branches, which denoise one latent, and leaves tiles and windows to be counted.
+        self.shares_orders = False
         if precision is not None:
             check_choice("precision", precision, PRECISIONS)
-        self._precision = precision
+        self.precision = precision
         self._orders: dict[Hashable, tuple[int, Hashable, TokenOrder]] = {}
         self._generation = 0  # The generation that `_orders` belongs to
         self._prompt_ranges, self.stats = PromptRanges(), Stats()
         self.diagnosis = Diagnosis(self.stats, self.min_tokens)
         self.steps = StepTracker(on_reversal=self.diagnosis.end_generation)
+
+    @property
+    def reuses_orders(self) -> bool:
+        return self.reuse_steps > 1
 
     def forget_steps(self) -> None:
         self.steps.reset()
@@ -106,8 +118,8 @@ class RouterImpl:
         if isinstance(parsed, str):
             self.record_fallback(call, parsed)
             return None
-        if passes_on_dense and blocks is None and self.is_scheduled:
-            self.stats.add("passed_on", DENSE_BY_SCHEDULE, work_of(call, parsed))
+        if passes_on_dense and isinstance(blocks, Dense):
+            self.stats.add("passed_on", blocks.reason, work_of(call, parsed))
             return None
         if prompt is not NO_PROMPT and isinstance(blocks, SELECTORS):
             ranges = *blocks.dense_ranges, *self._prompt_ranges(prompt)
@@ -120,6 +132,11 @@ class RouterImpl:
         self.diagnosis.see(call, is_short=True)
         self.stats.add("passed_on", TOO_SHORT, work_of(call, parsed))
 
+    def pass_on(self, call: SdpaCall, reason: str) -> None:
+        """Counts a long call that an integration keeps dense, and that is no layer."""
+        self.diagnosis.see(call, is_short=False)
+        self.stats.add("passed_on", reason, work_of(call))
+
     def record_fallback(self, call: SdpaCall, reason: str) -> None:
         if not torch.compiler.is_compiling():
             self.stats.add("passed_on", reason, work_of(call))
@@ -128,7 +145,12 @@ class RouterImpl:
     def blocks_at(self, layer: int, step: Any) -> Any:
         if not self.is_scheduled:
             return self._blocks
-        return check_blocks(self._blocks(layer, int(step)), "The function for blocks returned")
+        if (blocks := self._blocks(layer, int(step))) is None:
+            blocks = Dense(DENSE_BY_SCHEDULE)
+        if not isinstance(blocks, Dense):
+            return check_blocks(blocks, "The function for blocks returned")
+        self.diagnosis.scheduled_reasons.add(blocks.reason)
+        return blocks
 
     def run_dense(
         self, call: SdpaCall, parsed: ParsedMask, reason: str, want_lse: bool = False
@@ -141,9 +163,9 @@ class RouterImpl:
     def compute(
         self, call: SdpaCall, parsed: ParsedMask, blocks: Any, layer: int, want_lse: bool = False
     ) -> SdpaResult:
-        if blocks is None and self.is_scheduled:
-            return self.run_dense(call, parsed, DENSE_BY_SCHEDULE, want_lse)
-        parsed = ParsedMask({"precision": self._precision, **parsed.options}, parsed.active_queries)
+        if isinstance(blocks, Dense):
+            return self.run_dense(call, parsed, blocks.reason, want_lse)
+        parsed = ParsedMask({"precision": self.precision, **parsed.options}, parsed.active_queries)
         if blocks is None:
             return self.run_dense(call, parsed, ALL_DENSE, want_lse)
         if is_in_graph(call.query):
@@ -174,13 +196,15 @@ class RouterImpl:
         """For a `Budget` or `Within` with no order of its own."""
         if self._generation != self.steps.generation:
             self._generation, self._orders = self.steps.generation, {}
-        q, step, key = call.query, self.steps.step, (layer, self.steps.branch)
+        q, step, (name, count) = call.query, self.steps.step, self.steps.branch
+        key = layer, count, (q.shape, q.device) if self.shares_orders else name
         signature = q.shape, call.key.shape, q.device, blocks.dense_ranges, *parsed.options
         cached_step, cached_signature, order = self._orders.get(key, (step, None, None))
-        if cached_signature == signature and 0 < step - cached_step < self._reuse_steps:
+        least_age = 0 if self.shares_orders else 1
+        if cached_signature == signature and least_age <= step - cached_step < self.reuse_steps:
             return self._run_and_count(call, parsed, replace(blocks, order=order), want_lse)[0]
         result, order = self._run_and_count(call, parsed, blocks, want_lse)
-        if self.steps.branch[1] >= MAX_BRANCHES:
+        if count >= MAX_BRANCHES:
             warnings.warn(
                 f"The model is called more than {MAX_BRANCHES} times in one step, and sparge "
                 "keeps no orders for the further calls. Call the router's reset() between "
@@ -189,6 +213,8 @@ class RouterImpl:
                 stacklevel=1,
             )
         elif order is not None:
+            if isinstance(result.stats.blocks, KeySummary):  # Each head's k is the identity.
+                order = TokenOrder(order.q, order.k[:1, :1].clone().expand_as(order.k))
             self._orders[key] = step, signature, order
         return result
 

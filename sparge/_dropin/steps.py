@@ -41,15 +41,17 @@ class StepTracker:
 
     def reset(self) -> None:
         self.generation += 1
-        self.step = self._layers = 0
+        self.step = 0
+        # Those of each thread's pass: ComfyUI runs the branches of a step on several GPUs at once.
+        self._layers: Counter[int] = Counter()
         self.branch: tuple[Hashable, int] = None, 0
         self._passes: Counter[Hashable] = Counter()
         self._times: Times | None = None
         self._is_rising: bool | None = None
 
     def next_layer(self) -> int:
-        self._layers += 1
-        return self._layers - 1
+        self._layers[thread := threading.get_ident()] += 1
+        return self._layers[thread] - 1
 
     def add_blocks(self, count: int) -> range:
         """Handles for the blocks of one model, to be passed to `layer_of`."""
@@ -65,7 +67,8 @@ class StepTracker:
         """Begins a forward pass. Its branch is `(name, this step's earlier passes so named)`."""
         if step != self.step:
             self._passes.clear()
-        self.step, self._layers, self.branch = step, 0, (name, self._passes[name])
+        self.step, self.branch = step, (name, self._passes[name])
+        self._layers[threading.get_ident()] = 0
         self._passes[name] += 1
 
     def begin_at(self, times: Times | None, name: Hashable = None) -> None:
@@ -75,7 +78,7 @@ class StepTracker:
         timestep, each forward pass that reached a layer counts as one step.
         """
         if times is None:
-            return self.begin(self.step + (self._layers > 0), name)
+            return self.begin(self.step + (self._layers[threading.get_ident()] > 0), name)
         last, self._times = self._times, times
         if last is None or times.is_same_step(last):
             return self.begin(self.step, name)
