@@ -1,7 +1,9 @@
 """ComfyUI's attention override: its calling convention, and sharing its one slot with others."""
 
 import logging
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from typing import Any
 
@@ -11,9 +13,10 @@ from torch import Tensor
 from sparge._dropin.call import SdpaCall
 from sparge._dropin.prompt import NO_PROMPT
 from sparge._dropin.router_impl import RouterImpl
+from sparge.integrations._comfyui_tokens import Tokens
 
 Attention = Callable[..., Tensor]  # An override takes ComfyUI's own function, then its arguments.
-OVERRIDE, PROMPT, KEY = "optimized_attention_override", "sparge_prompt", "sparge"
+OVERRIDE, TOKENS, KEY = "optimized_attention_override", "sparge_tokens", "sparge"
 # ComfyUI chooses among these by itself. Any other, such as Sage, is the user's choice.
 _DEFAULTS = {f"attention_{x}" for x in ("basic", "pytorch", "split", "sub_quad", "xformers")}
 
@@ -79,18 +82,31 @@ class Override:
     def _attend(self, passes_on_dense: bool, /, *args: Any, **kwargs: Any) -> Tensor | None:
         call, options = _as_sdpa(*args, **kwargs), kwargs.get("transformer_options") or {}
         self._calls += 1
-        self._has_seen_long_call |= not self._router.is_short(call)
-        is_joint = call.query.shape[-2] == call.key.shape[-2]
-        result = self._router.attend(
-            call,
-            prompt=options.get(PROMPT, NO_PROMPT) if is_joint else NO_PROMPT,
-            allows_8_bits=kwargs.get("low_precision_attention") is not False,
-            passes_on_dense=passes_on_dense,
-        )
+        is_short = self._router.is_short(call)
+        prompt = NO_PROMPT if is_short else options.get(TOKENS, Tokens()).in_call(call, options)
+        if isinstance(prompt, str):
+            self._router.pass_on(call, prompt)
+            return None
+        self._has_seen_long_call |= not is_short
+        with _outside_malloc_graph():
+            result = self._router.attend(
+                call,
+                prompt=prompt,
+                allows_8_bits=kwargs.get("low_precision_attention") is not False,
+                passes_on_dense=passes_on_dense,
+            )
         if result is None:
             return None
         keeps_heads = args[7] if len(args) > 7 else kwargs.get("skip_output_reshape")
         return result.out if keeps_heads else result.out.transpose(1, 2).flatten(2)
+
+
+def _outside_malloc_graph() -> AbstractContextManager[Any]:
+    """ComfyUI replays a block's allocations, and leaks a page for each that outlives the block.
+
+    A call's counts and its order do, and what it allocates changes from step to step.
+    """
+    return getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", nullcontext)()
 
 
 def _is_chosen(original: Attention) -> bool:

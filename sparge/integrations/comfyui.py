@@ -1,7 +1,4 @@
-"""A ComfyUI node. To install it, put one line into a file such as `custom_nodes/sparge_node.py`:
-
-from sparge.integrations.comfyui import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
-"""
+"""Two ComfyUI nodes, and functions for nodes of your own. `sparge-comfyui` installs the nodes."""
 
 import logging
 from collections.abc import Callable
@@ -12,39 +9,30 @@ from sparge._core.extras import from_extra
 with from_extra("torch"):
     from torch import Tensor
 
-from sparge._core.checks import check_choice
-from sparge._dropin.prompt import Prompt
+from sparge._core.checks import as_integer, check_choice
 from sparge._dropin.router import MIN_TOKENS, Router
 from sparge._dropin.router_impl import RouterImpl
 from sparge._select.selectors import LEAST_ERRORS, Budget, MeanSim, Within
 from sparge._support import lowest_precision
-from sparge.integrations._comfyui_override import KEY, OVERRIDE, PROMPT, Override
+from sparge.integrations._comfyui_override import Override
+from sparge.integrations._comfyui_sampling import Sampling
+from sparge.integrations._comfyui_schedule import Schedule
 
 __all__ = [
     "NODE_CLASS_MAPPINGS",
     "NODE_DISPLAY_NAME_MAPPINGS",
     "SpargeAttention",
+    "SpargeSparseAttention",
     "attention_override",
     "enable",
 ]
 
-# For each model package: whether the prompt's tokens are at (the start, the end) of the sequence.
-# Other models get both.
-_PROMPT_ENDS = {
-    **dict.fromkeys(["cosmos", "lightricks", "wan"], (0, 0)),
-    "modules.diffusionmodules.openaimodel": (0, 0),
-    **dict.fromkeys(["chroma", "flux", "modules.diffusionmodules.mmdit", "qwen_image"], (1, 0)),
-    "hunyuan_video": (0, 1),
-}
 _METHODS: dict[str, Callable[[float], Any]] = {
     "Budget": Budget,
     "Within": Within,
     "MeanSim top-k": lambda topk: MeanSim(topk=topk),
     "dense": lambda _: None,
 }
-# For each sigma above 0 at which a sampler has stopped, the steps up to there. All models share
-# this, since a split run may change models, and ComfyUI may repeat only its second part.
-_STEPS_UP_TO: dict[float, int] = {}
 
 
 class _NoAmount(float):
@@ -64,46 +52,7 @@ def enable(model: Any, blocks: Any, **settings: Any) -> tuple[Any, Router]:
         settings: `min_tokens`, `reuse_steps` and `precision`, as for `sparge.patch`.
     """
     router, model = RouterImpl(blocks, **settings), model.clone()
-    options = model.model_options.setdefault("transformer_options", {})
-    options[KEY] = id(router)  # Disables the override of any earlier `enable`
-    override, first_step = Override(router, options.get(OVERRIDE), id(router)), 0
-    options[OVERRIDE] = override.function
-
-    def sample(
-        run: Any, noise: Tensor, latent: Tensor, sampler: Any, sigmas: Tensor, *args: Any, **kw: Any
-    ) -> Any:
-        nonlocal first_step
-        first_step = 0 if noise.any() else _STEPS_UP_TO.get(float(sigmas[0]), 0)
-        if first_step == 0:
-            router.end_generation()
-        override.begin_sampling()
-        before, goes_on = router.stats.snapshot(with_density=True), False
-        try:
-            result = run(noise, latent, sampler, sigmas, *args, **kw)
-            if goes_on := bool(sigmas[-1] > 0):
-                _STEPS_UP_TO[float(sigmas[-1])] = first_step + len(sigmas) - 1
-            return result
-        finally:
-            logging.info("%s", router.stats.snapshot(with_density=True).since(before).report())
-            router.forget_steps() if goes_on else router.end_generation()
-
-    def apply_model(run: Any, *args: Any, **kwargs: Any) -> Any:
-        x, sigma, concat, prompt, control, options = args
-        router.diagnosis.has_run = True
-        if router.needs_steps:
-            branch = tuple(options.get("cond_or_uncond", ()))
-            router.steps.begin(first_step + _step(sigma, options), branch)
-        length = sum(y.shape[1] for y in (prompt, kwargs.get("txt_byt5")) if y is not None)
-        first, last = _prompt_ends(run.class_obj.diffusion_model)
-        options = options | {
-            PROMPT: Prompt(first * length, last * length),
-            OVERRIDE: override.with_later(options.get(OVERRIDE)),
-        }
-        return run(x, sigma, concat, prompt, control, options, **kwargs)
-
-    for kind, wrapper in (("outer_sample", sample), ("apply_model", apply_model)):
-        model.remove_wrappers_with_key(kind, KEY)
-        model.add_wrapper_with_key(kind, KEY, wrapper)
+    Sampling(model, router, Within() if router.is_scheduled else blocks)
     return model, Router(router)
 
 
@@ -117,25 +66,29 @@ def attention_override(
     return Override(router, previous, None).function, Router(router)
 
 
-def _step(sigma: Tensor, options: dict[str, Any]) -> int:
-    """The index of the last scheduled sigma that is >= `sigma`, which may lie between two."""
-    if (schedule := options.get("sample_sigmas")) is None:
-        return 0
-    return max(int((schedule >= 0.9999 * sigma.max().item()).sum()) - 1, 0)
+def _selector_and_precision(
+    model: Any, method: str, amount: float, eight_bit: bool
+) -> tuple[Any, str | None]:
+    check_choice("method", method, list(_METHODS))
+    precision = None
+    if eight_bit:  # On a GPU with no 8 bits, the first call raises.
+        precision = lowest_precision(getattr(model, "load_device", None)) or "int8"
+    if amount is _NO_AMOUNT or not amount:
+        least_error = max(LEAST_ERRORS.get(precision or "", 0), Within.rel_l1)
+        amount = least_error if method == "Within" else Budget.density
+    selector = _METHODS[method](amount)
+    if method == "Within" and amount >= Budget.density:
+        logging.warning(
+            "sparge: with Within, an amount of %s aims for an error of %.0f%%. "
+            "Set it to 0 for the default.",
+            amount,
+            100 * amount,
+        )
+    return selector, precision
 
 
-def _prompt_ends(network: Any) -> tuple[int, int]:
-    classes = type(getattr(network, "_orig_mod", network)).__mro__
-    for package, ends in _PROMPT_ENDS.items():
-        if any(f"{x.__module__}.".startswith(f"comfy.ldm.{package}.") for x in classes):
-            return ends
-    return 1, 1
-
-
-def _default_amount(method: str, precision: str | None) -> float:
-    if method != "Within":
-        return Budget.density
-    return max(LEAST_ERRORS.get(precision or "", 0), Within.rel_l1)
+def _share(default: float, tip: str) -> tuple[str, dict[str, Any]]:
+    return "FLOAT", {"default": default, "min": 0.0, "max": 1.0, "step": 0.01, "tooltip": tip}
 
 
 def _count(default: int, least: int, tip: str) -> tuple[str, dict[str, Any]]:
@@ -143,7 +96,7 @@ def _count(default: int, least: int, tip: str) -> tuple[str, dict[str, Any]]:
 
 
 class SpargeAttention:
-    """The node. Saved workflows hold its name, its inputs in order, and a method's name."""
+    """Counts the first steps and layers, which stay dense."""
 
     CATEGORY = "model_patches"
     DESCRIPTION = "Computes only the blocks of the attention matrix that matter."
@@ -152,7 +105,6 @@ class SpargeAttention:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        amount = {"default": 0.0, "min": 0.0, "max": 1.0, "step": 0.01}
         tip = (
             "The share of the blocks to compute, or for Within the error to aim for. "
             "0 means the method's default: a share of 0.25, or an error of 0.05."
@@ -162,7 +114,7 @@ class SpargeAttention:
             "required": {
                 "model": ("MODEL",),
                 "method": (list(_METHODS),),
-                "amount": ("FLOAT", {**amount, "tooltip": tip}),
+                "amount": _share(0.0, tip),
                 "dense_steps": _count(1, 0, "This many first steps stay dense."),
                 "dense_layers": _count(1, 0, "This many first layers stay dense."),
                 "reuse_steps": _count(1, 1, "A token order is reused for this many steps."),
@@ -182,33 +134,88 @@ class SpargeAttention:
         min_tokens: int = MIN_TOKENS,
         eight_bit: bool = False,
     ) -> tuple[Any]:
-        check_choice("method", method, list(_METHODS))
-        precision = None
-        if eight_bit:  # On a GPU with no 8 bits, the first call raises.
-            precision = lowest_precision(getattr(model, "load_device", None)) or "int8"
-        if amount is _NO_AMOUNT or not amount:
-            amount = _default_amount(method, precision)
-        selector = _METHODS[method](amount)
-        if method == "Within" and amount >= Budget.density:
-            logging.warning(
-                "sparge: with Within, an amount of %s aims for an error of %.0f%%. "
-                "Set it to 0 for the default.",
-                amount,
-                100 * amount,
-            )
+        selector, precision = _selector_and_precision(model, method, amount, eight_bit)
 
         def schedule(layer: int, step: int) -> Any:
             return None if layer < dense_layers or step < dense_steps else selector
 
-        patched, _ = enable(
-            model,
-            None if selector is None else schedule,
+        router = RouterImpl(
+            selector and schedule,
             min_tokens=min_tokens,
             reuse_steps=reuse_steps,
             precision=precision,
         )
-        return (patched,)
+        Sampling(model := model.clone(), router, selector)
+        return (model,)
 
 
-NODE_CLASS_MAPPINGS = {"SpargeAttention": SpargeAttention}
-NODE_DISPLAY_NAME_MAPPINGS = {"SpargeAttention": "Sparse attention (sparge)"}
+class SpargeSparseAttention:
+    """Takes a start and an end percentage, and a list of dense layers."""
+
+    CATEGORY = "model_patches"
+    DESCRIPTION = (
+        "Computes only as much attention as an error of your choice needs. Text and audio tokens "
+        "stay dense. After each sampler, it shows what was sparse."
+    )
+    FUNCTION = "patch"
+    RETURN_TYPES: ClassVar = ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        shared = SpargeAttention.INPUT_TYPES()["required"]
+        method = "Within aims for an error, in each layer. The others compute a fixed share."
+        layers = "These layers stay dense, such as 0, 1, 27-29. They count from 0."
+        reuse = (
+            "A token order is reused for this many steps, and by all guidance branches. "
+            "1 reuses nothing. With Within, 0 means a tenth of the sampler's steps, up to 4."
+        )
+        return {
+            "required": {
+                "model": shared["model"],
+                "method": (["Within", "Budget", "MeanSim top-k"], {"tooltip": method}),
+                "amount": shared["amount"],
+                "start_percent": _share(0.2, "Attention is dense before this point."),
+                "end_percent": _share(1.0, "Attention is dense after this point."),
+                "dense_layers": ("STRING", {"default": "", "tooltip": layers}),
+                "reuse_steps": _count(0, 0, reuse),
+                "min_tokens": shared["min_tokens"],
+                "eight_bit": shared["eight_bit"],
+            },
+            "hidden": {"unique_id": "UNIQUE_ID"},
+        }
+
+    def patch(
+        self,
+        model: Any,
+        method: str = "Within",
+        amount: float = 0.0,
+        start_percent: float = 0.2,
+        end_percent: float = 1.0,
+        dense_layers: str = "",
+        reuse_steps: int = 0,
+        min_tokens: int = MIN_TOKENS,
+        eight_bit: bool = False,
+        unique_id: str | None = None,
+    ) -> tuple[Any]:
+        check_choice("method", method, self.INPUT_TYPES()["required"]["method"][0])
+        selector, precision = _selector_and_precision(model, method, amount, eight_bit)
+        schedule = Schedule(selector, start_percent, end_percent, dense_layers)
+        # An old order adds to the density of Within, but to the error of a Budget.
+        chooses_reuse = as_integer("reuse_steps", reuse_steps) == 0 and method == "Within"
+        router = RouterImpl(
+            schedule, min_tokens=min_tokens, reuse_steps=reuse_steps or 1, precision=precision
+        )
+        router.shares_orders = True
+        Sampling(model := model.clone(), router, selector, schedule, chooses_reuse, unique_id)
+        return (model,)
+
+
+# Saved workflows hold a node's name, its inputs in order, and a method's name.
+NODE_CLASS_MAPPINGS = {
+    "SpargeAttention": SpargeAttention,
+    "SpargeSparseAttention": SpargeSparseAttention,
+}
+NODE_DISPLAY_NAME_MAPPINGS = {
+    "SpargeAttention": "Sparse attention (sparge)",
+    "SpargeSparseAttention": "Sparse attention within an error (sparge)",
+}

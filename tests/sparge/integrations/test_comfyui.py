@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from sparge._dropin.router import TOO_SHORT
 from sparge.integrations import comfyui
 from sparge.integrations._comfyui_override import OVERRIDE
 from tests.inputs import make_qkv
+from tests.sparge.integrations.comfyui_models import MODELS, import_comfy, load, sample
 from tests.truth import assert_attention
 
 SELECTOR = sparge.MeanSim(topk=0.5)
@@ -55,71 +55,11 @@ def test_a_call_may_refuse_8_bits(blocks):
         assert torch.equal(out, sparge.attention(*qkv, blocks, precision=precision))
 
 
-@pytest.fixture(scope="module")
-def comfy():
-    if not (path := os.environ.get("COMFYUI_PATH")):
-        pytest.skip("needs a checkout of ComfyUI, which is no package: set COMFYUI_PATH")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(path)
-        import comfy.cli_args
-
-        comfy.cli_args.args.cpu = comfy.cli_args.args.use_pytorch_cross_attention = True
-        import comfy.sample
-        import comfy.supported_models
-
-        yield comfy
+comfy = pytest.fixture(import_comfy, scope="module", name="comfy")
 
 
-WAN = {"image_model": "wan2.1", "model_type": "t2v", "dim": 64, "ffn_dim": 32, "num_heads": 2,
-       "num_layers": 2, "text_dim": 16}  # fmt: skip
-JOINT = {"vec_in_dim": 768, "context_in_dim": 16, "hidden_size": 64, "mlp_ratio": 1.0, "depth": 1,
-         "num_heads": 2, "depth_single_blocks": 1, "axes_dim": [8, 12, 12], "theta": 256,
-         "qkv_bias": True, "guidance_embed": False, "in_channels": 16,
-         "out_channels": 16}  # fmt: skip
-MODELS = {
-    "WAN21_T2V": (WAN, (1, 16, 4, 16, 16), ()),
-    "FluxSchnell": (JOINT | {"image_model": "flux", "patch_size": 2}, (1, 16, 32, 32), ((0, 20),)),
-    "HunyuanVideo": (
-        JOINT
-        | {
-            "image_model": "hunyuan_video",
-            "patch_size": [1, 2, 2],
-            "byt5": False,
-            "meanflow": False,
-        },
-        (1, 16, 4, 16, 16),
-        ((-20, None),),
-    ),
-}
-
-
-def load(comfy, name):
-    config = getattr(comfy.supported_models, name)(MODELS[name][0])
-    config.set_inference_dtype(torch.float32, None)
-    model, cpu = config.get_model({}), torch.device("cpu")
-    torch.manual_seed(0)
-    for weight in model.diffusion_model.parameters():
-        weight.data.normal_(0, 0.2)
-    return comfy.model_patcher.ModelPatcher(model, cpu, cpu)
-
-
-def sample(comfy, model, name, sampler="euler", lengths=(20, 20)):
-    generator = torch.Generator().manual_seed(0)
-    noise = torch.randn(MODELS[name][1], generator=generator)
-    prompts = [
-        [[torch.randn(1, n, 16, generator=generator), {"pooled_output": torch.ones(1, 768)}]]
-        for n in lengths
-    ]
-    for prompt in prompts if name == "HunyuanVideo" else ():
-        prompt[0][1]["attention_mask"] = (torch.arange(20) < 12)[None].long()
-    with torch.inference_mode():
-        guidance = 1.0 if name == "HunyuanVideo" else 2.0  # Its mask fails at batch 2.
-        settings = 3, guidance, sampler, "simple", *prompts, torch.zeros_like(noise)
-        return comfy.sample.sample(model, noise, *settings, disable_pbar=True, seed=0)
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_sampling_matches_and_the_prompt_stays_dense(comfy, name, sparse_calls):
+@pytest.mark.parametrize("name", ["WAN21_T2V", "FluxSchnell", "HunyuanVideo"])
+def test_sampling_matches_and_a_second_call_replaces_the_first(comfy, name):
     model = load(comfy, name)
     expected = sample(comfy, model, name)
     patched, router = comfyui.enable(model, None, min_tokens=256)
@@ -130,7 +70,6 @@ def test_sampling_matches_and_the_prompt_stays_dense(comfy, name, sparse_calls):
     again, _ = comfyui.enable(patched, sparge.Budget(0.1), min_tokens=256)
     report = router.report()
     assert not torch.allclose(sample(comfy, again, name), expected, atol=1e-3, rtol=1e-3)
-    assert {call.blocks.dense_ranges for call in sparse_calls} == {MODELS[name][2]}
     assert router.report() == report
     assert torch.equal(sample(comfy, model, name), expected)
 
@@ -156,7 +95,7 @@ def test_steps_branches_and_generations(comfy, sparse_calls):
 def test_the_node_loads_and_runs_after_another_override(comfy, tmp_path, caplog):
     import nodes
 
-    (tmp_path / "sparge_node.py").write_text(comfyui.__doc__.strip().splitlines()[-1])
+    (tmp_path / "sparge_node.py").write_text(f"from {comfyui.__name__} import NODE_CLASS_MAPPINGS")
     assert asyncio.run(nodes.load_custom_node(str(tmp_path / "sparge_node.py")))
     node, keys = nodes.NODE_CLASS_MAPPINGS["SpargeAttention"], []
 

@@ -1,6 +1,5 @@
-"""`enable` and the node on a mock of ComfyUI's model, since CI has no checkout of ComfyUI."""
+"""`enable` and the first node on a mock of ComfyUI's model, since CI has no checkout of ComfyUI."""
 
-import copy
 import logging
 from types import SimpleNamespace
 
@@ -11,57 +10,9 @@ import sparge
 from sparge._dropin.router import DENSE_BY_SCHEDULE, TOO_SHORT
 from sparge._runtime.arch import arch_of
 from sparge.integrations import comfyui
-from tests.inputs import make_qkv
+from tests.sparge.integrations.comfyui_mock import SIGMAS, K, Model, Q, V
 
-OVERRIDE, SELECTOR = "optimized_attention_override", sparge.MeanSim(topk=0.25)
-SIGMAS = torch.tensor([1.0, 0.8, 0.5, 0.2, 0.0])
-Q, K, V = make_qkv("cpu", 256)
-
-
-def attention_pytorch(q, k, v, heads, **_):
-    return torch.nn.functional.scaled_dot_product_attention(q, k, v)
-
-
-class Model:
-    """Two layers, each with self-attention and a short cross-attention."""
-
-    def __init__(self, attention=attention_pytorch):
-        self.model_options, self.wrappers = {"transformer_options": {}}, {}
-        self.attention = attention
-
-    def clone(self):
-        return copy.deepcopy(self)
-
-    def remove_wrappers_with_key(self, kind, key):
-        self.wrappers.pop(kind, None)
-
-    def add_wrapper_with_key(self, kind, key, wrapper):
-        self.wrappers[kind] = wrapper
-
-    def with_override(self, make):
-        clone = self.clone()
-        options = clone.model_options["transformer_options"]
-        options[OVERRIDE] = make(options.get(OVERRIDE))
-        return clone
-
-    def sample(self, sigmas=SIGMAS, adds_noise=True):
-        """Returns the results of the last step's self-attention."""
-
-        def network(x, sigma, concat, prompt, control, options):
-            flags = {"skip_reshape": True, "skip_output_reshape": True}
-            flags["transformer_options"] = options
-            return [
-                options[OVERRIDE](self.attention, Q, K[:, :, :n], V[:, :, :n], Q.shape[1], **flags)
-                for n in (256, 20, 256, 20)
-            ][::2]
-
-        def steps(noise, latent, sampler, sigmas):
-            options = self.model_options["transformer_options"] | {"sample_sigmas": sigmas}
-            run = self.wrappers["apply_model"]
-            return [run(network, None, x, None, None, None, options) for x in sigmas[:-1]][-1]
-
-        network.class_obj = SimpleNamespace(diffusion_model=None)
-        return self.wrappers["outer_sample"](steps, torch.tensor(adds_noise), None, None, sigmas)
+SELECTOR = sparge.MeanSim(topk=0.25)
 
 
 def enable(model, log=None):
