@@ -32,6 +32,7 @@ BENCH_ARGUMENTS = sorted({x for text in PAGES.values() for x in BENCH_COMMAND.fi
 SMALL_SIZES = {"--seqlen": "2k", "--batch": "2", "--d-in": "64", "--d-out": "48"}
 FOLDERS = ".ci|.github|benchmarks|docs|hip_kernels|host_ref|scripts|sparge|tests"
 REPOSITORY_PATH = re.compile(rf"({FOLDERS})/[\w./*-]*|\w[\w./*-]*(/|\.(py|h|hip|sh|md|toml))")
+NODE = "sparge/integrations/_comfyui_node"
 USERS_FILES = {"custom_nodes/sparge_node.py"}
 
 
@@ -53,6 +54,8 @@ def test_the_wheel_holds_the_kernels_and_runs_outside_the_checkout(tmp_path):
     subprocess.run(build, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {f"hip_kernels/{name}" for name in kernel_files()} <= set(wheel.namelist())
+        node = (x for x in (source / NODE).rglob("*") if x.is_file() and x.suffix != ".pyc")
+        assert {x.relative_to(source).as_posix() for x in node} <= set(wheel.namelist())
         packages = {name.split("/")[0] for name in wheel.namelist() if ".dist-info" not in name}
         assert packages == {"hip_kernels", "host_ref", "sparge"}  # Not benchmarks or tests
         wheel.extractall(tmp_path / "site")

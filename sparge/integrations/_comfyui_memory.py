@@ -1,5 +1,6 @@
 """An estimate of the memory that sparge adds to a ComfyUI model, made before the model has run."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch.nn import Module, ModuleList
@@ -10,6 +11,7 @@ from sparge._dropin.router_impl import RouterImpl
 from sparge._select.keys.slabs import SLAB_BYTES
 from sparge._select.selectors import Budget, MeanSim, Within
 from sparge._support import missing_at
+from sparge.integrations._comfyui_tokens import picture_tokens
 
 DIM, USUAL_HEADS = 128, 40  # Few models have more.
 _HEAD_COUNTS = "heads", "n_heads", "n_local_heads", "num_attention_heads", "num_heads"
@@ -31,12 +33,13 @@ def call_bytes(blocks: Any, heads: int, tokens: int, by_keys: bool, in_8_bits: b
 
 
 class Workspace:
-    """Of one sampler's run. `blocks` is the selector of its sparse calls."""
+    """Of one sampler's run. `blocks` is the selector of its sparse calls, and `latent` a shape."""
 
     def __init__(
-        self, router: RouterImpl, blocks: Any, network: Module, tokens: int, device: Any
+        self, router: RouterImpl, blocks: Any, network: Module, latent: Sequence[int], device: Any
     ) -> None:
-        self._router, self._blocks, self._tokens = router, blocks, tokens
+        self._router, self._blocks = router, blocks
+        self._samples, self._tokens = latent[0], picture_tokens(network, latent)
         counts = [getattr(x, name, None) for x in network.modules() for name in _HEAD_COUNTS]
         self._heads = max([x for x in counts if isinstance(x, int)], default=USUAL_HEADS)
         self._layers = sum(len(x) for x in network.children() if isinstance(x, ModuleList))
@@ -52,7 +55,8 @@ class Workspace:
             return 0
         size = call_bytes(self._blocks, heads, tokens, self._by_keys, bool(router.precision))
         if router.reuses_orders and isinstance(self._blocks, (Budget, Within)):
-            size += (4 if self._by_keys else 8) * self._layers * heads * tokens
+            kept = batch if router.shares_orders else 2 * self._samples  # For two branches
+            size += (4 if self._by_keys else 8) * self._layers * kept * self._heads * tokens
         return size
 
 

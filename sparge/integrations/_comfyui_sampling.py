@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from sparge._dropin.stats import Snapshot
 from sparge.integrations._comfyui_memory import Workspace
 from sparge.integrations._comfyui_override import KEY, OVERRIDE, TOKENS, Override
 from sparge.integrations._comfyui_schedule import SIGMA_TOLERANCE, Schedule, default_reuse_steps
-from sparge.integrations._comfyui_tokens import find_tokens, picture_tokens
+from sparge.integrations._comfyui_tokens import find_tokens
 from sparge.integrations._hooks import MethodHook
 
 # For each sigma above 0 at which a sampler has stopped, the steps up to there. All models share
@@ -28,6 +28,7 @@ class Sampling:
     Args:
         selector: That of the sparse calls, for the estimate of their memory.
         schedule: The router's function for `blocks`, if it must be told the sigma.
+        shares_orders: A token order serves all guidance branches.
         chooses_reuse: Each sampler's number of steps sets `reuse_steps`.
         node_id: The node that shows the report.
     """
@@ -38,11 +39,14 @@ class Sampling:
         router: RouterImpl,
         selector: Any,
         schedule: Schedule | None = None,
+        *,
+        shares_orders: bool = False,
         chooses_reuse: bool = False,
         node_id: str | None = None,
     ) -> None:
         self._router, self._selector = router, selector
         self._schedule, self._chooses_reuse, self._node_id = schedule, chooses_reuse, node_id
+        router.shares_orders = shares_orders
         options = model.model_options.setdefault("transformer_options", {})
         options[KEY] = id(router)  # Disables any earlier override of ours
         self._override, self._first_step = Override(router, options.get(OVERRIDE), id(router)), 0
@@ -77,14 +81,13 @@ class Sampling:
             router.forget_steps() if goes_on else router.end_generation()
 
     @contextmanager
-    def _with_workspace(self, patcher: Any, latent_shape: Any) -> Iterator[None]:
+    def _with_workspace(self, patcher: Any, latent: Sequence[int]) -> Iterator[None]:
         """By `memory_required`, ComfyUI offloads weights and batches the guidance branches.
 
         It asks before it applies a patcher's object patches, so one of those would come too late.
         """
         network = patcher.model.diffusion_model
-        tokens = picture_tokens(network, latent_shape)
-        workspace = Workspace(self._router, self._selector, network, tokens, patcher.load_device)
+        workspace = Workspace(self._router, self._selector, network, latent, patcher.load_device)
 
         def memory_required(theirs: Any, input_shape: Any, *args: Any, **kwargs: Any) -> float:
             return theirs(input_shape, *args, **kwargs) + workspace.bytes_at(input_shape[0])

@@ -205,8 +205,15 @@ class SpargeSparseAttention:
         router = RouterImpl(
             schedule, min_tokens=min_tokens, reuse_steps=reuse_steps or 1, precision=precision
         )
-        router.shares_orders = True
-        Sampling(model := model.clone(), router, selector, schedule, chooses_reuse, unique_id)
+        Sampling(
+            model := model.clone(),
+            router,
+            selector,
+            schedule,
+            shares_orders=True,
+            chooses_reuse=chooses_reuse,
+            node_id=unique_id,
+        )
         return (model,)
 
 

@@ -1,6 +1,7 @@
 """Tiny random models of ComfyUI's own classes, from the checkout at `COMFYUI_PATH`."""
 
 import os
+from operator import attrgetter
 
 import pytest
 import torch
@@ -60,12 +61,20 @@ MODELS = {  # The settings, and the shapes of the latents
     "MiniMaxH3": (H3, (1, 24, 4, 16, 16), (1, 32, 2, 10)),
     "LTXAV": (LTX, (1, 128, 4, 8, 8), (1, 8, 70, 16)),
 }
+PARAMS = {
+    "FluxSchnell": "flux.model.FluxParams",
+    "HunyuanVideo": "hunyuan_video.model.HunyuanVideoParams",
+}
 
 
 def load(comfy, name):
     if not hasattr(comfy.supported_models, name):
         pytest.skip(f"this ComfyUI has no {name}")
-    config = getattr(comfy.supported_models, name)(MODELS[name][0])
+    settings = MODELS[name][0]
+    if name in PARAMS:  # Each version takes only its own.
+        known = attrgetter(PARAMS[name])(comfy.ldm).__annotations__
+        settings = {x: y for x, y in settings.items() if x in known}
+    config = getattr(comfy.supported_models, name)(settings)
     config.set_inference_dtype(torch.float32, None)
     model, cpu = config.get_model({}), torch.device("cpu")
     torch.manual_seed(0)
@@ -92,6 +101,8 @@ def sample(comfy, model, name, sampler="euler", lengths=(20, 20), steps=3, seeds
         conds = {"pooled_output": torch.ones(1, 768)}
         if name == "HunyuanVideo":
             conds["attention_mask"] = (torch.arange(20) < 12)[None].long()
+        if name == "Lumina2":
+            conds["attention_mask"] = torch.ones(1, n, dtype=torch.long)
         if name == "HiDream":
             conds["conditioning_llama3"] = torch.randn(1, 2, 9, 16, generator=others)
         prompts.append([[torch.randn(1, n, 16, generator=others), conds]])

@@ -201,7 +201,8 @@ def test_comfyui_is_told_the_workspace_while_it_samples(kind):
     heads = Q.shape[1]
     assert added() == call_bytes(sparge.Budget(), heads, 256, True, False)
     assert added(eight_bit=True) == call_bytes(sparge.Budget(), heads, 256, False, True)
-    assert added(reuse_steps=2) - added() == 2 * heads * 256 * 4  # An order for each layer
+    orders = 2 if kind is comfyui.SpargeSparseAttention else 4  # Of two layers and two branches
+    assert added(reuse_steps=2) - added() == orders * heads * 256 * 4
     with pytest.warns(sparge.SlowPathWarning, match="too few"):
         assert added(min_tokens=8192) == 0
 
