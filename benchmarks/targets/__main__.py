@@ -7,16 +7,18 @@ import click
 from benchmarks.targets.frontier import frontier
 from benchmarks.targets.long_context import mla, segment_gemm
 from benchmarks.targets.mma import mma
-from benchmarks.targets.models import patch, wan
+from benchmarks.targets.models import patch, wan, wan_memory
 from benchmarks.targets.plain import blockmap, budget, dense, host, python, rates, whole
+from benchmarks.targets.reuse import reuse, reuse_speed
 from benchmarks.targets.variants import decoding, eight_bit, triton, variants
 from sparge._core.arrays import is_gpu
 from sparge.bench.command import plain_errors
 from sparge.bench.machine import find_machine
 
 _ATTENTION = python, blockmap, whole, budget, dense, rates, eight_bit, variants, decoding
-_OTHERS = mla, segment_gemm, mma, triton, patch, wan, host
-GROUPS = {x.__name__: x for x in (*_ATTENTION, *_OTHERS, frontier)}
+_OTHERS = mla, segment_gemm, mma, triton, patch, wan, wan_memory, host
+GROUPS = {x.__name__: x for x in (*_ATTENTION, *_OTHERS, frontier, reuse, reuse_speed)}
+ON_THE_HOST = {"host", "reuse"}
 
 
 @click.command()
@@ -26,9 +28,12 @@ def main(groups: Sequence[str]) -> None:
     missed = 0
     with plain_errors():
         machine = find_machine("auto")
-        if set(groups) != {"host"} and not is_gpu(machine.place):
-            raise RuntimeError(f'Only the "host" group runs here. {" ".join(machine.notes)}')
-        if set(groups) != {"host"} and machine.backend != "cuda":
+        needs_gpu = not ON_THE_HOST.issuperset(groups or GROUPS)
+        if needs_gpu and not is_gpu(machine.place):
+            raise RuntimeError(
+                f'Only the groups "host" and "reuse" run here. {" ".join(machine.notes)}'
+            )
+        if needs_gpu and machine.backend != "cuda":
             raise RuntimeError(
                 "These targets are for Hopper's tuned kernels. Elsewhere, run sparge-bench --peers."
             )
