@@ -1,6 +1,7 @@
 """Finds the Python that runs a ComfyUI, and installs the node's requirements in it."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -51,7 +52,9 @@ class Python(NamedTuple):
                 f"{self.command[0]} has no pip, and uv is not on the PATH. Run it with "
                 "-m ensurepip, and then this command again."
             )
-        if subprocess.run(command, check=False).returncode:
+        # pip prints paths, whose letters the code page of a pipe on Windows may lack.
+        environment = {"PYTHONIOENCODING": ":backslashreplace", **os.environ}
+        if subprocess.run(command, env=environment, check=False).returncode:
             raise ClickException(
                 "The requirements could not be installed, so the node was not. Fix the error "
                 "above, or install them yourself and pass --skip-requirements: "
