@@ -37,10 +37,10 @@ def test_each_layout(device, skip_reshape, skip_output_reshape):
 def test_a_fallback_reaches_the_previous_override_unchanged():
     qkv, bias = [*map(flat, make_qkv("cpu", 64))], torch.rand(64, 64)
     override, router = comfyui.attention_override(SELECTOR, lambda *x, **y: (x, y), min_tokens=64)
-    with pytest.warns(sparge.SlowPathWarning, match="more than padding"):
-        args, kwargs = override(print, *qkv, heads=2, mask=bias, novel=1)
+    with pytest.warns(sparge.SlowPathWarning, match="its head size"):
+        args, kwargs = override(print, *qkv, heads=32, mask=bias, novel=1)
     assert [*map(id, args)] == [*map(id, (print, *qkv))]
-    assert kwargs == {"heads": 2, "mask": bias, "novel": 1}
+    assert kwargs == {"heads": 32, "mask": bias, "novel": 1}
     alone, _ = comfyui.attention_override(SELECTOR)
     assert alone(lambda *_: "original", *qkv, 2) == "original"
     assert sum(router.report().passed_on.values()) == 1
