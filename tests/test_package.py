@@ -33,7 +33,6 @@ SMALL_SIZES = {"--seqlen": "2k", "--batch": "2", "--d-in": "64", "--d-out": "48"
 FOLDERS = ".ci|.github|benchmarks|docs|hip_kernels|host_ref|scripts|sparge|tests"
 REPOSITORY_PATH = re.compile(rf"({FOLDERS})/[\w./*-]*|\w[\w./*-]*(/|\.(py|h|hip|sh|md|toml))")
 NODE = "sparge/integrations/_comfyui_node"
-USERS_FILES = {"custom_nodes/sparge_node.py"}
 
 
 def prose(text):
@@ -88,7 +87,7 @@ def test_backticked_paths_exist():
         (page, word)
         for page, text in PAGES.items()
         for word in " ".join(re.findall(r"`([^`]+)`", prose(text))).split()
-        if REPOSITORY_PATH.fullmatch(word) and word not in USERS_FILES
+        if REPOSITORY_PATH.fullmatch(word)
         if not any(path.match(word) for path in paths)
     ]
     assert missing == []

@@ -36,6 +36,17 @@ class Result(NamedTuple):
         return f"{self.what:<54}{self.value:6.2f} {goal:<8}{verdict:<7}{self.detail}"
 
 
+class Figure(Result):
+    """A measurement that has no target."""
+
+    @property
+    def met(self) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return f"{self.what:<54}{self.value:6.2f}{'':16}{self.detail}"
+
+
 def random_qkv(tokens: int, dim: int = 128, heads: int = HEADS) -> tuple[Any, Any, Any]:
     torch.manual_seed(0)
     return torch.randn(3, 1, heads, tokens, dim, dtype=torch.bfloat16, device="cuda").unbind()

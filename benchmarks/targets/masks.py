@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 
 import sparge
 from benchmarks.targets import compare
-from benchmarks.targets.compare import K, Result, local_qkv, random_qkv
+from benchmarks.targets.compare import Figure, K, Result, local_qkv, random_qkv
 from sparge import patterns
 from sparge.bench.machine import Machine
 from sparge.bench.timing import Call
@@ -25,17 +25,6 @@ MAX_DIFFERENCE = 0.01  # Relative L2. Rounding to bfloat16 gives about 0.003.
 
 Qkv = tuple[Any, Any, Any]
 MaskMod = Callable[[Any, Any, Any, Any], Any]
-
-
-class Figure(Result):
-    """A measurement that has no target."""
-
-    @property
-    def met(self) -> bool:
-        return True
-
-    def __str__(self) -> str:
-        return f"{self.what:<54}{self.value:6.2f}{'':16}{self.detail}"
 
 
 def masks(machine: Machine) -> Iterator[Result]:

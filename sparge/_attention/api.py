@@ -60,9 +60,6 @@ def attention(
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     window_size: Window | None = None,
-    mask_mod: Callable[..., Any] | None = None,
-    attn_mask: Any = None,
-    key_ranges: Array | None = None,
     softcap: float | None = None,
     score_mod: Callable[..., Any] | ScoreMod | None = None,
     precision: str | None = None,
@@ -71,6 +68,9 @@ def attention(
     scale_k: ScalarOrArray = None,
     scale_v: ScalarOrArray = None,
     out_dtype: Any = None,
+    mask_mod: Callable[..., Any] | None = None,
+    attn_mask: Any = None,
+    key_ranges: Array | None = None,
 ) -> Any:
     """`softmax(scale * q @ k.T) @ v` over the chosen blocks. There is no backward pass.
 

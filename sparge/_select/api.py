@@ -41,12 +41,12 @@ def blockmap(
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     window_size: Window | None = None,
-    mask_mod: Callable[..., Any] | None = None,
-    attn_mask: Any = None,
-    key_ranges: Array | None = None,
     softcap: float | None = None,
     scale_q: ScalarOrArray = None,
     scale_k: ScalarOrArray = None,
+    mask_mod: Callable[..., Any] | None = None,
+    attn_mask: Any = None,
+    key_ranges: Array | None = None,
 ) -> BlockMap:
     """Predict which blocks of the attention matrix matter. Every back end gives the same bits.
 

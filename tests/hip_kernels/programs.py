@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from sparge._attention.kernels.features import Features
-from sparge._score_mod import ScoreMod
+from sparge._classify.plan import classify_program
+from sparge._score_mod import ScoreMod, trace_mask_mod
 from sparge._select.budget.order import order_program
 from sparge._select.budget.plan import budget_program
 from sparge._select.keys.launches import keys_program
@@ -58,6 +59,13 @@ VARIANTS["all in 8 bits"] = replace(VARIANTS["all in 16 bits"], **INT8_FP8)
 def portable_programs(dim):
     dtype = DTYPES[dim]
     return blockmap_program(dtype, dim), order_program(dtype, dim), budget_program(dtype, dim, dim)
+
+
+def token_mask_programs(dim):
+    function = trace_mask_mod(lambda b, h, q, k: BIASES[h, k] > q // 3)._program
+    sources = (None, None), (function, "bool"), (None, "float16"), (None, "float32")
+    keys = [keys_program(file, DTYPES[dim], dim, dim, True, True) for file in ("keys", "within")]
+    return [*(classify_program(*x) for x in sources), *keys]
 
 
 def key_programs(dim):

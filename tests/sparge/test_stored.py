@@ -111,11 +111,24 @@ def test_torch_reads_single_keys_and_they_give_the_same_result():
         torch.testing.assert_close(out[:, :, ::8], expected)
 
 
+def test_torch_reads_token_masks_and_they_give_the_same_result():
+    """For each mask, the file has a map that was made under it and every 8th row of its output."""
+    with torch.serialization.safe_globals(KINDS):
+        stored = torch.load(DATA / "token_masks_1.pt", weights_only=True)
+    assert len(stored["calls"]) == 3
+    for mask, blocks, density, expected in stored["calls"]:
+        assert blocks.__getstate__()["format_version"] == 2
+        assert blocks.density == density < 1
+        out = sparge.attention(*stored["qkv"], blocks, attn_mask=mask)
+        torch.testing.assert_close(out[:, :, ::8], expected)
+
+
 def test_what_is_written_now_is_read_back_and_names_only_public_modules():
     module = SparseAttentionMeansim(tune_pv=False)
     module(*make_qkv("cpu", 8, heads=1), tune_mode=True)
     made, others = samples(torch.from_numpy), [module, *sparge.mla.get_mla_metadata()]
     others += [partial(sparge.attention, is_causal=True), sparge.OutOfMemoryError()]
+    others.append(sparge.token_mask((9, 9), mask_mod=lambda b, h, q, k: k < q, order=np.arange(9)))
     others += map(vars(core).get, core.__all__)
     ours = {x for x in named_in([made, others]) if x.startswith(("sparge", "host_ref"))}
     assert ours == {"sparge", "sparge.mla", "sparge.compat.autotune", "sparge.compat.core"}

@@ -11,11 +11,13 @@ import sparge
 from tests.inputs import INTERPRETED, make_qkv, random_map, sized
 from tests.sparge.test_varlen import varlen_qkv
 from tests.stress.strides import list_or_tensor, scattered
+from tests.token_masks import random_token_mask
 from tests.variant_inputs import alibi, as_fp8, random_masks, with_nan
 
 FLOATS = torch.float32, torch.float64
 HEAD_SIZES = [(64, 64), (128, 128)] * 3 + [(192, 128), (256, 256), (192, 192), (64, 128)]
 HEAD_SIZES += [(128, 64), (64, 256), (256, 64), (128, 192)]
+TOKEN_MASKS = "ranges", "boolean", "additive"
 
 
 def is_triton():
@@ -37,6 +39,7 @@ class Variant:
     has_softcap: bool
     has_score_mod: bool
     has_pvthreshd: bool
+    token_mask: str | None  # One of the kinds that are tensors
 
     @property
     def key_lists(self):
@@ -66,6 +69,7 @@ class Variant:
             has_softcap=rng.random() < 0.2,
             has_score_mod=rng.random() < 0.15 and not block_means,
             has_pvthreshd=rng.random() < 0.2,
+            token_mask=rng.choice(TOKEN_MASKS) if number % 5 == 4 and not is_triton() else None,
         )
 
 
@@ -89,6 +93,8 @@ class Call:
         else:
             qkv = make_qkv(device, sq, sk, batch=batch, **shape)
             self.options = self._draw_masks(batch, sq, sk)
+            if variant.token_mask and min(sq, sk) > 2:  # One query's mask would be padding.
+                self.options |= random_token_mask(variant.token_mask, rng, device, *self._padded)
         self.options |= self._draw_variant(qkv[0])
         self._shape_logits(*qkv[:2])
 

@@ -5,6 +5,7 @@ python -m tests.stress.tour --for-racecheck [FAMILY ...]   the same, with `ORDER
 python -m tests.stress.tour --list         name them
 """
 
+import random
 import sys
 import warnings
 from unittest import mock
@@ -18,6 +19,7 @@ from tests.inputs import make_qkv, random_map
 from tests.sparge.gemm.cases import FP8, inside_nan, operands
 from tests.sparge.mla.cases import Decoding
 from tests.stress.spy import gpu_of, watching
+from tests.token_masks import random_token_mask
 from tests.variant_inputs import alibi, as_fp8, make_mask
 
 COMPUTE_UNITS = 6  # Plans then queue a few Q blocks, and give each worker several.
@@ -112,6 +114,14 @@ def keys(device):
     yield sparge.attention(*make_qkv(device, 513, 900), within, is_causal=True, q_offset=387)
 
 
+def token_masks(device):
+    qkv, rng = make_qkv(device, 513, 700, heads=1), random.Random(0)
+    mask, bias = (random_token_mask(x, rng, device, 1, 1, 513, 700) for x in ("all", "additive"))
+    yield sparge.attention(*qkv, sparge.MeanSim(topk=0.5, blkk=128), kv_lens=690, **mask)
+    yield sparge.attention(*qkv, sparge.Within(0.5, granularity="key"), **bias)
+    yield sparge.attention(*qkv, sparge.Within(0.5, granularity="block"), **mask)
+
+
 def mla(device):
     yield Decoding(device, [400], "dense", causal=True, sq=2).run()[0]
     yield Decoding(device, [200, 0, 33], "positions", "fp8", topk=200, sinks=True).run()[0]
@@ -155,6 +165,7 @@ FAMILIES = {
         budget,
         within,
         keys,
+        token_masks,
         mla,
         gemm,
         triton,

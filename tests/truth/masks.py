@@ -95,8 +95,10 @@ def visible_blocks(q, k, blkq=128, blkk=64, order=None, **masks):
         kept = kept.take_along_dim(order.k.long(), 2)
     q_blocks = torch.arange(q.shape[2], device=q.device).split(blkq)
     reach = torch.stack([in_reach(x, k.shape[2], **masks).any(2) for x in q_blocks], 2)
-    visible = any_in_blocks(reach & kept[:, :, None], blkk, 3)
-    visible = visible.repeat_interleave(q.shape[1] // k.shape[1], 1)
-    return (
-        visible & token_classes(q, k, blkq, blkk, **masks)[0] if has_token_mask(masks) else visible
-    )
+    pairs = (reach & kept[:, :, None]).repeat_interleave(q.shape[1] // k.shape[1], 1)
+    if not has_token_mask(masks):
+        return any_in_blocks(pairs, blkk, 3)
+    is_seen = token_classes(q, k, blkq, **masks)[0]
+    in_extent = (is_seen.cumsum(3) > 0) & (is_seen.flip(3).cumsum(3).flip(3) > 0)
+    pairs = pairs & in_extent.repeat_interleave(64, 3)[..., : k.shape[2]]
+    return any_in_blocks(pairs, blkk, 3) & any_in_blocks(is_seen, blkk // 64, 3)

@@ -10,7 +10,7 @@ import torch
 import sparge
 from tests.inputs import BLOCK_SIZES, clustered_qkv, make_qkv, random_map, sized
 from tests.token_masks import KINDS, block_causal, documents, patchwork, random_token_mask
-from tests.truth import assert_attention, checked_attention, checked_blockmap, relative_l1
+from tests.truth import assert_attention, checked_attention, relative_l1
 from tests.variant_inputs import random_masks, with_nan
 
 SELECTORS = {
@@ -70,6 +70,7 @@ def test_with_each_option_of_the_logits(device, kind, options, dim):
     checked_attention(*qkv, **mask, **options)
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
 def test_an_additive_mask_of_another_dtype(device, dtype):
     qkv = make_qkv(device, 130, 200, heads=1)
@@ -77,6 +78,7 @@ def test_an_additive_mask_of_another_dtype(device, dtype):
     checked_attention(*qkv, attn_mask=bias.to(device, dtype))
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize(("blkq", "blkk"), BLOCK_SIZES)
 def test_maps_of_each_block_size(device, blkq, blkk):
     rng, (sq, sk) = random.Random(2), sized(device, (700, 1100), (200, 450))
@@ -84,9 +86,10 @@ def test_maps_of_each_block_size(device, blkq, blkk):
     mask = random_token_mask("boolean", rng, device, 1, 2, sq, sk)
     checked_attention(*qkv, sparge.MeanSim(topk=0.3, blkq=blkq, blkk=blkk), **mask)
     band = {"window_size": (150, 70), "q_offset": 100}
-    checked_blockmap(*qkv[:2], topk=0.3, blkq=blkq, blkk=blkk, **band, **mask)
+    checked_attention(*qkv, sparge.MeanSim(topk=0.3, blkq=blkq, blkk=blkk), **band, **mask)
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("name", SELECTORS)
 def test_no_output_draws_on_a_hidden_value(device, name):
     """Column 0 of V is 1 in the second document alone, and no frame ends on a block's edge."""
@@ -100,6 +103,7 @@ def test_no_output_draws_on_a_hidden_value(device, name):
     torch.testing.assert_close(out[:, :, ids == 1, 0], v[:, :, ids == 1, 0], atol=0.02, rtol=0)
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("name", [None, *SELECTORS])
 def test_an_empty_block_is_never_read(device, name):
     qkv = make_qkv(device, 640, 1024, heads=1)
@@ -110,6 +114,7 @@ def test_an_empty_block_is_never_read(device, name):
     assert run(qkv, SELECTORS.get(name), **mask)[0].isfinite().all()
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("granularity", ["block", "key"])
 def test_within_measures_the_error_of_the_visible_keys(device, granularity):
     """Each query gives almost all of its unmasked attention to keys that it does not see."""
@@ -124,6 +129,7 @@ def test_within_measures_the_error_of_the_visible_keys(device, granularity):
     assert stats.density == pytest.approx(hosts.density, rel=0.03)
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("name", SELECTORS)
 def test_a_gpu_chooses_as_the_host_does(any_gpu, name):
     sq, sk, heads = sized(any_gpu, (3000, 3301, 2), (520, 700, 1))
@@ -147,6 +153,7 @@ def test_a_choice_is_used_again(name):
     assert reused.density == stats.density < 1
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("name", [None, "Budget of keys"])
 def test_varlen_sequences_count_from_their_own_start(device, name):
     qkv, edges = make_qkv(device, 700, heads=1), [0, 270, 700]
