@@ -1,5 +1,6 @@
 """The steps of `attention` that a token mask adds before and after the forward pass."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from sparge._classify.token_mask import TokenMask
 from sparge._core.arrays import Array, check_strided, dtype_name, is_tensor, like, place_of
 from sparge._core.checks import check_choice, check_place, count_values
 from sparge._core.shapes import LAYOUTS, check_shape
+from sparge._core.torch_modes import needs_dispatcher
 from sparge._masks.spec import MaskSpec
 from sparge._masks.varlen import padded_length
 
@@ -73,12 +75,21 @@ def take(x: Array, order: Array, axis: int) -> Array:
     return x.index_select(axis, order) if is_tensor(x) else x.take(order, axis)
 
 
+def _take_tokens(x: Array, order: Array, layout: str) -> Array:
+    """torch gathers the tokens of a head element by element, so it gets elements of 8 bytes."""
+    axis = layout.index("S")
+    if not is_tensor(x) or needs_dispatcher([x]) or not x.is_contiguous() or x.storage_offset() % 8:
+        return take(x, order, axis)
+    words = x.view(-1).view(sys.modules["torch"].int64).view(*x.shape[:3], -1)
+    return take(words, order, axis).view(-1).view(x.dtype).view(x.shape)
+
+
 def in_order(operands: Sequence[Array], order: Array, layout: str) -> list[Array]:
     for name, x in zip("qkv", operands, strict=False):
         check_strided(name, x)
         if check_shape(name, x.shape, layout)[2] != len(order):
             raise ValueError(f"{name} must have the {len(order)} tokens of the mask, but does not.")
-    return [take(x, order, layout.index("S")) for x in operands]
+    return [_take_tokens(x, order, layout) for x in operands]
 
 
 def restore(
@@ -91,9 +102,8 @@ def restore(
     if order is None:
         return out, lse
     positions = order.argsort()
-    return take(out, positions, args.layout.index("S")), lse if lse is None else take(
-        lse, positions, 2
-    )
+    lse = None if lse is None else take(lse, positions, 2)
+    return _take_tokens(out, positions, args.layout), lse
 
 
 def _mask_shape(q: Array, k: Array, args: AttentionArgs) -> tuple[int, int, int, int]:

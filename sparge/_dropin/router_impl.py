@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from host_ref.geometry import count_blocks
+from host_ref.token_mask import EMPTY
 from sparge._attention.args import PRECISIONS
+from sparge._classify.token_mask import TokenMask
 from sparge._core.checks import as_integer, check_choice
 from sparge._core.errors import SlowPathWarning
 from sparge._dropin.call import SdpaCall, SdpaResult, is_in_graph, run_sparge, warn_of_fallback
-from sparge._dropin.density import density_of
+from sparge._dropin.density import Density, density_of
 from sparge._dropin.diagnosis import Diagnosis
 from sparge._dropin.prompt import NO_PROMPT, Prompt, PromptRanges
 from sparge._dropin.router import ALL_DENSE, DENSE_BY_SCHEDULE, FEW_QUERIES, MIN_TOKENS, TOO_SHORT
@@ -27,6 +29,7 @@ from sparge._select.summary import KeySummary, summarized
 
 MAX_BRANCHES = 32  # Bounds the cached token orders when a model is always called at one timestep.
 SELECTORS = MeanSim, Budget, Within
+GIVEN = BlockMap, Selection, TokenMask
 
 
 class Dense(NamedTuple):
@@ -116,8 +119,8 @@ class RouterImpl:
             self.diagnosis.see(call, is_short=False)
         layer = self.steps.next_layer() if layer is None else layer
         blocks = self.blocks_at(layer, self.steps.step)
-        if isinstance(blocks, (BlockMap, Selection)) and not _has_lengths_of(blocks, call):
-            parsed = "the given map is for other lengths"
+        if isinstance(blocks, GIVEN):
+            parsed = _misfit(blocks, call, parsed) or parsed
         if isinstance(parsed, str):
             self.record_fallback(call, parsed)
             return None
@@ -187,7 +190,10 @@ class RouterImpl:
         result = run_sparge(call, summarized(blocks), parsed, want_lse, want_stats=True)
         chosen, work = result.stats.blocks, work_of(call, parsed)
         # Programs count on a whole sequence being sparse, at a density of 1, however short it is.
-        if chosen is None and call.query.shape[-2] != call.key.shape[-2]:
+        if isinstance(blocks, TokenMask):
+            is_kept = torch.as_tensor(blocks.blocks) != EMPTY
+            self.stats.add_sparse(Density(is_kept, is_kept.numel()), work)
+        elif chosen is None and call.query.shape[-2] != call.key.shape[-2]:
             self.stats.add("dense", FEW_QUERIES, work)
         else:
             self.stats.add_sparse(density_of(chosen, isinstance(blocks, SELECTORS)), work)
@@ -223,10 +229,11 @@ class RouterImpl:
 
 
 def check_blocks(blocks: Any, what: str) -> Any:
-    if blocks is None or isinstance(blocks, (*SELECTORS, BlockMap, Selection)):
+    if blocks is None or isinstance(blocks, (*SELECTORS, *GIVEN)):
         return blocks
     raise TypeError(
-        f"{what} {blocks!r}, but sparge needs None, a selector such as Budget(0.25), or a BlockMap."
+        f"{what} {blocks!r}, but sparge needs None, a selector such as Budget(0.25), a BlockMap "
+        "or a TokenMask."
     )
 
 
@@ -236,6 +243,18 @@ def _at_least(name: str, value: Any, least: int) -> int:
     return number
 
 
-def _has_lengths_of(blocks: BlockMap | Selection, call: SdpaCall) -> bool:
-    nq = count_blocks(call.query.shape[-2], blocks.blkq)
-    return tuple(blocks.block_map.shape[2:]) == (nq, count_blocks(call.key.shape[-2], blocks.blkk))
+def _misfit(blocks: Any, call: SdpaCall, parsed: ParsedMask | str) -> str | None:
+    """Why one of the `GIVEN` cannot serve this call."""
+    sq, sk = call.query.shape[-2], call.key.shape[-2]
+    if not isinstance(blocks, TokenMask):
+        needed = count_blocks(sq, blocks.blkq), count_blocks(sk, blocks.blkk)
+        fits = tuple(blocks.block_map.shape[2:]) == needed
+        return None if fits else "the given map is for other lengths"
+    if blocks.shape[2:] != (sq, sk):
+        return "the given TokenMask is for other lengths"
+    if isinstance(parsed, str):
+        return None
+    is_positional = any(parsed.options.get(x) for x in ("is_causal", "window_size", "score_mod"))
+    if parsed.has_token_mask or (is_positional and blocks.order is not None):
+        return "its own mask cannot be joined with the given TokenMask. Pass a selector"
+    return None

@@ -7,7 +7,6 @@ from typing import Any
 from sparge._core.arrays import Array, is_tensor, refuse_proxy
 from sparge._core.extras import from_extra
 from sparge._dropin.router import MIN_TOKENS, Router
-from sparge._select.results import BlockMap, Selection
 
 
 def scaled_dot_product_attention(
@@ -31,12 +30,12 @@ def scaled_dot_product_attention(
         refuse_proxy("query", query)
         raise TypeError("query, key and value must be torch tensors. For NumPy, call attention.")
     from sparge._dropin.call import SdpaCall, run_sparge, warn_of_fallback
-    from sparge._dropin.router_impl import check_blocks
+    from sparge._dropin.router_impl import GIVEN, check_blocks
 
     check_blocks(blocks, "blocks is")
     call = SdpaCall(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     call = call.after_autocast()
-    has_map = isinstance(blocks, (BlockMap, Selection))
+    has_map = isinstance(blocks, GIVEN)
     parsed = call.fallback_reason(must_be_ours=has_map) or call.parse_mask()
     if not isinstance(parsed, str):
         return run_sparge(call, blocks, parsed).out

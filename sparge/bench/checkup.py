@@ -48,11 +48,13 @@ def gpu_steps(machine: Machine, vendor: str) -> list[Step]:
     """The interpreter gets the same steps, at sizes that it can finish."""
     arch, main_loop = open_device(vendor, 0).arch, asked_loop(machine.backend)
     # At 128K a dense call takes a desktop's GPU seconds, after which Windows may reset it.
-    short, long = "8k", "8k,32k,128k" if arch.mma in ("mfma", "wgmma") else "8k,32k"
+    short, long = "8k", "8k,32k"
+    longest = "8k,32k,128k" if arch.mma in ("mfma", "wgmma") else long
     latents = product = ""
     if machine.interpreted:
         latents, product = "--seqlen 64 --topk 32 --heads 16", "--rows 40 --d-in 16"
-        short, long = "200 --heads 1", "64,200 --heads 1"
+        short = "200 --heads 1"
+        long = longest = "64,200 --heads 1"
 
     def lacks(feature: str) -> str:
         return LACKING * (feature in missing_features(arch, main_loop))
@@ -69,15 +71,20 @@ def gpu_steps(machine: Machine, vendor: str) -> list[Step]:
     ]
     bench = f"sparge.bench --backend {machine.backend}"
     checked = f"{bench} --seqlen {short} --check"
-    timed = f"{bench} --seqlen {long}" + " --peers" * bool(find_spec("torch"))
+    timed = bench + " --peers" * bool(find_spec("torch"))
+    # The longest length takes most of a report's time, so only each kind of selector gets it.
+    lengths = [longest, *[long] * (len(variants) - 2), longest]
     second_path = f"sparge.bench --backend triton --seqlen {short} --topk 0.25 --check"
     mla = f"sparge.bench mla --backend {vendor} {latents}"
     gemm = f"sparge.bench segment-gemm --backend {vendor} {product}"
     return [
         *(
-            x._replace(title=f"{x.title}, {purpose}", command=f"{command} {x.command}")
-            for purpose, command in (("against the host", checked), ("timed", timed))
+            x._replace(title=f"{x.title}, against the host", command=f"{checked} {x.command}")
             for x in variants
+        ),
+        *(
+            x._replace(title=f"{x.title}, timed", command=f"{timed} --seqlen {n} {x.command}")
+            for x, n in zip(variants, lengths, strict=True)
         ),
         Step("Triton", second_path, obstacle=needs("triton")),
         Step("MLA decoding", mla, obstacle=needs("torch", "MLA")),

@@ -185,13 +185,13 @@ def test_a_damaged_lut_ends_at_the_first_entry_out_of_range(device, entry):
     assert (sparge.attention(q, k, v, negative) == 0).all()
 
 
-def test_a_padding_mask_is_refused_and_not_ignored(device):
+def test_a_padding_mask_is_never_ignored(device):
     q, k, v = make_qkv(device, 128, batch=2)
     mask = torch.ones(2, 1, 1, 128, dtype=torch.bool, device=device)
     with pytest.raises(TypeError, match="masks of single tokens"):
         sparge.attention(q, k, v, mask)
-    with pytest.raises(TypeError, match="attn_mask"):
-        sparge.attention(q, k, v, attn_mask=mask)
+    mask[1, ..., 70:] = False
+    assert_attention(sparge.attention(q, k, v, attn_mask=mask), q, k, v, kv_lens=[128, 70])
 
 
 def test_prompt_tokens_can_be_kept_dense(device):

@@ -174,13 +174,14 @@ def test_a_family_that_has_run_is_not_checked(any_gpu, monkeypatch, checks):
 def test_it_runs_the_calls_own_kernel(any_gpu, monkeypatch, checks, shape, options):
     """And passes with room to spare."""
     device = open_device(BACKEND[pose(monkeypatch, any_gpu)], 0)
-    programs, bind = [], device.bind
+    programs, bind = [], type(device).bind
 
-    def spy(program, kernel, *rest):
+    def spy(self, program, kernel, *rest):
         programs.extend([program] * (kernel == "attention"))
-        return bind(program, kernel, *rest)
+        return bind(self, program, kernel, *rest)
 
-    monkeypatch.setattr(device, "bind", spy)
+    # On the device itself, undoing this would leave a method that hides later tests' spies.
+    monkeypatch.setattr(type(device), "bind", spy)
     monkeypatch.setattr(first_use, "TOLERANCE", {k: x / 2 for k, x in first_use.TOLERANCE.items()})
     monkeypatch.setattr(first_use, "TOLERANCE_IN_8_BITS", first_use.TOLERANCE_IN_8_BITS / 2)
     first_use.plan_attention.cache_clear()

@@ -1,5 +1,6 @@
 """transformers' masks beyond the causal one and windows, against the same model's SDPA."""
 
+import inspect
 import random
 from contextlib import nullcontext
 
@@ -101,6 +102,9 @@ def assert_generates_as_sdpa(entry, model, inputs, cache, **options):
 @pytest.mark.parametrize("lengths", [(203,), (203, 120)], ids=["one", "padded"])
 @pytest.mark.parametrize("cache", CACHES)
 def test_llama_4s_chunks(device, entry, lengths, cache):
+    accepted = inspect.signature(masking_utils.create_chunked_causal_mask).parameters
+    if "static" in cache and not accepted.keys() & {"block_sequence_ids", "kwargs"}:
+        pytest.skip("this transformers cannot make a chunked mask for a static cache")
     model = small("llama4_text", device, **LLAMA4)
     assert_generates_as_sdpa(entry, model, padded(device, lengths), cache)
 
