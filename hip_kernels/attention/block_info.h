@@ -116,10 +116,10 @@ struct BlockInfo {
   }
 
   // Of the token mask, it has only the joint extent. A whole wave calls this for the same Q blocks.
-  template <bool TOKEN_MASK = true>
+  template <bool TOKEN_MASK>
   DEVICE static BlockInfo of_several(const Geometry& g, const QBlock& q_block, int count) {
     BlockInfo x = of_band<true>(g, q_block, count);
-    if (TOKEN_MASK && g.token_mask.blocks) {
+    if constexpr (TOKEN_MASK) {
       int first = g.sk, end = 0;
       UNROLL_1_FOR (int query = lane_index() * g.blkq; query < x.queries; query += WAVE * g.blkq) {
         const i64 row = mask_row(g, q_block.batch, q_block.head, q_block.first_query(g) + query);

@@ -171,7 +171,9 @@ class TileWalk {
     if (TOKEN_MASK &&
         (next_entry_ = load_constant(info_.entries + u32(next_key_) / SPAN)) == EMPTY_BLOCK)
       return true;
-    return MASKED && !next_among(info_.visible);
+    if (!MASKED) return false;
+    const u64* const bits = info_.visible.bits;  // A span of padding needs no other test.
+    return (bits && !load_constant(bits + u32(next_key_) / SPAN)) || !next_among(info_.visible);
   }
 
   // A bit for each key of the next span. Most spans need none of a range's arithmetic.

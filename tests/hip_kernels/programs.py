@@ -65,7 +65,8 @@ def token_mask_programs(dim):
     function = trace_mask_mod(lambda b, h, q, k: BIASES[h, k] > q // 3)._program
     sources = (None, None), (function, "bool"), (None, "float16"), (None, "float32")
     keys = [keys_program(file, DTYPES[dim], dim, dim, True, True) for file in ("keys", "within")]
-    return [*(classify_program(*x) for x in sources), *keys]
+    blocks = blockmap_program(DTYPES[dim], dim, True), budget_program(DTYPES[dim], dim, dim, True)
+    return [*(classify_program(*x) for x in sources), *keys, *blocks]
 
 
 def key_programs(dim):

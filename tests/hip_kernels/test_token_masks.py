@@ -35,15 +35,16 @@ def test_the_warp_loop(amd_tools, name, target):
         assert notes[".private_segment_fixed_size"] == 0
 
 
-@pytest.mark.parametrize("dim", [128, *full([64])])
-def test_classifying_and_choosing_keys_for_hopper(dim):
+@pytest.mark.full("is slow")
+@pytest.mark.parametrize("dim", [64, 128])
+def test_classifying_and_choosing_for_hopper(dim):
     for program in token_mask_programs(dim):
         assert_clean(nvrtc.build(program, "sm_90a")[1])
 
 
 @pytest.mark.full("the interpreter compiles them in the default tier")
 @pytest.mark.parametrize("dim", [64, 128])
-def test_classifying_and_choosing_keys_for_gfx942(amd_tools, dim):
+def test_classifying_and_choosing_for_gfx942(amd_tools, dim):
     for program in token_mask_programs(dim):
         for name, notes in read_notes(hiprtc.binary(program, "gfx942")).items():
             assert notes[".private_segment_fixed_size"] == 0, name

@@ -96,7 +96,7 @@ class KeyLoop {
         cap(means);
         UNROLL_FOR (auto& of_row : scores) cap(of_row);
       }
-      const bool has_token_mask = g.token_mask.blocks && range_of(0).query >= 0;
+      const bool has_token_mask = Config::TOKEN_MASK && range_of(0).query >= 0;
       if (has_token_mask || ~visible_to_all.from(block * BLKK)) {
         UNROLL_FOR (int r = 0; r < Rows::LANE_ROWS; ++r) {
           const KeyRange range = range_of(r);

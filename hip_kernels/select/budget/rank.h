@@ -42,7 +42,8 @@ DEVICE void score_pooled_queries(const BudgetParams& p, const KeyLoop<Config>& l
     return token_address(p.sides[0].means, head.batch, head.head, min(loop.row(r), g.nq - 1));
   };
   BlockScore* const scores = p.scores + i64(loop.batch_head) * g.nq * g.nk;
-  const BlockInfo info = BlockInfo::of_several(g, first, KeyLoop<Config>::Rows::IN_GROUP);
+  const BlockInfo info =
+      BlockInfo::of_several<Config::TOKEN_MASK>(g, first, KeyLoop<Config>::Rows::IN_GROUP);
   const auto all_keys = [&](int) { return KeyRange{0, g.sk}; };
   loop.run(pooled_query, all_keys, info, [&](int block, const BlockSoftmax* results) {
     UNROLL_FOR (int r = 0; r < KeyLoop<Config>::Rows::LANE_ROWS; ++r) {

@@ -65,7 +65,7 @@ DEVICE void compute_samples(const BudgetParams& p, const KeyLoop<Config>& loop) 
   constexpr int LANE_ROWS = KeyLoop<Config>::Rows::LANE_ROWS;
   const Geometry& g = p.geometry;
   const QBlock& head = loop.head;
-  const BlockInfo info = BlockInfo::of_several(g, head, g.nq);
+  const BlockInfo info = BlockInfo::of_several<Config::TOKEN_MASK>(g, head, g.nq);
   const int start = sequence_of(g, head.batch).q_start;
   const Arrangement& v = p.sides[2];
   const u32 served = StagedValues::served_wave() * KeyLoop<Config>::Rows::IN_WAVE;

@@ -207,7 +207,7 @@ struct PairPlace {
 
   DEVICE static PairPlace of_thread(const KeyParams& p) {
     constexpr int PARTS = PAIRS / GROUP_PAIRS;
-    const u32 group = opaque(group_index()), splits = p.estimate_splits;
+    const u32 group = uniform(opaque(group_index())), splits = p.estimate_splits;
     const int segment = group / PARTS / splits, first = group % PARTS * GROUP_PAIRS;
     const int own = u32(opaque(thread_index())) / WAVE * STRIP_ROWS + lane_row();
     return {segment, first, segment * PAIRS + first + own, group / PARTS % splits};

@@ -18,12 +18,14 @@ KERNEL(score_blocks, BlockMapParams, SCORE_THREADS, 4) { score_tile<Config, LARG
 // With smaller tiles, for a map whose large tiles would not fill the chip.
 KERNEL(score_few_blocks, BlockMapParams, SCORE_THREADS) { score_tile<Config, SMALL_TILE_Q>(p); }
 
-KERNEL(select_blocks, BlockMapParams, WAVE) { select_q_block<false>(p, p.dense, group_index()); }
+KERNEL(select_blocks, BlockMapParams, WAVE) {
+  select_q_block<Config, false>(p, p.dense, group_index());
+}
 // Both in one kernel, for a map so small that a launch takes longer than scoring it.
 KERNEL(score_and_select, BlockMapParams, WAVE) {
   score_q_block<Config::DIM>(p, group_index());
-  select_q_block<false>(p, p.dense, group_index());
+  select_q_block<Config, false>(p, p.dense, group_index());
 }
 KERNEL(select_as_spargeattn, BlockMapParams, WAVE) {
-  select_q_block<true>(p, p.dense, group_index());
+  select_q_block<Config, true>(p, p.dense, group_index());
 }

@@ -85,7 +85,7 @@ DEVICE void score_tile(const BlockMapParams& p) {
   const i64 first_index = group_index() / k_tiles / q_tiles * g.nq + first_q;
   const int q_rows = min(SCORE_TILE_Q, g.nq - first_q), k_rows = g.nk - first_k;
   const QBlock q_block = QBlock::at(g, first_index);
-  const BlockInfo info = BlockInfo::of_several(g, q_block, q_rows);
+  const BlockInfo info = BlockInfo::of_several<Config::TOKEN_MASK>(g, q_block, q_rows);
   if (first_k >= info.end_block || first_k + SCORE_TILE_K <= info.first_block) return;
   const i64 first_k_block = q_block.batch_kv_head(g) * g.nk + first_k;
   const float scale = scale_of(p, q_block);

@@ -180,12 +180,12 @@ DEVICE int clear_masked(const Geometry& g, const BlockInfo& info, int* keys) {
 
 // One wave turns a Q block's sort keys into its map row, LUT row and count. `dense` is a separate
 // argument, or LLVM 18 would copy all parameters to scratch memory in order to index it.
-template <bool AS_SPARGEATTN>
+template <class Config, bool AS_SPARGEATTN>
 DEVICE void select_q_block(const BlockMapParams p, const Ranges (&dense)[2], int index) {
   extern SHARED Candidate cache[];
   const Geometry& g = p.geometry;
   const QBlock q_block = QBlock::at(g, index);
-  const BlockInfo info = BlockInfo::of(g, q_block);
+  const BlockInfo info = BlockInfo::of<true, Config::TOKEN_MASK>(g, q_block);
   const int diagonal = g.is_causal ? info.first_diagonal_block(g) : g.nk;
   int* lut = p.lut + i64(index) * g.nk;
   const int visible = clear_masked(g, info, lut);

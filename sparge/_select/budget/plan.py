@@ -33,10 +33,9 @@ MAX_BLOCKS_IN_HEAD = 2**30  # One workgroup counts them, in 32 bits.
 GROUPS_PER_UNIT, MAX_BLOCKS_PER_SPLIT = 2, 32  # Of `score_keys`
 
 
-def budget_program(dtype: str, dim: int, v_dim: int) -> Program:
-    return Program(
-        "select/budget/budget.hip", dtype, (("dim", padded_dim(dim)), ("v_dim", padded_dim(v_dim)))
-    )
+def budget_program(dtype: str, dim: int, v_dim: int, token_mask: bool = False) -> Program:
+    dims = ("dim", padded_dim(dim)), ("v_dim", padded_dim(v_dim))
+    return Program("select/budget/budget.hip", dtype, (*dims, ("token_mask", token_mask)))
 
 
 class BudgetPlan(SelectPlan):
@@ -109,7 +108,9 @@ class BudgetPlan(SelectPlan):
             *("source_key_bits", "queries.data", "goal", "given_map", "block_map"),
         )
         self._offsets, self._launcher = space.offsets, Launcher(p, given, space)
-        program = budget_program(problem.dtype, problem.dim, problem.v_dim)
+        program = budget_program(
+            problem.dtype, problem.dim, problem.v_dim, bool(problem.token_mask)
+        )
         self._launches = bind_all(device, program, p, steps)
 
     def launch(

@@ -32,8 +32,9 @@ SHORT_ROW, FEW_PRODUCTS = 128, 2**16
 POOLED_FIELDS = [f"pooled_{side}.{name}" for side in "qk" for name in ("rows", "similarity")]
 
 
-def blockmap_program(dtype: str, dim: int) -> Program:
-    return Program("select/meansim/blockmap.hip", dtype, (("dim", padded_dim(dim)),), exact=True)
+def blockmap_program(dtype: str, dim: int, token_mask: bool = False) -> Program:
+    constants = ("dim", padded_dim(dim)), ("token_mask", token_mask)
+    return Program("select/meansim/blockmap.hip", dtype, constants, exact=True)
 
 
 def _scoring(device: Device, batch: int, heads: int, nq: int, nk: int) -> tuple[str, int, int]:
@@ -104,7 +105,7 @@ class BlockMapPlan(SelectPlan):
         if as_spargeattn or not is_small:
             select = "select_as_spargeattn" if as_spargeattn else "select_blocks"
             choosing = [_scoring(device, *shape), (select, *selecting)]
-        program = blockmap_program(problem.dtype, problem.dim)
+        program = blockmap_program(problem.dtype, problem.dim, bool(problem.token_mask))
         # In 8 bits, the pass that quantizes Q and K also pools them.
         is_fused = problem.v_dim and not smooth_k
         self._quantizer = plan_quantize(device, problem, blkq, blkk) if is_fused else None
