@@ -44,20 +44,16 @@ def add_token_mask(
 ) -> Array | None:
     """Puts these masks into `args.mask`. Returns the order that the tokens must take, if any."""
     mask, shape, place = args.mask, _mask_shape(q, k, args), place_of("q", q)
+    keys = _as_padding(attn_mask, shape, place, mask) if None is mask_mod is key_ranges else None
+    if keys is not None:  # Then tokens may still be reordered.
+        args.mask = mask._replace(key_padding_mask=keys)
+        return None
     if isinstance(attn_mask, TokenMask):
         _check_fits(attn_mask, shape, place, mask_mod, key_ranges)
         tables, order = attn_mask._tables, attn_mask.order
-    elif (
-        None is mask_mod is key_ranges
-        and (keys := _as_padding(attn_mask, shape, place, mask)) is not None
-    ):
-        args.mask = mask._replace(key_padding_mask=keys)  # Then tokens may still be reordered.
-        return None
     else:
-        tables, order = (
-            tables_of_call(shape, place, args.backend, mask_mod, attn_mask, key_ranges),
-            None,
-        )
+        tables = tables_of_call(shape, place, args.backend, mask_mod, attn_mask, key_ranges)
+        order = None
     if tables.bias is not None and mask.cu_seqlens_q is not None:
         raise ValueError(
             "An additive attn_mask does not work with cu_seqlens. Pass a bool one or a score_mod."
@@ -121,7 +117,8 @@ def _mask_shape(q: Array, k: Array, args: AttentionArgs) -> tuple[int, int, int,
 
 def _as_padding(x: Any, shape: Sequence[int], place: Any, mask: MaskSpec) -> Array | None:
     """A boolean mask of the keys alone, as a `key_padding_mask`."""
-    if is_block_mask(x) or not (None is mask.cu_seqlens_q is mask.key_padding_mask):
+    is_classified = isinstance(x, TokenMask) or is_block_mask(x)
+    if is_classified or not (None is mask.cu_seqlens_q is mask.key_padding_mask):
         return None
     check_strided("attn_mask", x)
     if dtype_name(x.dtype) != "bool" or x.ndim > 4 or place_of("attn_mask", x) != place:

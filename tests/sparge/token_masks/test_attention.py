@@ -104,27 +104,28 @@ def test_no_output_draws_on_a_hidden_value(device, name):
 
 
 @pytest.mark.one_case
-@pytest.mark.parametrize("name", [None, *SELECTORS])
+@pytest.mark.parametrize("name", [None, "a map that keeps it", *SELECTORS])
 def test_an_empty_block_is_never_read(device, name):
     qkv = make_qkv(device, 640, 1024, heads=1)
     keys = torch.arange(1024, device=device)
     for x in qkv[1:]:
-        x[:, :, keys // 128 % 3 == 1] = math.nan
-    mask = {"mask_mod": lambda b, h, q, k: k // 128 % 3 != 1}
-    assert run(qkv, SELECTORS.get(name), **mask)[0].isfinite().all()
+        x[:, :, keys // 64 % 3 == 1] = math.nan
+    mask = {"mask_mod": lambda b, h, q, k: k // 64 % 3 != 1}
+    every = sparge.BlockMap.from_mask(keys.new_ones(5, 8), blkq=128, blkk=128)
+    assert run(qkv, name and SELECTORS.get(name, every), **mask)[0].isfinite().all()
 
 
 @pytest.mark.one_case
-@pytest.mark.parametrize("granularity", ["block", "key"])
-def test_within_measures_the_error_of_the_visible_keys(device, granularity):
+@pytest.mark.parametrize(("granularity", "error"), [("block", 0.03), ("key", 0.1)])
+def test_within_measures_the_error_of_the_visible_keys(device, granularity, error):
     """Each query gives almost all of its unmasked attention to keys that it does not see."""
     tokens = sized(device, 2048, 640)
     q, k, v = make_qkv(device, tokens, heads=1)
     q[..., 0], k[:, :, :32, 0] = 8, 16
-    within = sparge.Within(0.1, granularity=granularity)
+    within = sparge.Within(error, granularity=granularity)
     mask = {"mask_mod": lambda b, h, i, j: (j >= 32) | (i % 128 == 0)}
     out, stats = run((q, k, v), within, **mask)
-    assert relative_l1(out, sparge.attention(q, k, v, **mask)) < 0.13
+    assert relative_l1(out, sparge.attention(q, k, v, **mask)) < 1.3 * error
     hosts = run((q, k, v), within, backend="host", **mask)[1]
     assert stats.density == pytest.approx(hosts.density, rel=0.03)
 
