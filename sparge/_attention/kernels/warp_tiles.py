@@ -87,7 +87,7 @@ class WarpConfig:
                 held += 14 if self.arch.mma == "wmma" else 16
             held += 4 * (features.v_bytes == 2)  # A slice's scores outlast its P.
         else:  # Masks are in vector registers there.
-            variants += [features.masked or features.token_mask]
+            variants += [features.masked or features.token_mask, "softcap" in features.options]
         held += 32 * bool(features.bias_dtype) * self.is_amd  # Its loads
         spare = SPARE_REGISTERS + 3 * (in_step - 4)
         return held + spare + SPARE_FOR_VARIANT * sum(map(bool, variants))
