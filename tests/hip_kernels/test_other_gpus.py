@@ -129,7 +129,18 @@ def test_the_main_loop_for_nvidia(target, dim, blkq, variants):
         ("float16", 256, 192, 128, 64, Features(masked=True)),
     ],
 )
-@pytest.mark.parametrize("target", [*RADEONS, "gfx942", *NVIDIAS, "sm_90a", "sm_100"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        "gfx1100",
+        "gfx1201",
+        "gfx942",
+        "sm_89",
+        "sm_90a",
+        "sm_100",
+        *full(["gfx1151", "sm_80", "sm_86", "sm_120"]),
+    ],
+)
 def test_the_triton_kernel(amd_tools, target, dtype, dim, v_dim, blkq, blkk, features):
     kernel = fitting_kernel(target, dtype, dim, v_dim, blkq, blkk, features)
     is_amd = target.startswith("gfx")

@@ -129,6 +129,7 @@ def test_hidden_keys_set_no_mean_key_and_no_scale(device, mask, kind, int8):
     checked_attention(q, *poisoned, make_blocks(kind, q, k), **masks, **int8)
 
 
+@pytest.mark.one_case
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "gpu"], indirect=True)
 def test_within_keeps_a_bound_that_leaves_room_for_the_rounding(device, int8):

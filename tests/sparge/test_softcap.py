@@ -17,6 +17,7 @@ def test_each_kind_of_blocks(device, kind):
     checked_attention(q, k, v, make_blocks(kind, q, k, 1), layout=layout, softcap=3.0)
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize(("dim", "v_dim"), HEAD_SIZES[1::2])
 def test_head_sizes(device, dim, v_dim):
     qkv = make_qkv(device, 70, 200, kv_heads=1, dim=dim, v_dim=v_dim, dtype=torch.float16)

@@ -102,6 +102,7 @@ def test_a_causal_bias_of_other_lengths_is_left_to_torch():
         ours(*make_qkv("cpu", 70, 200), causal_lower_right(60, 200))
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("blocks", [None, sparge.MeanSim(topk=0.5), sparge.Budget(0.5)], ids=str)
 @pytest.mark.parametrize("v_batch", [1, 2])
 def test_keys_and_values_with_a_batch_of_one(device, blocks, v_batch):
