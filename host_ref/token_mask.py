@@ -89,7 +89,8 @@ def classify_row(
     """One Q block's entries, with FIRST_STORED for each stored block, and those blocks' words.
 
     Where `known`, `[nk]`, is EMPTY or FULL, that holds in place of `is_seen`. The last query and
-    the last key fill their short blocks. A block is EMPTY only if the ranges or the rest say so.
+    the last key fill their short blocks. A block is EMPTY if one source hides all of it, but not
+    if `key_ranges` hide one part and another source the rest.
     """
     nk = count_blocks(sk, BLKK)
     queries = np.minimum(m_block * BLKQ + np.arange(BLKQ), sq - 1)[:, None]

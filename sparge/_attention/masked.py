@@ -7,9 +7,16 @@ from typing import Any
 from sparge._attention.args import AttentionArgs
 from sparge._classify.api import tables_of_call
 from sparge._classify.flex import is_block_mask
-from sparge._classify.sources import without_repeats
 from sparge._classify.token_mask import TokenMask
-from sparge._core.arrays import Array, check_strided, dtype_name, is_tensor, like, place_of
+from sparge._core.arrays import (
+    Array,
+    check_strided,
+    dtype_name,
+    is_tensor,
+    like,
+    place_of,
+    without_repeats,
+)
 from sparge._core.checks import check_choice, check_place, count_values
 from sparge._core.shapes import LAYOUTS, check_shape
 from sparge._core.torch_modes import needs_dispatcher

@@ -15,8 +15,9 @@ def is_block_mask(x: Any) -> bool:
 
 
 def read_block_mask(mask: Any, shape: Sequence[int]) -> tuple[Callable[..., Any], Array | None]:
-    """Its function, and its classes for our blocks. If ours straddle its, the function has them.
+    """Its `mask_mod`, and which of our blocks are empty, partial or full.
 
+    If its block size is no multiple of ours, the second is None and the function looks them up.
     As in the compiled FlexAttention, only the partial blocks ask `mask.mask_mod`.
     """
     (batch, heads, sq, sk), (rows, columns) = shape, mask.BLOCK_SIZE

@@ -16,6 +16,7 @@ from sparge._core.arrays import (
     is_tensor,
     native_backend,
     place_of,
+    without_repeats,
 )
 from sparge._core.torch_modes import is_traced
 from sparge._masks.tables import BIAS_DTYPES
@@ -135,12 +136,6 @@ def _as_key_ranges(ranges: Any, shape: Sequence[int], place: Place) -> Array:
             "for each query, its first key and the one after its last."
         )
     return contiguous(contiguous(given, "int64").clip(0, sk), "int32")
-
-
-def without_repeats(x: Array) -> Array:
-    """Each axis along which it was only expanded gets a length of 1."""
-    steps = x.stride() if is_tensor(x) else x.strides
-    return x[tuple([slice(1) if step == 0 else slice(None) for step in steps])]
 
 
 def contiguous(x: Array, dtype: str) -> Array:

@@ -52,6 +52,12 @@ def check_strided(name: str, x: Array) -> None:
         raise TypeError(f"{name} must be a plain strided tensor, not sparse or nested.") from None
 
 
+def without_repeats(x: Array) -> Array:
+    """Each axis along which it was only expanded gets a length of 1."""
+    steps = x.stride() if is_tensor(x) else x.strides
+    return x[tuple([slice(1) if step == 0 else slice(None) for step in steps])]
+
+
 def is_gpu(place: Place) -> bool:
     return place is not None and place.type == "cuda"  # torch says "cuda" on ROCm too.
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from host_ref.token_mask import HIDING_BIAS
+from sparge._core.arrays import without_repeats
 
 ELEMENTS_AT_ONCE = 2**27
 SAMPLED_ROWS = 128
@@ -56,8 +57,7 @@ def parse_dense_mask(
     fits = all([n == 1 or n == full for n, full in zip(mask.shape[::-1], whole[::-1])])  # noqa: B905
     if not is_usual or not fits or mask.ndim > q.ndim:
         return DOES_NOT_FIT
-    mask = mask[(None,) * (4 - mask.ndim)]
-    mask = mask[tuple([slice(1) if step == 0 else slice(None) for step in mask.stride()])]
+    mask = without_repeats(mask[(None,) * (4 - mask.ndim)])
     mask, sq = mask.expand(-1, -1, -1, sk), q.shape[-2]
     if mask.dtype == torch.bool and mask.shape[1] == mask.shape[2] == 1:
         return ParsedMask({"key_padding_mask": mask[:, 0, 0]})

@@ -40,10 +40,7 @@ def trace_mask_mod(function: Callable[..., Any], order: Array | None = None) -> 
 
     try:
         return ScoreMod(score_mod)
-    except (
-        AttributeError,
-        TypeError,
-        ValueError,
-    ) as error:  # The tracer names only one of the two.
+    except (AttributeError, TypeError, ValueError) as error:
+        # The tracer's messages say score_mod, whichever function it traces.
         error.args = tuple(str(x).replace("score_mod", "mask_mod") for x in error.args)
         raise
