@@ -36,7 +36,7 @@ class KeyList(NamedTuple):
     residual: NDArray | None = None
 
 
-_NO_KEYS = KeyList(np.zeros(0, int), np.zeros(0))
+NO_KEYS = KeyList(np.zeros(0, int), np.zeros(0))
 
 
 class Head(NamedTuple):
@@ -48,6 +48,11 @@ class Head(NamedTuple):
     quantizes_p: bool = False
     score_mod: ScoreMod | None = None
     indices: tuple[int, int, int] = (0, 0, 0)  # (batch, head, kv_head) for `score_mod`
+
+    def call(self, function: ScoreMod, scores: NDArray, queries: NDArray, keys: NDArray) -> NDArray:
+        b, h, kv_head = np.array(self.indices, np.int32)
+        positions = queries[:, None].astype(np.int32), keys[None].astype(np.int32)
+        return function(scores, b, h, *positions, kv_head)
 
 
 @np.errstate(all="ignore")  # NaN and infinity pass through, as on the GPU.
@@ -100,31 +105,32 @@ def attention(
             if is_fp8:
                 values = values.astype(np.float32) * value_scales[kv_head]
             forms = precision, log2_weights is not None, key_lists is not None
-            keys = _prepare_keys(k[b, kv_head, tokens], values, kept, *forms)
+            keys = prepare_keys(k[b, kv_head, tokens], values, kept, *forms)
             for h in heads:
                 mask = own_mask.of_head(h)._replace(kept=kept)
-                ends = mask.key_range(blkq)[1] // blkk + 1
-                blocks: Iterable[NDArray | None] = [None] * len(ends)
-                if lut is not None and valid_block_num is not None:
-                    row = b % lut.shape[0], h % lut.shape[1]
-                    blocks = map(decode_lut, lut[row], valid_block_num[row], ends)
+                blocks = listed_blocks(lut, valid_block_num, (b, h), mask, blkq, blkk)
                 indices = first_sequence + b, h, kv_head
                 head = Head(scales[h], softcap, thresholds[h], quantizes_p, score_mod, indices)
                 queries = np.arange(sq) if order is None else order[0][b, h]
-                lists: Iterable[KeyList] = [_NO_KEYS] * len(ends)
+                lists: Iterable[KeyList] = [NO_KEYS] * len(blocks)
                 if key_lists is not None:
                     lists = key_lists[b][h]
                 elif log2_weights is not None:
-                    lists = (_list_means(keys, x) for x in log2_weights[b, h])
-                parts = zip(blocks, lists, strict=True)
-                attended = _attend(q[b, h, queries], keys, parts, blkq, blkk, mask, head, out.dtype)
+                    lists = (list_means(keys, x) for x in log2_weights[b, h])
+                parts = zip(keys_of_q_blocks(blocks, mask, blkq, blkk), lists, strict=True)
+                attended = _attend(q[b, h, queries], keys, parts, mask, head, out.dtype)
                 for rows, results in attended:
                     out[b, h, queries[rows]], lse[b, h, queries[rows]] = results
     return out, lse
 
 
-def _prepare_keys(
-    k: NDArray, v: NDArray, kept: NDArray, precision: str | None, has_means: bool, has_lists: bool
+def prepare_keys(
+    k: NDArray,
+    v: NDArray,
+    kept: NDArray,
+    precision: str | None,
+    has_means: bool,
+    has_lists: bool = False,
 ) -> Keys:
     """Quantizes K and V under `precision`, and with `has_means` appends their block means."""
     if precision is None and not has_means:
@@ -145,51 +151,75 @@ def _prepare_keys(
     return Keys(all_k, all_v, mean_key, len(counts) * TILE_KEYS)
 
 
-def _list_means(keys: Keys, log2_weights: NDArray) -> KeyList:
+def list_means(keys: Keys, log2_weights: NDArray) -> KeyList:
     """The means of the blocks that a Q block skips."""
     skipped = np.flatnonzero(log2_weights != -np.inf)
     return KeyList(keys.first_mean + skipped, log2_weights[skipped] * np.log(2))
 
 
-def _attend(
-    q: NDArray,
-    keys: Keys,
-    parts: Iterable[tuple[NDArray | None, KeyList]],
+def listed_blocks(
+    lut: NDArray | None,
+    counts: NDArray | None,
+    head: tuple[int, int],
+    mask: Mask,
     blkq: int,
     blkk: int,
-    mask: Mask,
-    head: Head,
-    dtype: np.dtype,
-) -> Results:
-    """Attention for one head. `parts` has each Q block's K blocks, or None for all, and list."""
-    for i, (part, first, last) in enumerate(zip(parts, *mask.key_range(blkq), strict=True)):
-        listed, key_list = part
-        rows = slice(i * blkq, min((i + 1) * blkq, len(q)))
+) -> Sequence[NDArray | None]:
+    """Each Q block's K blocks, or None for all. `head` is that of a sequence, `(b, h)`."""
+    ends = mask.key_range(blkq)[1] // blkk + 1
+    if lut is None or counts is None:
+        return [None] * len(ends)
+    row = head[0] % lut.shape[0], head[1] % lut.shape[1]
+    return [*map(decode_lut, lut[row], counts[row], ends)]
+
+
+def keys_of_q_blocks(
+    blocks: Sequence[NDArray | None], mask: Mask, blkq: int, blkk: int
+) -> Iterator[tuple[slice, NDArray]]:
+    """Each Q block's queries, and the keys in its K blocks that one of them may see."""
+    for i, (listed, first, last) in enumerate(zip(blocks, *mask.key_range(blkq), strict=True)):
+        rows = slice(i * blkq, min((i + 1) * blkq, mask.sq))
         if listed is None:
             index = np.arange(first, last + 1)
         else:
             index = (listed[:, None] * blkk + np.arange(blkk)).ravel()
             index = index[(first <= index) & (index <= last)]
         real = index[mask.kept[index]]
-        if mask.token_mask:
-            real = mask.token_mask.in_visible_blocks(rows.start, real)
+        yield rows, mask.token_mask.in_visible_blocks(rows.start, real) if mask.token_mask else real
+
+
+def finish_logits(
+    logits: NDArray, queries: NDArray, real: NDArray, key_list: KeyList, mask: Mask, head: Head
+) -> NDArray:
+    """In place, all that follows the soft cap. The columns are the `real` keys, then the listed."""
+    if head.score_mod is not None:
+        logits[:] = head.call(head.score_mod, logits, queries, np.r_[real, key_list.keys])
+    logits[:, len(real) :] += key_list.log_weights
+    if mask.token_mask:
+        mask.token_mask.apply(logits[:, : len(real)], queries, real)
+    if mask.is_positional:
+        _apply_band_mask(logits, mask, queries, real)
+    return logits
+
+
+def _attend(
+    q: NDArray,
+    keys: Keys,
+    parts: Iterable[tuple[tuple[slice, NDArray], KeyList]],
+    mask: Mask,
+    head: Head,
+    dtype: np.dtype,
+) -> Results:
+    """Attention for one head. `parts` has each Q block's `keys_of_q_blocks`, and its list."""
+    for (rows, real), key_list in parts:
         index = np.concatenate([real, key_list.keys])
         if not index.size:
             yield rows, (0, -np.inf)
             continue
 
-        queries = np.arange(rows.start, rows.stop)
         k, v = _gather(keys, index)
         logits = soft_cap(_logits(q[rows], k, keys.mean_key, head.scale), head.softcap)
-        if head.score_mod is not None:
-            b, h, kv_head = np.array(head.indices, np.int32)
-            positions = queries[:, None].astype(np.int32), index[None].astype(np.int32)
-            logits[:] = head.score_mod(logits, b, h, *positions, kv_head)
-        logits[:, len(real) :] += key_list.log_weights
-        if mask.token_mask:
-            mask.token_mask.apply(logits[:, : len(real)], queries, real)
-        if mask.is_positional:
-            _apply_band_mask(logits, mask, queries, real)
+        finish_logits(logits, np.arange(rows.start, rows.stop), real, key_list, mask, head)
         if head.pvthreshd < np.inf:
             mask_skipped_tiles(logits, index, head.pvthreshd)
         out, lse = softmax_v(logits, index, v, head.quantizes_p)

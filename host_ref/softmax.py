@@ -24,6 +24,13 @@ def mask_skipped_tiles(logits: NDArray, keys: NDArray, pvthreshd: float) -> None
         logits[rows, skipped[rows, tile].all(0)] = -np.inf
 
 
+def softmax(logits: NDArray) -> NDArray:
+    """Zeros for a row that is all masked."""
+    p = np.exp(logits - _or_zero(logits.max(axis=1, keepdims=True, initial=-np.inf)))
+    row_sum = p.sum(axis=1, keepdims=True)
+    return p / np.where(row_sum == 0, 1, row_sum)
+
+
 def softmax_v(
     logits: NDArray, keys: NDArray, values: NDArray, quantizes_p: bool
 ) -> tuple[NDArray, NDArray]:

@@ -119,6 +119,9 @@ struct StageBarriers {
     __syncwarp();
     if (lane_index() == 0) empty.arrive();
   }
+
+  // With no branch. The warp must have just converged, as in a `wgmma_wait`.
+  DEVICE void release_if(bool condition) { empty.arrive_if(condition && lane_index() == 0); }
 };
 
 // A position in a ring of STAGES buffers. The phase flips on each lap.

@@ -5,7 +5,9 @@
 
 namespace sparge {
 
-struct ScoreMod;  // With Config::HAS_SCORE_MOD, sparge/_score_mod generates it.
+// With Config::HAS_SCORE_MOD, sparge/_score_mod generates it, and its derivative by the score.
+struct ScoreMod;
+struct ScoreModSlope;
 
 // The scales that one thread needs for a tile of 8-bit keys.
 template <class Config, class Layout, bool FOR_EACH_KEY = IN_QUANTIZED_ROWS<Config>>
@@ -129,5 +131,36 @@ class Logits {
   int kv_head_;
   Float2 q_factors_[Layout::ROWS];
 };
+
+template <class Config>
+constexpr bool READS_POSITIONS = Config::HAS_SCORE_MOD;
+
+// For the backward pass: logit = unscaled * factor, and its derivative by scale * S.
+template <class Config>
+struct Logit {
+  float unscaled, factor, slope;
+
+  // A score_mod may have any slope where P is 0.
+  DEVICE float times_slope(float p) const {
+    return Config::HAS_SCORE_MOD && p == 0 ? 0 : p * slope;
+  }
+};
+
+// `indices` are those that a score_mod takes.
+template <class Config, class Function = ScoreMod, class Slope = ScoreModSlope, class Params,
+          class... Indices>
+DEVICE Logit<Config> logit_of(const Params& p, float score, Indices... indices) {
+  Logit<Config> x = {score, p.scale, 1};
+  if constexpr (Config::HAS_SOFTCAP) {
+    const float capped = fast_tanh(score * (p.scale * fast_reciprocal(p.softcap)));
+    x = {capped, p.softcap, fma(-capped, capped, 1)};
+  }
+  if constexpr (Config::HAS_SCORE_MOD) {
+    const float before = x.unscaled * x.factor;
+    x = {Function::apply(p.tables, before, indices...), 1,
+         x.slope * Slope::apply(p.tables, before, indices...)};
+  }
+  return x;
+}
 
 }  // namespace sparge

@@ -102,6 +102,11 @@ class AttentionArgs:
     def __init__(self, layout: str, scale: float | None, backend: str, mask: MaskSpec) -> None:
         self.layout, self.scale, self.backend, self.mask = layout, scale, backend, mask
 
+    def without(self, name: str) -> "AttentionArgs":
+        """A copy with this option off."""
+        others = {x: getattr(self, x) for x in self.given if x != name}
+        return as_args(self.layout, self.scale, self.backend, self.mask, **others)
+
 
 OPTIONS: dict[str, Option] = {
     name: hint.__metadata__[0]

@@ -6,6 +6,7 @@ from typing import Any
 
 from host_ref import token_mask
 from host_ref.geometry import SIDES, count_blocks, slices_of
+from sparge._attention.args import OPTIONS
 from sparge._attention.problem import Problem
 from sparge._core.checks import DenseRanges
 from sparge._core.shapes import Strides, contiguous_strides
@@ -82,6 +83,26 @@ def set_output(params: Any, problem: Problem) -> None:
     strides = contiguous_strides(problem.out_shape, problem.layout)
     set_strides(params.out, strides.as_varlen() if problem.total_q else strides)
     params.v_dim = problem.v_dim
+
+
+def set_lse_strides(params: Any, problem: Problem) -> None:
+    params.lse_head_stride = problem.lse_shape[2]
+    params.lse_batch_stride = 0 if problem.total_q else problem.q_heads * problem.sq
+
+
+def set_map_strides(params: Any, map_batch: int, map_heads: int, rows: int) -> None:
+    params.map_head_stride = rows if map_heads > 1 else 0
+    params.map_batch_stride = map_heads * rows if map_batch > 1 else 0
+
+
+def set_options(params: Any, problem: Problem) -> None:
+    """Those that are the same in each call."""
+    params.scale = problem.scale
+    for name, value in problem.options.items():
+        if OPTIONS[name].is_param and not OPTIONS[name].per:
+            setattr(params, name, value)
+    for table, shape in zip(params.tables, problem.table_shapes, strict=False):
+        table.sizes[: len(shape)] = shape
 
 
 def set_ranges(sides: Iterable[Any], dense_ranges: DenseRanges, problem: Problem) -> None:

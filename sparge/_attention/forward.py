@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-from host_ref.token_mask import BLKK, BLKQ
 from sparge._attention import host
 from sparge._attention.args import AttentionArgs
 from sparge._attention.blocks import Selector
 from sparge._attention.checks import describe_call
 from sparge._attention.first_use import check_first_use
-from sparge._attention.given import GivenMap, keeps_every_block
+from sparge._attention.given import with_token_mask
 from sparge._attention.inputs import send_inputs
 from sparge._attention.plan import plan_attention
 from sparge._core.arrays import Array, from_numpy
@@ -25,9 +24,7 @@ def attention(
     want_lse: bool,
     want_map: bool,
 ) -> Results:
-    problem = describe_call(operands, args)
-    if (tables := args.mask.token_mask) is not None and keeps_every_block(selector):
-        selector = GivenMap(tables.lut, tables.counts, BLKQ, BLKK)
+    problem, selector = describe_call(operands, args), with_token_mask(selector, args)
     selector.check(problem, args)
     if problem.backend == "host":
         host.require_memory(problem)

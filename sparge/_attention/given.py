@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+from host_ref.token_mask import BLKK, BLKQ
 from sparge._attention.args import OPTIONS, AttentionArgs
-from sparge._attention.blocks import BlockLayout, SelectPlan, SparseBlocks
+from sparge._attention.blocks import BlockLayout, Selector, SelectPlan, SparseBlocks
 from sparge._attention.checks import warn_of_padding
 from sparge._attention.inputs import DeviceInputs, HostInputs
 from sparge._attention.problem import MAX_HIP_TOKEN_STRIDE, Problem
@@ -23,6 +24,7 @@ class GivenMap:
     counts: Array = None
     blkq: int = 128
     blkk: int = 128
+    packs_heads: bool = True  # Whether it may, as `_pack_gqa` does
 
     def check(self, problem: Problem, args: AttentionArgs) -> None:
         lut, counts, blkq, blkk = self.lut, self.counts, self.blkq, self.blkk
@@ -41,7 +43,8 @@ class GivenMap:
         return SparseBlocks(layout, inputs, lut, counts)
 
     def plan(self, device: Device, problem: Problem, want_map: bool) -> SelectPlan:
-        return _plan(problem, None if self.lut is None else self.counts.shape, self.blkq, self.blkk)
+        shape = None if self.lut is None else self.counts.shape
+        return _plan(problem, shape, self.blkq, self.blkk, self.packs_heads)
 
     def on_gpu(
         self, session: Session, plan: SelectPlan, inputs: DeviceInputs, workspace: int
@@ -59,11 +62,20 @@ def keeps_every_block(selector: object) -> bool:
     return isinstance(selector, GivenMap) and selector.lut is None
 
 
+def with_token_mask(selector: Selector, args: AttentionArgs) -> Selector:
+    """In place of every block, those that a token mask does not leave empty."""
+    if (tables := args.mask.token_mask) is not None and keeps_every_block(selector):
+        return GivenMap(tables.lut, tables.counts, BLKQ, BLKK)
+    return selector
+
+
 @lru_cache(maxsize=256)
-def _plan(problem: Problem, counts_shape: Sequence[int] | None, blkq: int, blkk: int) -> SelectPlan:
+def _plan(
+    problem: Problem, counts_shape: Sequence[int] | None, blkq: int, blkk: int, packs_heads: bool
+) -> SelectPlan:
     if counts_shape is not None:
         return SelectPlan(BlockLayout(problem, counts_shape[0], counts_shape[1], blkq, blkk))
-    grouped = _pack_gqa(problem) if problem.sq == 1 else problem
+    grouped = _pack_gqa(problem) if problem.sq == 1 and packs_heads else problem
     return SelectPlan(BlockLayout(grouped, 1, 1, blkq, blkk, problem.is_uniform))
 
 

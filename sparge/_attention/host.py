@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,32 +36,34 @@ def read_inputs(problem: Problem, operands: Sequence[Array], args: AttentionArgs
 
 
 def forward(blocks: SparseBlocks, want_lse: bool) -> tuple[Array, Array | None]:
-    layout, inputs, problem = blocks.layout, blocks.inputs, blocks.layout.problem
+    inputs, problem = blocks.inputs, blocks.layout.problem
     options = inputs.options | {"out_dtype": numpy_dtype(problem.out_dtype)}
     out = np.zeros(problem.out_shape, options["out_dtype"])  # For a query outside all sequences
     lse = np.full(problem.lse_shape, -np.inf, np.float32)
     for sub_batch, (q, k, v) in inputs.sub_batches():
-        queries, sequences = sub_batch.queries, sub_batch.sequences
-        if blocks.lut is not None:
-            rows = sequences if layout.map_batch > 1 else slice(None)
-            options |= {"lut": blocks.lut[rows], "valid_block_num": blocks.counts[rows]}
-            options |= {"blkq": layout.blkq, "blkk": layout.blkk}
-        if blocks.log2_weights is not None:
-            options["log2_weights"] = map_of(sub_batch, blocks.log2_weights, layout)
-        if blocks.key_lists:
-            options["key_lists"] = blocks.key_lists[sequences]
-        if blocks.q_order is not None:
-            options["order"] = order_of(sub_batch, blocks.q_order, blocks.k_order)
+        queries = sub_batch.queries
         as_bhsd(out, problem.layout)[:, :, queries], lse[:, :, queries] = host_ref.attention(
-            q,
-            k,
-            v,
-            masks=sub_batch.masks,
-            scale=problem.scale,
-            first_sequence=sequences.start,
-            **options,
+            q, k, v, **options, **arguments_of(sub_batch, blocks)
         )
     return from_numpy(out, problem.place), from_numpy(lse, problem.place) if want_lse else None
+
+
+def arguments_of(sub_batch: SubBatch, blocks: SparseBlocks) -> dict[str, Any]:
+    """Those that give `host_ref` its masks and its blocks."""
+    layout, sequences = blocks.layout, sub_batch.sequences
+    given: dict[str, Any] = {"masks": sub_batch.masks, "first_sequence": sequences.start}
+    given["scale"] = layout.problem.scale
+    if blocks.lut is not None:
+        rows = sequences if layout.map_batch > 1 else slice(None)
+        given |= {"lut": blocks.lut[rows], "valid_block_num": blocks.counts[rows]}
+        given |= {"blkq": layout.blkq, "blkk": layout.blkk}
+    if blocks.log2_weights is not None:
+        given["log2_weights"] = map_of(sub_batch, blocks.log2_weights, layout)
+    if blocks.key_lists:
+        given["key_lists"] = blocks.key_lists[sequences]
+    if blocks.q_order is not None:
+        given["order"] = order_of(sub_batch, blocks.q_order, blocks.k_order)
+    return given
 
 
 def map_of(sub_batch: SubBatch, whole: NDArray, layout: BlockLayout) -> NDArray:

@@ -4,9 +4,9 @@ from functools import lru_cache
 from typing import Any
 
 from host_ref.geometry import count_blocks
-from sparge._attention.args import OPTIONS
+from sparge._attention import fields
 from sparge._attention.blocks import BlockLayout, SparseBlocks
-from sparge._attention.fields import MASK_FIELDS, SLAB_FIELDS, means_pitch, set_geometry, set_output
+from sparge._attention.fields import MASK_FIELDS, SLAB_FIELDS, means_pitch
 from sparge._attention.inputs import option_fields
 from sparge._attention.kernels import choose_kernel
 from sparge._attention.kernels.features import Features
@@ -58,23 +58,16 @@ class AttentionPlan:
         self.splits = splits = count_splits(problem, batch * heads * nq, main_loop.workers)
 
         p = main_loop.params
-        set_geometry(p.geometry, problem, blkq, blkk)
+        fields.set_geometry(p.geometry, problem, blkq, blkk)
         p.geometry.q_blocks = q_blocks
-        set_output(p, problem)
-        p.lse_head_stride = problem.lse_shape[2]
-        p.lse_batch_stride = 0 if problem.total_q else heads * problem.sq
-        p.map_head_stride = nq if map_heads > 1 else 0
-        p.map_batch_stride = map_heads * nq if map_batch > 1 else 0
-        p.scale = problem.scale
-        for name, value in problem.options.items():
-            if OPTIONS[name].is_param and not OPTIONS[name].per:
-                setattr(p, name, value)
+        fields.set_output(p, problem)
+        fields.set_lse_strides(p, problem)
+        fields.set_map_strides(p, map_batch, map_heads, nq)
+        fields.set_options(p, problem)
         p.split.count, p.split.queries = splits, min(blkq, problem.sq)
         p.block_means.pitch = means_pitch(nk)
         p.queue.workers = min(q_blocks * splits, main_loop.workers)
         p.queue.sorts_windows = 2 * problem.sk * (problem.dim + problem.v_dim) > L2_BYTES
-        for table, shape in zip(p.tables, problem.table_shapes, strict=False):
-            table.sizes[: len(shape)] = shape
 
         sizes: dict[str, int] = {}
         # Uniform Q blocks need no queue, which saves a launch.

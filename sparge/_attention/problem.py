@@ -106,6 +106,15 @@ class Problem:
         return (1, self.q_heads, self.total_q) if self.total_q else self.token_shapes[0]
 
     @cached_property
+    def tensors(self) -> list[tuple[tuple[int, ...], Strides]]:
+        """The BHSD shapes and the strides of q, k and v, as they lie in memory."""
+        q = self.lse_shape if self.q_strides.is_varlen else self.token_shapes[0]
+        kv = self.kv.batch, self.kv_heads, self.kv.tokens
+        return [
+            *zip([(*q, self.dim), (*kv, self.dim), (*kv, self.v_dim)], self.strides, strict=True)
+        ]
+
+    @cached_property
     def out_shape(self) -> tuple[int, ...]:
         return to_bhsd((*self.lse_shape, self.v_dim), self.layout)
 

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from sparge._attention import forward
 from sparge._attention.args import AttentionArgs
+from sparge._attention.backward.torch_ops import SameBlocks, register_backward
 from sparge._attention.given import GivenMap
 from sparge._attention.torch_args import ARGS_SCHEMA, as_tensor, flatten_args, read_args
 from sparge._core.arrays import dtype_name
 from sparge._core.dtypes import output_dtype
 from sparge._core.shapes import to_bhsd
-from sparge._core.torch_ops import Flat, define_op, refuse_backward
+from sparge._core.torch_ops import Flat, define_op, names_in
 
 
 def attention(
@@ -28,6 +29,7 @@ def define_attention_op(
     name: str,
     selector_schema: str,
     run: Callable[[Flat], Any],
+    same_blocks: SameBlocks,
     fake_chosen: Callable[[Flat], Sequence[Tensor]] = lambda flat: (),
     chosen: int = 0,
 ) -> Any:
@@ -41,16 +43,19 @@ def define_attention_op(
 
     schema = f"Tensor q, Tensor k, Tensor v, {selector_schema}, {ARGS_SCHEMA}"
     op = define_op(name, schema, 2 + chosen, run, fake)
-    refuse_backward(op, "sparge.attention", "torch.nn.functional.scaled_dot_product_attention")
+    register_backward(op, name, schema, same_blocks)
     return op
+
+
+def _given_map(flat: Flat) -> GivenMap:
+    return GivenMap(flat["lut"], flat["counts"], flat["blkq"], flat["blkk"])
 
 
 def _run(flat: Flat) -> tuple[Tensor, Tensor | None]:
     operands = flat["q"], flat["k"], flat["v"]
-    given = GivenMap(flat["lut"], flat["counts"], flat["blkq"], flat["blkk"])
-    return forward.attention(operands, given, read_args(flat), True, False)[:2]
+    return forward.attention(operands, _given_map(flat), read_args(flat), True, False)[:2]
 
 
-_attention = define_attention_op(
-    "attention", "Tensor? lut, Tensor? counts, int blkq, int blkk", _run
-)
+_MAP = "Tensor? lut, Tensor? counts, int blkq, int blkk"
+_SAME_MAP = SameBlocks(_MAP, lambda flat, _: [flat[x] for x in names_in(_MAP)], _given_map)
+_attention = define_attention_op("attention", _MAP, _run, _SAME_MAP)

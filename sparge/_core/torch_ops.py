@@ -29,7 +29,7 @@ def define_op(
     **options: Any,
 ) -> Any:
     """`parameters` are as in a schema. `fake` gives the `results` tensors empty, for tracing."""
-    names = [parameter.split()[-1] for parameter in parameters.split(", ")]
+    names = names_in(parameters)
 
     def by_name(function: Callable[[Flat], Any]) -> Callable[..., Any]:
         return lambda *values: function(dict(zip(names, values, strict=True)))
@@ -41,6 +41,10 @@ def define_op(
     op.register_vmap(partial(_call_for_each, op, results))
     _check_before_autograd(op)
     return op
+
+
+def names_in(parameters: str) -> list[str]:
+    return [parameter.split()[-1] for parameter in parameters.split(", ")]
 
 
 def _check_before_autograd(op: Any) -> None:
@@ -74,11 +78,11 @@ def _call_for_each(op: Any, results: int, info: Any, axes: Sequence[Any], *value
 
 # Being an op, this raises when a backward pass runs, and not when torch.compile traces one.
 @torch.library.custom_op("sparge::no_backward", mutates_args=())
-def _no_backward(grad: Tensor, shape: list[int], name: str, other: str) -> Tensor:
+def no_backward(grad: Tensor, shape: list[int], name: str, other: str) -> Tensor:
     raise RuntimeError(f"{name} has no backward pass. Detach its inputs, or train with {other}.")
 
 
-_no_backward.register_fake(lambda grad, shape, name, other: grad.new_empty(shape))
+no_backward.register_fake(lambda grad, shape, name, other: grad.new_empty(shape))
 
 
 def refuse_backward(op: Any, name: str, other: str) -> None:
@@ -89,7 +93,7 @@ def refuse_backward(op: Any, name: str, other: str) -> None:
 
     def backward(ctx: Any, grad: Tensor, *other_grads: Tensor) -> tuple[Tensor | None, ...]:
         inputs = zip(ctx.needs_input_grad, ctx.shapes, strict=True)
-        return tuple(_no_backward(grad, x, name, other) if needed else None for needed, x in inputs)
+        return tuple(no_backward(grad, x, name, other) if needed else None for needed, x in inputs)
 
     op.register_autograd(backward, setup_context=remember_shapes)
 

@@ -68,6 +68,10 @@ class Session(ABC):
     def deliver(self, buffer: Buffer) -> Array:
         """A result of `empty`, as the caller's kind of array."""
 
+    def aligned_address_of(self, x: Array) -> int:
+        """The same, at a multiple of 16 bytes."""
+        return self.address_of(x)
+
     def scratch(self, size: int) -> int:
         return self.empty((size,), "uint8").data_ptr()
 
@@ -90,6 +94,9 @@ class TorchSession(Session):
         self._held.append(x := x.contiguous())
         return x.data_ptr()
 
+    def aligned_address_of(self, x: Array) -> int:
+        return self.empty(x.shape, dtype_name(x.dtype)).copy_(x.detach()).data_ptr()
+
     def operands(self, problem: Operands, arrays: Sequence[Array]) -> list[int]:
         if all(problem.in_place):
             return [x.data_ptr() for x in arrays]
@@ -109,7 +116,7 @@ class TorchSession(Session):
             SlowPathWarning,
             stacklevel=1,
         )
-        return self.empty(x.shape, dtype_name(x.dtype)).copy_(x.detach()).data_ptr()
+        return self.aligned_address_of(x)
 
 
 @dataclass(frozen=True)

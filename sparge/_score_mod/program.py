@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sparge._score_mod.derivative import differentiate
 from sparge._score_mod.operations import KINDS, OPERATIONS, TABLE_TYPES, Overload
 
 MAX_TABLES, MAX_AXES = 8, 4
@@ -48,7 +49,11 @@ class ScoreModProgram:
         number = list(PARAMETERS).index(parameter)
         return any(type(x) is int and x == number for op in self.instructions for x in op.operands)
 
-    def source(self) -> str:
+    def derivative(self) -> "ScoreModProgram":
+        """By the score. It takes the same tables."""
+        return ScoreModProgram(differentiate(self.text, len(PARAMETERS)))
+
+    def source(self, struct: str = "ScoreMod") -> str:
         names, lines = list(PARAMETERS), []
         for overload, operands, table in self.instructions:
             args = [names[x] if type(x) is int else _literal(x) for x in operands]
@@ -57,7 +62,7 @@ class ScoreModProgram:
             lines.append(f"    [[maybe_unused]] {overload.result} {names[-1]} = {code};\n")
         parameters = ", ".join(f"{kind} {name}" for name, kind in PARAMETERS.items())
         return (
-            '#include "attention/score_mod.h"\nnamespace sparge {\nstruct ScoreMod {\n'
+            f'#include "attention/score_mod.h"\nnamespace sparge {{\nstruct {struct} {{\n'
             f"  DEVICE static float apply(const Table* tables, {parameters}) {{\n"
             f"    using namespace score_mod;\n{''.join(lines)}    return {names[-1]};\n"
             "  }\n};\n}\n"

@@ -11,6 +11,7 @@ from sparge._attention import forward as attention_forward
 from sparge._attention import torch_args
 from sparge._attention import torch_ops as attention_ops
 from sparge._attention.args import AttentionArgs
+from sparge._attention.backward.torch_ops import SameBlocks
 from sparge._attention.given import GivenMap
 from sparge._attention.torch_args import ARGS_SCHEMA, fields_of, flatten_args, read_args, read_mask
 from sparge._core.arrays import dtype_name
@@ -80,7 +81,7 @@ def _run_blockmap(flat: Flat) -> Sequence[Tensor]:
 def _run_budget(flat: Flat) -> tuple[Any, ...]:
     """An op returns no None, so an empty tensor stands for each array that it did not make."""
     operands, selector = (flat["q"], flat["k"], flat["v"]), _read_budget(flat)
-    want_map = selector.stats != "none"
+    want_map = selector.stats != "none" or not _takes_keys(flat)  # The backward pass needs it.
     out, lse, made = attention_forward.attention(
         operands, selector, read_args(flat), True, want_map
     )
@@ -101,18 +102,37 @@ def _fake_lut(flat: Flat) -> tuple[Tensor, Tensor]:
     return lut, lut.new_empty(lut.shape[:-1])
 
 
+def _takes_keys(flat: Flat) -> bool:
+    q, args = flat["q"], read_args(flat)
+    operand = Operand("q", q.shape, q.dtype, q.device, None, True)
+    backend = choose_backend([operand], flat["backend"]), asked_loop(flat["backend"])
+    kinds = args.mask.is_positional, dtype_name(q.dtype) in FP8_DTYPES, args.precision
+    call = Call(_token_shapes(flat)[1][2], *kinds, args.given, q.device, *backend)
+    return _read_budget(flat).takes_keys(call)
+
+
+def _keep_selection(flat: Flat, chosen: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    """The map and the orders, or for single keys None."""
+    made = Chosen(*[x if x.ndim > 1 else None for x in chosen])
+    if made.counts is not None:
+        return None, None, None
+    return made[:3] if made.q_order is not None else (made[0], flat["q_order"], flat["k_order"])
+
+
+def _same_selection(flat: Flat) -> BudgetSelector:
+    if flat["block_map"] is None:
+        raise RuntimeError(
+            "sparge.attention has no backward pass for single keys. To train, give Budget or "
+            'Within granularity="block".'
+        )
+    return BudgetSelector("block_map", order=_read_order(flat), block_map=flat["block_map"])
+
+
 def _fake_budget(flat: Flat) -> list[Tensor]:
     q, selector, tokens = flat["q"], _read_budget(flat), _token_shapes(flat)
     is_positional = read_mask(flat).is_positional
     finds_order = selector.blocks.finds_order(is_positional)
-    operand = Operand("q", q.shape, q.dtype, q.device, None, True)
-    backend = choose_backend([operand], flat["backend"]), asked_loop(flat["backend"])
-    is_fp8 = dtype_name(q.dtype) in FP8_DTYPES
-    args = read_args(flat)
-    call = Call(tokens[1][2], is_positional, is_fp8, args.precision, args.given, q.device, *backend)
-    if selector.stats == "none":
-        shapes = {}
-    elif selector.takes_keys(call):
+    if _takes_keys(flat):
         shapes = chosen_shapes(tokens, is_positional, flat["aim"], finds_order, selector.stats)
     else:
         shapes = dict(list(all_shapes(tokens).items())[: 3 if finds_order else 1])
@@ -136,10 +156,13 @@ def _empty_map(flat: Flat, blkq: int, blkk: int) -> Tensor:
     return flat["q"].new_empty(shape, dtype=torch.uint8)
 
 
+def _read_order(flat: Flat) -> TokenOrder | None:
+    return None if flat["q_order"] is None else TokenOrder(flat["q_order"], flat["k_order"])
+
+
 def _read_budget(flat: Flat) -> KeysOrBlocks:
-    order = None if flat["q_order"] is None else TokenOrder(flat["q_order"], flat["k_order"])
     dense = _read_ranges(flat), flat["dense_last_queries"]
-    blocks = BudgetSelector(flat["aim"], flat["goal"], *dense, order, flat["block_map"])
+    blocks = BudgetSelector(flat["aim"], flat["goal"], *dense, _read_order(flat), flat["block_map"])
     chances = {name: flat[name] for name in _CHANCES if flat[name] is not None}
     return KeysOrBlocks(blocks, flat["granularity"], chances, flat["stats"])
 
@@ -161,6 +184,9 @@ _blockmap = define_op(
 _encode_lut = define_op(
     "encode_lut", "Tensor block_map", 2, lambda x: forward.encode_lut(x["block_map"]), _fake_lut
 )
+_SAME_SELECTION = SameBlocks(
+    "Tensor? block_map, Tensor? q_order, Tensor? k_order", _keep_selection, _same_selection
+)
 _budget = attention_ops.define_attention_op(
-    "budget_attention", _BUDGET, _run_budget, _fake_budget, len(Chosen._fields)
+    "budget_attention", _BUDGET, _run_budget, _SAME_SELECTION, _fake_budget, len(Chosen._fields)
 )

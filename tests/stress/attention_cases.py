@@ -9,10 +9,10 @@ import torch
 
 import sparge
 from tests.inputs import INTERPRETED, make_qkv, random_map, sized
-from tests.sparge.test_varlen import varlen_qkv
 from tests.stress.strides import list_or_tensor, scattered
 from tests.token_masks import random_token_mask
 from tests.variant_inputs import alibi, as_fp8, random_masks, with_nan
+from tests.varlen import varlen_qkv
 
 FLOATS = torch.float32, torch.float64
 HEAD_SIZES = [(64, 64), (128, 128)] * 3 + [(192, 128), (256, 256), (192, 192), (64, 128)]

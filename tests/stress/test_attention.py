@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import sparge
-from tests.sparge.test_varlen import blocks_of, options_of, sequences
 from tests.stress.attention_cases import Call, Variant
 from tests.stress.seeds import assert_cases, over_seeds
 from tests.truth import assert_result, assert_same_map
 from tests.truth.calls import assert_density, rule_of
+from tests.varlen import blocks_of, options_of, sequences
 
 pytestmark = pytest.mark.filterwarnings("ignore:. is copied on each call")
 VARIANTS, MAP_VARIANTS = 84, 14

@@ -115,32 +115,36 @@ def _prepare(out, q, k, v, queries, options):
     return queries, q, *(x.masked_fill(~kept[..., None], 0) for x in (k, v)), kept
 
 
+def over_blocks(queries, q, k, v, kept, blocks, options):
+    allowed = in_reach(queries, k.shape[2], **options) & kept[:, :1, None]
+    if blocks is not None:
+        allowed = allowed & in_map(blocks, queries, k.shape[2])
+    return _Queries(queries, q[:, :, queries], k, v, kept, allowed, k.shape[2], options)
+
+
 def assert_attention(out, q, k, v, blocks=None, *, lse=None, queries=None, errors=None, **options):
     """`out` is at most twice as far from float64 as plain attention with the same rounding."""
-    is_8_bit, sk = is_fp8(q) or options.get("precision"), k.shape[2]
-    queries, q, k, v, kept = _prepare(out, q, k, v, queries, options)
-    allowed = in_reach(queries, sk, **options) & kept[:, :1, None]
-    if blocks is not None:
-        allowed = allowed & in_map(blocks, queries, sk)
-    truth = _Queries(queries, q[:, :, queries], k, v, kept, allowed, sk, options)
-    truth.assert_near(out, lse, 1e-4, is_8_bit, errors)
+    truth = over_blocks(*_prepare(out, q, k, v, queries, options), blocks, options)
+    truth.assert_near(out, lse, 1e-4, is_fp8(q) or options.get("precision"), errors)
 
 
-def _in_order(x, order):
+def in_order(x, order):
     assert (order.sort().values == torch.arange(x.shape[2], device=x.device)).all()
     return x.take_along_dim(order.long().reshape(order.shape + (1,) * (x.ndim - 3)), 2)
 
 
-def _means(x, size, kept):
+def _means(x, size, kept, dtype):
+    """Rounded to `dtype`, which a gradient ignores."""
     blocks = zip(x.split(size, 2), kept.split(size, 2), strict=True)
     means = [block.double().sum(2) / flags.sum(2, True).clamp(min=1) for block, flags in blocks]
-    return torch.stack(means, 2).to(x.dtype)
+    means = torch.stack(means, 2)
+    return (means + (means.to(dtype) - means).detach()).to(x.dtype)
 
 
 def _log_weights(q, k, kept, options):
     """The bias of each mean key's logit for each Q block: the log of the keys that it counts as."""
     k, kept = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, kept))
-    pooled = _means(q, 128, torch.ones_like(q[..., 0], dtype=torch.bool))
+    pooled = _means(q, 128, torch.ones_like(q[..., 0], dtype=torch.bool), q.dtype)
     logits, softcap = pooled.double() @ k.double().mT * _scale(q, options), options.get("softcap")
     log_weights = []
     for block, flags in zip(logits.split(64, 3), kept[:, :, None].split(64, 3), strict=True):
@@ -152,18 +156,18 @@ def _log_weights(q, k, kept, options):
     return torch.stack(log_weights, 3)
 
 
-def assert_block_means(out, q, k, v, selection, *, lse=None, queries=None, errors=None, **options):
-    """As `assert_attention`, where each skipped block is replaced by its block means."""
-    queries, *qkv, kept = _prepare(out, q, k, v, queries, options)
-    (q, k, v), sk = (x.to(out.dtype) for x in qkv), k.shape[2]
+def over_block_means(queries, q, k, v, kept, selection, options, dtype):
+    """Each skipped block is replaced by its block means. `queries` are positions in the order."""
+    sk = k.shape[2]
     if order := selection.order:
         assert not options.get("is_causal")
-        out, q, lse = (x if x is None else _in_order(x, order.q) for x in (out, q, lse))
-        k, v, kept = (_in_order(x, order.k) for x in (k, v, kept))
+        q, k, v, kept = in_order(q, order.q), *(in_order(x, order.k) for x in (k, v, kept))
     flags = kept.repeat_interleave(q.shape[1] // k.shape[1], 1)[:, :, None]
     reach, chosen = in_reach(queries, sk, **options), in_map(selection, queries, sk)
     as_mean = any_in_blocks(reach & flags & ~chosen, 64, 3)
-    log_weights = _log_weights(q, k, kept, options)[:, :, queries // 128]
+    log_weights = _log_weights(q.detach().to(dtype), k.detach(), kept, options)[
+        :, :, queries // 128
+    ]
     if has_token_mask(options):
         is_seen, is_cut = (x[:, :, queries // 128] for x in token_classes(q, k, **options))
         as_mean = as_mean & is_seen
@@ -173,10 +177,19 @@ def assert_block_means(out, q, k, v, selection, *, lse=None, queries=None, error
     assert not (as_mean & any_in_blocks(flags & ~reach, 64, 3)).any()
 
     bias = pad(log_weights, (sk, 0))
-    k, v = (torch.cat([x, _means(x, 64, kept)], 2) for x in (k, v))
+    k, v = (torch.cat([x, _means(x, 64, kept, dtype)], 2) for x in (k, v))
     kept = torch.cat([kept, any_in_blocks(kept, 64, 2)], 2)
     allowed = torch.cat([reach & flags & chosen, as_mean], 3)
-    truth = _Queries(queries, q[:, :, queries], k, v, kept, allowed, sk, options, bias)
+    return _Queries(queries, q[:, :, queries], k, v, kept, allowed, sk, options, bias)
+
+
+def assert_block_means(out, q, k, v, selection, *, lse=None, queries=None, errors=None, **options):
+    """As `assert_attention`, where each skipped block is replaced by its block means."""
+    queries, *qkv, kept = _prepare(out, q, k, v, queries, options)
+    q, k, v = (x.to(out.dtype) for x in qkv)
+    truth = over_block_means(queries, q, k, v, kept, selection, options, out.dtype)
+    if order := selection.order:
+        out, lse = (x if x is None else in_order(x, order.q) for x in (out, lse))
     # A mean may round the other way, and a GPU holds log-weights in float16.
     truth.assert_near(out, lse, 1e-2, options.get("precision"), errors)
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch.nn.functional import pad
 
-from tests.truth.attention import _in_order, _prepare, _Queries
+from tests.truth.attention import _prepare, _Queries, in_order
 from tests.truth.errors import judge
 from tests.truth.masks import any_in_blocks, has_token_mask, in_reach, token_classes
 
@@ -75,7 +75,7 @@ def assert_key_lists(out, q, k, v, selection, *, lse=None, queries=None, errors=
     (sq, sk), group = (q.shape[2], k.shape[2]), q.shape[1] // k.shape[1]
     if order := selection.order:
         assert (order.k == torch.arange(sk, device=k.device)).all()
-        out, q, lse = (x if x is None else _in_order(x, order.q) for x in (out, q, lse))
+        out, q, lse = (x if x is None else in_order(x, order.q) for x in (out, q, lse))
     blocks, of_query = (queries // 128).unique(return_inverse=True)
     flags = kept.repeat_interleave(group, 1)
     everywhere = torch.ones_like(selection.block_map, dtype=torch.bool)

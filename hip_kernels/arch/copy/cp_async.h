@@ -27,6 +27,11 @@ DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
 }
 
+DEVICE void cp_async_wait_all() {
+  cp_async_commit();
+  cp_async_wait<0>();
+}
+
 // WARPS warps copy any ROWS tokens. Each takes consecutive rows, with eight lanes to a row.
 template <int WARPS, int ROWS>
 struct RowGather {

@@ -1,6 +1,7 @@
 // Bulk asynchronous copies from global to shared memory, by Hopper's TMA.
 #pragma once
 #include "arch/sm90.h"
+#include "arch/swizzle.h"
 
 namespace sparge {
 
@@ -30,6 +31,22 @@ DEVICE void cp_async_bulk(u32 to, const void* from, int bytes, Mbarrier& done) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" :
       : "r"(to), "l"(from), "r"(bytes), "r"(done.address()) : "memory");
+}
+
+// One warp zeros the rows of a SwizzledMatrix whose bit is clear, after TMA has written it.
+template <int ROWS, int COLUMNS>
+DEVICE void zero_rows(void* matrix, const u64* kept) {
+  using Matrix = SwizzledMatrix<ROWS>;
+  constexpr int VECS = Matrix::PANEL_COLUMNS / VEC_ELEMENTS, STEP = WAVE / VECS;
+  UNROLL_1_FOR (u32 row = lane_index() / VECS; row < ROWS; row += STEP) {
+    if (kept[ROWS > SPAN ? row / SPAN : 0] >> row % SPAN & 1) continue;
+    UNROLL_FOR (int column = 0; column < COLUMNS; column += Matrix::PANEL_COLUMNS) {
+      u8* const start = static_cast<u8*>(matrix) + Matrix::offset(row, column);
+      reinterpret_cast<Vec128*>(start)[lane_index() % VECS] = {};
+    }
+  }
+  fence_proxy_async();
+  __syncwarp();
 }
 
 }  // namespace sparge

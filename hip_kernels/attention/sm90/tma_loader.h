@@ -136,19 +136,9 @@ class TmaLoader {
 
   // P = 0 does not cancel a NaN in V, so the values of masked keys must be zeros.
   DEVICE void zero_masked_values(int stage, const u64 (&kept)[SPANS]) {
-    using Matrix = SwizzledMatrix<Config::TILE_KEYS>;
-    constexpr int VECS = Matrix::PANEL_COLUMNS / VEC_ELEMENTS, STEP = WAVE / VECS;
     __syncwarp();
     pipeline_.v_arrived.wait(v_arrivals_.advance().phase);
-    UNROLL_1_FOR (u32 key = lane_index() / VECS; key < Config::TILE_KEYS; key += STEP) {
-      if (kept[key / SPAN] >> key % SPAN & 1) continue;
-      UNROLL_FOR (int column = 0; column < Config::V_DIM; column += Matrix::PANEL_COLUMNS) {
-        u8* const row = pipeline_.stage_data[stage] + Matrix::offset(key, column);
-        reinterpret_cast<Vec128*>(row)[lane_index() % VECS] = {};
-      }
-    }
-    fence_proxy_async();
-    __syncwarp();
+    zero_rows<Config::TILE_KEYS, Config::V_DIM>(pipeline_.stage_data[stage], kept);
     if (elect_sync()) pipeline_.stages[stage].full.arrive();
   }
 

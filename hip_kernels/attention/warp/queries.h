@@ -1,7 +1,7 @@
-// A wave's queries. It keeps the first Q_REGISTER_STEPS of their depth in registers, and each
-// thread keeps its own words of the others in shared memory.
+// A wave's queries.
 #pragma once
 #include "attention/warp/kv_pipeline.h"
+#include "attention/warp/rows.h"
 
 namespace sparge {
 
@@ -9,10 +9,9 @@ template <class Config>
 class Queries {
   using Mma = WarpMmaFor<Config>;
   using Layout = typename Mma::Layout;
-  static constexpr int THREADS = Config::WAVES * WAVE, COLUMNS = Mma::VECS * VEC_ELEMENTS;
+  static constexpr int COLUMNS = Mma::VECS * VEC_ELEMENTS;
   static constexpr int IN_REGISTERS = Config::Q_REGISTER_STEPS * 16 / COLUMNS;
   static constexpr int STEPS = QK_COLUMNS<Config> / COLUMNS, PANEL_STEPS = 64 / COLUMNS;
-  static constexpr int VECS = Mma::WORDS / 4;
 
  public:
   DEVICE Queries(const StridedAttentionParams& params, const QBlock& q_block,
@@ -38,35 +37,14 @@ class Queries {
         const bool exists = step < STEPS - PANEL_STEPS || vec * VEC_ELEMENTS < head.columns;
         return exists ? rows[row] + vec * (IN_SPANS ? CORE_ROWS : 1) : nullptr;
       };
-      keep(step, Mma::load(address));
+      rows_.keep(step, Mma::load(address));
     }
   }
 
-  DEVICE typename Mma::Rows rows(int step) const {
-    if (step < IN_REGISTERS) return registers_[step];
-    typename Mma::Words words;
-    UNROLL_FOR (int i = 0; i < VECS; ++i) {
-      const Vec128 vec = shared(step, i);
-      UNROLL_FOR (int j = 0; j < 4; ++j) words[4 * i + j] = vec[j];
-    }
-    return Mma::as_rows(words);
-  }
+  DEVICE typename Mma::Rows rows(int step) const { return rows_.rows(step); }
 
  private:
-  DEVICE void keep(int step, const typename Mma::Words& words) {
-    if (step < IN_REGISTERS) registers_[step] = Mma::as_rows(words);
-    else
-      UNROLL_FOR (int i = 0; i < Mma::WORDS; i += 4)
-        shared(step, i / 4) = {words[i], words[i + 1], words[i + 2], words[i + 3]};
-  }
-
-  DEVICE static Vec128& shared(int step, int vec) {
-    constexpr int COUNT = max((STEPS - IN_REGISTERS) * VECS * THREADS, 1);
-    Vec128* const all = KvPipeline<Config>::template spare<Vec128, COUNT>();
-    return all[((step - IN_REGISTERS) * VECS + vec) * THREADS + thread_index()];
-  }
-
-  typename Mma::Rows registers_[max(IN_REGISTERS, 1)];
+  WaveRows<Mma, KvPipeline<Config>, Config::WAVES, STEPS, IN_REGISTERS> rows_;
 };
 
 }  // namespace sparge

@@ -9,6 +9,7 @@ from sparge._attention.fields import padded_dim
 from sparge._attention.kernels.features import PLAIN, Features
 from sparge._attention.kernels.strided import StridedLoop
 from sparge._attention.problem import Problem
+from sparge._core.shapes import Strides
 from sparge._runtime.arch import Arch, Kernel, Support, supports_fp8
 from sparge._runtime.device import Device
 from sparge._runtime.jit.source import Launch, Program
@@ -149,20 +150,18 @@ class _TmaLoads:
         self.params = whole.common
         whole.q_is_varlen, whole.kv_is_varlen, _ = (x.is_varlen for x in problem.strides)
         if not problem.has_fp8_pv:
-            self._tensor_maps = [_tensor_map(whole, problem, side) for side in range(3)]
+            self._tensor_maps = [
+                tensor_map(getattr(whole, name), *x)
+                for name, x in zip("qkv", problem.tensors, strict=True)
+            ]
 
     def point_at(self, operands: Sequence[int]) -> None:
-        for tensor_map, address in zip(self._tensor_maps, operands, strict=True):
-            tensor_map.point_at(address)
+        for description, address in zip(self._tensor_maps, operands, strict=True):
+            description.point_at(address)
 
 
-def _tensor_map(params: Any, problem: Problem, side: int) -> Any:
+def tensor_map(field: Any, shape: Sequence[int], strides: Strides) -> Any:
+    """For a BHSD shape, in boxes of 64 tokens and 64 columns."""
     from sparge._runtime.cuda import TensorMap
 
-    strides, (batch, heads, tokens) = problem.strides[side], problem.token_shapes[side > 0]
-    if side > 0:
-        batch, tokens = problem.kv.batch, problem.kv.tokens
-    elif strides.is_varlen:
-        batch, _, tokens = problem.lse_shape
-    shape = problem.v_dim if side == 2 else problem.dim, tokens, heads, batch
-    return TensorMap(getattr(params, "qkv"[side]), shape, strides[2::-1], box=(64, 64, 1, 1))
+    return TensorMap(field, shape[::-1], strides[2::-1], box=(64, 64, 1, 1))

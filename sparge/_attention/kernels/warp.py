@@ -28,7 +28,7 @@ class WarpLoop(StridedLoop):
         shape = problem.dim, problem.v_dim, blkq
         self._config = config = config or choose_config(*shape, Features.of(problem), arch)
         self._device, self._program = device, config.program(problem.out_dtype)
-        self.workers = device.compute_units * config.groups_per_unit
+        self.workers = device.compute_units * config.occupancy.groups_per_unit
         for name, strides in zip("qkv", problem.strides, strict=True):
             if problem.backend == "hip" and strides.token > MAX_HIP_TOKEN_STRIDE:
                 raise ValueError(  # Even in a contiguous copy

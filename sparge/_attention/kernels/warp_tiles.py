@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from typing import NamedTuple
 
 from sparge._attention.fields import SPAN, padded_dim
 from sparge._attention.kernels.features import PLAIN, Features
@@ -13,6 +14,29 @@ from sparge._runtime.jit.source import Program
 KIB = 1024
 MI300 = arch_of("gfx942")
 SPARE_REGISTERS, SPARE_FOR_VARIANT = 40, 12  # Addresses, P and the like
+
+
+class Occupancy(NamedTuple):
+    arch: Arch
+    waves: int  # In a workgroup
+    waves_per_simd: int
+
+    @property
+    def groups_per_unit(self) -> int:
+        simds = 2 if self.arch.mma == "wmma" else 4
+        return max(simds * self.waves_per_simd // self.waves, 1)
+
+    def allows(self, registers: int, lds_bytes: int) -> bool:
+        """Those of a lane, and those of a workgroup."""
+        if self.arch.mma == "mfma":  # Registers are handed out in eights.
+            most = 512 // self.waves_per_simd // 8 * 8
+            lds = self.arch.shared_kib * KIB // self.groups_per_unit
+        elif self.arch.mma == "wmma":
+            most, lds = 256, 64 * KIB
+        else:  # An SM keeps 1 KiB for each workgroup.
+            most = min(512 // self.waves_per_simd // 8 * 8, 255)
+            lds = min((self.arch.shared_kib + 1) // self.groups_per_unit - 1, RTX_SHARED_KIB) * KIB
+        return registers <= most and lds_bytes <= lds
 
 
 @dataclass(frozen=True)
@@ -47,9 +71,8 @@ class WarpConfig:
         return 64 if self.arch.target == "gfx950" and self.features.v_bytes == 1 else 32
 
     @property
-    def groups_per_unit(self) -> int:
-        simds = 2 if self.arch.mma == "wmma" else 4
-        return max(simds * self.waves_per_simd // self.waves, 1)
+    def occupancy(self) -> Occupancy:
+        return Occupancy(self.arch, self.waves, self.waves_per_simd)
 
     @property
     def q_steps(self) -> int:
@@ -111,15 +134,7 @@ class WarpConfig:
         )
 
     def fits(self) -> bool:
-        if self.arch.mma == "mfma":  # Registers are handed out in eights.
-            registers = 512 // self.waves_per_simd // 8 * 8
-            lds = self.arch.shared_kib * KIB // self.groups_per_unit
-        elif self.arch.mma == "wmma":
-            registers, lds = 256, 64 * KIB
-        else:  # An SM keeps 1 KiB for each workgroup.
-            registers = min(512 // self.waves_per_simd // 8 * 8, 255)
-            lds = min((self.arch.shared_kib + 1) // self.groups_per_unit - 1, RTX_SHARED_KIB) * KIB
-        return self.registers <= registers and self.lds_bytes <= lds
+        return self.occupancy.allows(self.registers, self.lds_bytes)
 
     def program(self, dtype: str) -> Program:
         return self.features.program("attention/warp/attention.hip", dtype, self)

@@ -1,4 +1,4 @@
-// The tiles of amd/pipeline.h on gfx950, loaded straight into LDS. Each has two stages there. Each
+// The tiles of amd/products.h on gfx950, loaded straight into LDS. Each has two stages there. Each
 // of its COPY_STEPS is one load, into the stage that is not being read.
 //
 // A wave's load fills consecutive LDS, so a swizzle must permute the addresses in memory. LDS
@@ -83,9 +83,10 @@ class RowTile {
   const Loads loads_;
 };
 
-template <class Config, int DIM = ceil_div(QK_COLUMNS<Config>, PANEL) * PANEL>
+template <class Config, bool ZERO_MASKED = false,
+          int DIM = ceil_div(QK_COLUMNS<Config>, PANEL) * PANEL>
 struct KeyTile : TileSteps<Config, Config::TILE_KEYS, 2 * QK_COLUMNS<Config>>,
-                 RowTile<KeyTile<Config>, Config, DIM, false> {
+                 RowTile<KeyTile<Config, ZERO_MASKED>, Config, DIM, ZERO_MASKED> {
   using Steps = typename KeyTile::TileSteps;
   using KeyTile::RowTile::RowTile;
 

@@ -1,18 +1,8 @@
 // AMD's KvPipeline. While K is read from LDS, the next tile of V is copied, and vice versa.
-//
-// A KeyTile, ValueTile or ByteTile has TileSteps, and holds two tiles between LDS and registers:
-//   Tile(head, slice)        starts to load the first
-//   copy_step(step, slice)   each of COPY_STEPS in turn starts to load the next
-//   operand(step)            each of STEPS in turn reads the oldest from LDS
 #pragma once
-#include "arch/amd_main_loop.h"
 #include "attention/mask.h"
+#include "attention/warp/amd/products.h"
 #include "attention/weight_product.h"
-#ifdef __gfx950__
-#include "attention/warp/amd/direct.h"
-#else
-#include "attention/warp/amd/staging.h"
-#endif
 
 #define MAIN_LOOP_KERNEL(NAME, PARAMS) \
   MAIN_LOOP((Config::WAVES * WAVE), Config::WAVES_PER_SIMD) NAME(const PARAMS p)
@@ -21,7 +11,7 @@ namespace sparge {
 
 template <class Config>
 class KvPipeline {
-  static constexpr int KEYS = Config::TILE_KEYS, PREFETCH = Config::PREFETCH_DEPTH;
+  static constexpr int KEYS = Config::TILE_KEYS;
   static constexpr bool K_IN_SPANS = IN_QUANTIZED_SPANS<Config, Config::QK_ELEMENT>;
   static constexpr bool V_IN_SPANS = IN_QUANTIZED_SPANS<Config, Config::V_ELEMENT>;
   using K =
@@ -58,9 +48,7 @@ class KvPipeline {
         keys_(buffer<K_IN_SPANS>(kv.keys<Config>(params, sequence), sequence)),
         values_(buffer<V_IN_SPANS>(kv.values<Config>(params, sequence), sequence)),
         k_(keys_, keys_of(tiles[0])), v_(values_, values_of(tiles[0])) {
-    UNROLL_FOR (int copy = 0; copy < K::COPY_STEPS; ++copy) k_.copy_step(copy, keys_of(tiles[1]));
-    barrier();
-    UNROLL_FOR (int step = 0; step < PREFETCH; ++step) prefetched_[step] = k_.operand(step);
+    products_.start(k_, keys_of(tiles[1]));
   }
 
   template <class Multiply>
@@ -69,7 +57,7 @@ class KvPipeline {
     constexpr int SCALES = IN_QUANTIZED_ROWS<Config> ? KEYS_IN_LANE<Config> : 0;
     float scales[KEYS_IN_LANE<Config>];
     UNROLL_FOR (int i = 0; i < SCALES; ++i) scales[i] = *kv_.key_scale(p_, tiles[0].lane_keys[i]);
-    multiply_and_copy<VECTOR_OPS>(k_, v_, values_of(tiles[1]), multiply);
+    products_.template multiply_and_copy<VECTOR_OPS>(k_, v_, values_of(tiles[1]), multiply);
     UNROLL_FOR (int i = 0; i < SCALES; ++i) key_scales()[i * WAVE + lane_index()] = scales[i];
   }
 
@@ -83,7 +71,7 @@ class KvPipeline {
   DEVICE void for_each_value_operand(const Tiles& tiles, Multiply multiply) {
     // About a third of the vector instructions for each word of P, including the slow exp2
     constexpr int VECTOR_OPS = 3 * ceil_div(Mma::WORDS, V::GROUPS);
-    multiply_and_copy<VECTOR_OPS>(v_, k_, keys_of(tiles[2]), multiply);
+    products_.template multiply_and_copy<VECTOR_OPS>(v_, k_, keys_of(tiles[2]), multiply);
   }
 
   // In the product, each half of the wave has the weights of one group of keys.
@@ -130,44 +118,13 @@ class KvPipeline {
     else return head.slice(first, KEYS);
   }
 
-  // After it the oldest tile is in LDS, while the loads of two later ones may still be in flight.
-  DEVICE static void barrier() {
-    wait_for_loads_to_lds<K::COPY_STEPS + V::COPY_STEPS>();
-    lds_barrier();
-  }
-
-  // Multiplies each operand of the `current` tile, and meanwhile copies the `other` tile to LDS.
-  // LDS reads run PREFETCH steps ahead, on into the other tile, so the barrier between the two
-  // tiles comes while products are still left to issue.
-  template <int VECTOR_OPS, class Current, class Other, class Multiply>
-  DEVICE void multiply_and_copy(Current& current, Other& other, const Slice& to_load,
-                                Multiply multiply) {
-    constexpr int BARRIER_STEP = Current::STEPS - PREFETCH;
-    constexpr int COPIES_IN_STEP = ceil_div(Other::COPY_STEPS, BARRIER_STEP);
-    static_assert(BARRIER_STEP > 0 && Current::STEPS % PREFETCH == 0);
-    if (Config::RAISE_PRIORITY) __builtin_amdgcn_s_setprio(1);
-    sched_barrier();
-    UNROLL_FOR (int step = 0; step < Current::STEPS; ++step) {
-      auto& operand = prefetched_[step % PREFETCH];
-      multiply(step, operand);
-      UNROLL_FOR (int copy = 0; copy < Other::COPY_STEPS; ++copy)
-        if (copy / COPIES_IN_STEP == step) other.copy_step(copy, to_load);
-      Mma::template end_step<VECTOR_OPS>();
-      if (step == BARRIER_STEP) barrier();
-      operand = step < BARRIER_STEP ? current.operand(step + PREFETCH)
-                                    : other.operand(step - BARRIER_STEP);
-      sched_barrier();
-    }
-    if (Config::RAISE_PRIORITY) __builtin_amdgcn_s_setprio(0);
-  }
-
   const AttentionParams& p_;
   const int q_block_;
   const KvLayout kv_;
   const HeadBuffer keys_, values_;
   K k_;
   V v_;
-  typename Mma::Operand prefetched_[PREFETCH];
+  OverlappedProducts<Config, K::COPY_STEPS + V::COPY_STEPS> products_;
 };
 
 }  // namespace sparge

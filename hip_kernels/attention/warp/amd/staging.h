@@ -1,4 +1,4 @@
-// The tiles of amd/pipeline.h, staged through registers. Each has one tile in LDS and the next in
+// The tiles of amd/products.h, staged through registers. Each has one tile in LDS and the next in
 // registers. Its COPY_STEPS, in order, store that next tile to LDS and load the one after it.
 //
 // LDS serves 128 bytes a cycle, so the lanes of one cycle must use different banks.
@@ -28,10 +28,10 @@ struct TileCopy : TileLoads<Config, DIM, ROWS, ZERO_MASKED> {
   }
 };
 
-template <class Config>
+template <class Config, bool ZERO_MASKED = false>
 class KeyTile : public TileSteps<Config, Config::TILE_KEYS, 2 * QK_COLUMNS<Config>> {
   static constexpr int KEYS = Config::TILE_KEYS, DIM = ceil_div(QK_COLUMNS<Config>, PANEL) * PANEL;
-  using Copy = TileCopy<Config, DIM, 1>;
+  using Copy = TileCopy<Config, DIM, 1, ZERO_MASKED>;
 
  public:
   static constexpr int COPY_STEPS = Copy::COPIES;

@@ -16,6 +16,13 @@ namespace sparge {
 DEVICE int operand_row() { return lane_index() % 8 + lane_index() / 16 * 8; }
 DEVICE int operand_vec() { return lane_index() / 8 % 2; }
 
+struct alignas(1024) SwizzleAligned {};
+
+DEVICE u8* dynamic_shared() {
+  extern SHARED SwizzleAligned start[];
+  return reinterpret_cast<u8*>(start);
+}
+
 // A tile of any tokens, with COLUMNS of 16 bits each.
 template <class Config, int COLUMNS, bool IS_V>
 class GatheredTile {
@@ -26,25 +33,32 @@ class GatheredTile {
   static constexpr int GROUPS = (IS_V ? COLUMNS : KEYS) / 16, STEPS = KEYS * COLUMNS / (16 * 16);
 
   DEVICE GatheredTile(u32 address, const AttentionParams&, const HeadRows& head)
-      : matrix_{address}, head_(head) {}
+      : address_(address), head_(head) {}
 
   template <class KvTile>
   DEVICE void copy(const KvTile& tile) const {
+    copy(address_, head_, tile.lane_key);
+  }
+
+  DEVICE Vec128 operand(int step) const { return operand(address_, step); }
+
+  DEVICE static void copy(u32 address, const HeadRows& head, int lane_key) {
     RowGather<Config::WAVES, KEYS>::template copy<BYTES / KEYS / 2>(
-        matrix_, head_.stride, head_.columns, head_.first, tile.lane_key);
+        {address}, head.stride, head.columns, head.first, lane_key);
   }
 
   // V is transposed, so there the lanes' rows and vectors change places.
-  DEVICE Vec128 operand(int step) const {
+  DEVICE static Vec128 operand(u32 address, int step) {
+    const SwizzledMatrix<KEYS> matrix = {address};
     const int key = 16 * (IS_V ? step / GROUPS : step % GROUPS);
     const int column = 16 * (IS_V ? step % GROUPS : step / GROUPS);
-    const u32 first = IS_V ? matrix_.address_of(lane_index() % 16, lane_index() / 16 * VEC_ELEMENTS)
-                           : matrix_.address_of(operand_row(), operand_vec() * VEC_ELEMENTS);
-    return ldmatrix<IS_V>(matrix_.advance(first, column) + matrix_.offset(key, 0));
+    const u32 first = IS_V ? matrix.address_of(lane_index() % 16, lane_index() / 16 * VEC_ELEMENTS)
+                           : matrix.address_of(operand_row(), operand_vec() * VEC_ELEMENTS);
+    return ldmatrix<IS_V>(matrix.advance(first, column) + matrix.offset(key, 0));
   }
 
  private:
-  const SwizzledMatrix<KEYS> matrix_;
+  const u32 address_;
   const HeadRows head_;
 };
 
@@ -110,13 +124,13 @@ class KvPipeline {
   DEVICE KvPipeline(const StridedAttentionParams& params, int q_block, KvLayout kv,
                     const Sequence& sequence, const Tiles& tiles)
       : p_(params.common), q_block_(q_block), kv_(kv),
-        k_(shared_address(memory()), p_, kv.keys<Config>(params, sequence)),
-        v_(shared_address(memory()) + K::BYTES, p_, kv.values<Config>(params, sequence)) {
+        k_(shared_address(dynamic_shared()), p_, kv.keys<Config>(params, sequence)),
+        v_(shared_address(dynamic_shared()) + K::BYTES, p_, kv.values<Config>(params, sequence)) {
     copy_keys(tiles[0]);
   }
 
   // A thread must outlive its copies.
-  DEVICE ~KvPipeline() { wait_for_copies(); }
+  DEVICE ~KvPipeline() { cp_async_wait_all(); }
 
   template <class Multiply>
   DEVICE void for_each_key_operand(const Tiles& tiles, Multiply multiply) const {
@@ -129,7 +143,7 @@ class KvPipeline {
   }
 
   DEVICE static const float* key_scales() {
-    return reinterpret_cast<const float*>(memory() + K::BYTES + V::BYTES);
+    return reinterpret_cast<const float*>(dynamic_shared() + K::BYTES + V::BYTES);
   }
 
   // In the product, every row of b repeats the weights.
@@ -149,24 +163,13 @@ class KvPipeline {
 
   template <class T, int N>
   DEVICE static T* spare() {
-    return reinterpret_cast<T*>(memory() + K::BYTES + V::BYTES + SCALE_BYTES + WEIGHT_BYTES);
+    return reinterpret_cast<T*>(dynamic_shared() + K::BYTES + V::BYTES + SCALE_BYTES +
+                                WEIGHT_BYTES);
   }
 
  private:
-  struct alignas(1024) Aligned {};
-
-  DEVICE static u8* memory() {
-    extern SHARED Aligned start[];
-    return reinterpret_cast<u8*>(start);
-  }
-
   DEVICE static const u16* log_weights() {
-    return reinterpret_cast<const u16*>(memory() + K::BYTES + V::BYTES + SCALE_BYTES);
-  }
-
-  DEVICE static void wait_for_copies() {
-    cp_async_commit();
-    cp_async_wait<0>();
+    return reinterpret_cast<const u16*>(dynamic_shared() + K::BYTES + V::BYTES + SCALE_BYTES);
   }
 
   DEVICE void copy_keys(const KvTile& tile) const {
@@ -184,7 +187,7 @@ class KvPipeline {
   template <class Current, class Multiply, class CopyOther>
   DEVICE static void multiply_and_copy(const Current& current, Multiply multiply,
                                        CopyOther copy_other) {
-    wait_for_copies();
+    cp_async_wait_all();
     group_barrier();
     copy_other();
     UNROLL_FOR (int step = 0; step < Current::STEPS; ++step) multiply(step, current.operand(step));

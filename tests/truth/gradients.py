@@ -1,0 +1,56 @@
+"""The gradients of attention, by autograd on the formulas. Tensors are BHSD."""
+
+import torch
+
+import sparge
+from tests.truth.attention import in_order, over_block_means, over_blocks
+from tests.truth.errors import judge
+from tests.truth.masks import kept_keys
+
+FLOAT32_ROUNDING = 2.0**-21
+
+
+def noise_like(x, seed=1):
+    return torch.randn(x.shape, generator=torch.Generator().manual_seed(seed)).to(x)
+
+
+def plain_gradients(qkv, used, d_out, d_lse, dtype, options):
+    """With each step's result rounded to `dtype`."""
+    q, k, v = leaves = [x.detach().to(dtype).requires_grad_() for x in qkv]
+    kept, queries = kept_keys(k, **options), torch.arange(q.shape[2], device=q.device)
+    given = queries, q, *(x.masked_fill(~kept[..., None], 0) for x in (k, v)), kept, used, options
+    is_selection = isinstance(used, sparge.Selection)
+    truth = over_block_means(*given, qkv[0].dtype) if is_selection else over_blocks(*given)
+    gradients = [d_out.double(), torch.zeros_like(q[..., 0]) if d_lse is None else d_lse]
+    if is_selection and used.order:
+        gradients = [in_order(x, used.order.q) for x in gradients]
+    out, lse = truth.plain(dtype)
+    gradients[1] = gradients[1].to(lse.dtype).masked_fill(lse.isneginf(), 0)
+    return torch.autograd.grad((out, lse), leaves, gradients)
+
+
+def assert_gradients(gradients, qkv, used, d_out, d_lse=None, *, errors=(None,) * 3, **options):
+    """Each is at most twice as far from float64 as that of plain attention in the same dtype.
+
+    With a single key, dP - delta cancels exactly there. A kernel sums the two in different orders.
+    """
+    kinds = torch.float64, qkv[0].dtype
+    exact, plain = (plain_gradients(qkv, used, d_out, d_lse, x, options) for x in kinds)
+    sizes = [x.detach().double().nan_to_num().norm(dim=3).max() for x in (*qkv, d_out)]
+    floor = FLOAT32_ROUNDING * max(sizes[:2]) * sizes[2] * sizes[3] * qkv[0].shape[3] ** -0.5
+    for ours, x, model, truth, gathered in zip(gradients, qkv, plain, exact, errors, strict=True):
+        assert (ours.shape, ours.dtype, ours.device) == (x.shape, x.dtype, x.device)
+        judge(ours, [model, truth + floor], truth, gathered)
+
+
+def checked_gradients(q, k, v, blocks=None, *, layout="BHSD", backend="auto", **options):
+    """dQ, dK and dV, for noise in the gradients of the output and the LSE."""
+    qkv = [x.detach().requires_grad_() for x in (q, k, v)]
+    given = [x if layout == "BHSD" else x.transpose(1, 2).contiguous() for x in qkv]
+    more = {"layout": layout, "backend": backend, "return_lse": True, "return_stats": True}
+    out, lse, stats = sparge.attention(*given, blocks, **more, **options)
+    out = out if layout == "BHSD" else out.transpose(1, 2)
+    d_out, d_lse = noise_like(out), noise_like(lse, 2)
+    gradients = torch.autograd.grad((out, lse), qkv, (d_out, d_lse))
+    assert_gradients(gradients, qkv, stats.blocks, d_out, d_lse, **options)
+    return gradients
