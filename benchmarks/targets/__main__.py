@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import click
 
+from benchmarks.targets.backward import backward, backward_kinds, backward_mma, backward_uneven
 from benchmarks.targets.frontier import frontier
 from benchmarks.targets.long_context import mla, segment_gemm
 from benchmarks.targets.masks import mask_costs, masks
@@ -18,7 +19,8 @@ from sparge.bench.machine import find_machine
 
 _ATTENTION = python, blockmap, whole, budget, dense, rates, eight_bit, variants, decoding
 _OTHERS = masks, mask_costs, mla, segment_gemm, mma, triton, patch, wan, wan_memory, host
-GROUPS = {x.__name__: x for x in (*_ATTENTION, *_OTHERS, frontier, reuse, reuse_speed)}
+_TRAINING = backward, backward_kinds, backward_uneven, backward_mma
+GROUPS = {x.__name__: x for x in (*_ATTENTION, *_OTHERS, *_TRAINING, frontier, reuse, reuse_speed)}
 ON_THE_HOST = {"host", "reuse"}
 
 

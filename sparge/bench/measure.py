@@ -19,6 +19,7 @@ from sparge.bench.progress import progress
 from sparge.bench.timing import Call
 
 OWN_DENSE = "sparge, dense"
+BACKWARD_FLOPS = 2.5  # Five products beside the forward pass's two, as FlashAttention counts
 Selector = sparge.MeanSim | sparge.Budget | sparge.Within
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch._functorch.config
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -102,6 +103,15 @@ def flex_attention(
     torch._dynamo.config.cache_size_limit = 256
     compiled = torch.compile(flex.flex_attention, dynamic=False, fullgraph=True)
     return lambda: compiled(q, k, v, score_mod, block_mask=mask, **options)
+
+
+def backward_of(forward: Call, qkv: Sequence[Tensor]) -> Call:
+    """Runs `forward` once. The call gives the gradients of `qkv`, for the same random dO."""
+    torch._functorch.config.donated_buffer = False  # Or a compiled graph would run only once.
+    out: Any = forward()
+    generator = torch.Generator(out.device).manual_seed(0)
+    d_out = torch.empty_like(out).normal_(generator=generator)
+    return partial(torch.autograd.grad, out, qkv, d_out, retain_graph=True)
 
 
 def _causal(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:

@@ -67,12 +67,14 @@ class _Queries:
             logits = function(logits, *indices).expand_as(scores)
         return (logits + self.bias).to(dtype).to(scores.dtype).masked_fill(~self.allowed, -math.inf)
 
-    def plain(self, dtype):
+    def plain(self, dtype, rounds_out=True):
         """The output, with each step's result rounded to `dtype`, and the LSE."""
         work = torch.promote_types(dtype, torch.float32)
         logits = self.logits(self.q.to(work) @ self.k.to(work).mT, dtype)
         p = _softmax(logits).to(dtype).to(work)
-        return (p @ self.v.to(work)).to(dtype).double(), logits.logsumexp(-1)
+        return (p @ self.v.to(work)).to(dtype if rounds_out else work).double(), logits.logsumexp(
+            -1
+        )
 
     def eight_bit(self, dtype):
         """The output for each kind of tile, and how far a logit may have moved."""

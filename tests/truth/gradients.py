@@ -15,7 +15,10 @@ def noise_like(x, seed=1):
 
 
 def plain_gradients(qkv, used, d_out, d_lse, dtype, options):
-    """With each step's result rounded to `dtype`."""
+    """With each step's result rounded to `dtype`.
+
+    As in torch's fused SDPA, delta = dot(dO, O) comes from the rounded output.
+    """
     q, k, v = leaves = [x.detach().to(dtype).requires_grad_() for x in qkv]
     kept, queries = kept_keys(k, **options), torch.arange(q.shape[2], device=q.device)
     given = queries, q, *(x.masked_fill(~kept[..., None], 0) for x in (k, v)), kept, used, options
@@ -24,7 +27,9 @@ def plain_gradients(qkv, used, d_out, d_lse, dtype, options):
     gradients = [d_out.double(), torch.zeros_like(q[..., 0]) if d_lse is None else d_lse]
     if is_selection and used.order:
         gradients = [in_order(x, used.order.q) for x in gradients]
-    out, lse = truth.plain(dtype)
+    out, lse = truth.plain(dtype, rounds_out=False)
+    rounding = out.to(dtype).double() - out
+    gradients[1] = gradients[1] - (gradients[0] * rounding).sum(3).detach()
     gradients[1] = gradients[1].to(lse.dtype).masked_fill(lse.isneginf(), 0)
     return torch.autograd.grad((out, lse), leaves, gradients)
 

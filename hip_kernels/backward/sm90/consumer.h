@@ -14,7 +14,9 @@ namespace sparge {
 
 template <class Config>
 class BackwardConsumer {
-  using Layout = AccumulatorLayout;
+  struct Layout : AccumulatorLayout {
+    DEVICE static int query(int row) { return u32(AccumulatorLayout::query(row)) % Config::ROWS; }
+  };
   using Tile = TileScores<Config, Layout, SPAN / 2>;
   using Values = typename Tile::Values;
   static constexpr Element ELEMENT = Config::ELEMENT;
@@ -54,7 +56,7 @@ class BackwardConsumer {
     pipeline_.own.full.wait(own_state_.advance().phase);
     if constexpr (!Config::OWNS_KEYS)
       UNROLL_FOR (int i = 0; i < 2; ++i) own_stats_[i] = Values(pipeline_.stats[0][i]);
-    const int row = thread_index() / WAVE * 16;
+    const int row = thread_index() / WAVE * 16 % Config::ROWS;
     UNROLL_FOR (int step = 0; step < IN_REGISTERS; ++step)
       own_[step] = Fragment::ldmatrix(Fragment::address_in(pipeline_.own_matrix(), row, step));
     if (!NEEDS_OWN_BUFFER) pipeline_.own.release();

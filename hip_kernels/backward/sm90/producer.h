@@ -13,8 +13,8 @@ class BackwardProducer {
   DEVICE BackwardProducer(const Sm90BackwardParams& params, Pipeline& pipeline)
       : params_(params), p_(params.common), pipeline_(pipeline) {}
 
-  DEVICE void run() {
-    for (int i = group_index(); i < *p_.queue.work_count; i = next_work_index()) {
+  DEVICE void run(int worker) {
+    for (int i = worker; i < *p_.queue.work_count; i = next_work_index()) {
       BackwardWalk<Config> walk(p_, p_.queue.work[i]);
       // The own buffer may be busy until the previous work ends, so a tile goes before it.
       for (bool is_first = true;; is_first = false) {

@@ -75,7 +75,7 @@ def _send_d_out(session: Session, problem: Problem, d_out: Array) -> tuple[int, 
     """Its address and strides. Autograd chooses those, so a copy is no cause for a warning."""
     own = describe([d_out] * 2, problem.layout, False, None, problem.backend)
     if own.in_place[0]:
-        address, strides = d_out.data_ptr(), own.q_strides
+        address, strides = session.operands(own, [d_out])[0], own.q_strides
     else:
         address = session.aligned_address_of(d_out)
         strides = contiguous_strides(d_out.shape, problem.layout)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from host_ref.geometry import count_blocks
 from sparge._attention.backward.side import Side
 from sparge._attention.fields import SPAN
 from sparge._attention.kernels.sm90 import (
@@ -30,7 +31,7 @@ class Sm90BackwardConfig:
 
     side: Side
     rows: int  # 64 for each consumer warpgroup
-    groups_per_sm: int
+    workers: int  # In a workgroup, each with own blocks of its own
     stages: int
     register_steps: int  # Of the own operands. wgmma reads the rest from shared memory.
     producer_registers: int
@@ -39,35 +40,35 @@ class Sm90BackwardConfig:
 
     @property
     def shared_bytes(self) -> int:
-        """Those of a `BackwardPipeline`."""
+        """Those of each worker's `BackwardPipeline`."""
         row_bytes = 2 * (self.side.qk_dim + self.side.v_dim)
         queries = self.stages * SPAN if self.side.owns_keys else self.rows
         metadata = -(-(8 * queries + 80 * self.stages + 24) // KIB) * KIB
-        return (self.rows + self.stages * SPAN) * row_bytes + metadata
+        return self.workers * ((self.rows + self.stages * SPAN) * row_bytes + metadata)
 
     def fits(self) -> bool:
-        return self.shared_bytes <= SHARED_PER_SM // self.groups_per_sm - SHARED_RESERVED
+        return self.shared_bytes <= SHARED_PER_SM - SHARED_RESERVED
 
     def program(self, dtype: str) -> Program:
         file = "backward/sm90/backward.hip"
         return self.side.program(file, dtype, self, shared_bytes=self.shared_bytes)
 
 
-def _config(side: Side, rows: int, groups_per_sm: int, stages: int) -> Sm90BackwardConfig:
+def _config(side: Side, rows: int, workers: int, stages: int) -> Sm90BackwardConfig:
     features = side.features
-    producer = 24 if groups_per_sm == 2 or side.summed_columns * rows > 192 * 128 else 40
-    consumer = min((512 // groups_per_sm - producer) // (rows // 64) // 8 * 8, 240)
+    is_crowded = side.summed_columns > 192 and rows * workers == 128
+    producer, consumer = (24, 240) if is_crowded else (40, 232)
     held = (
         side.summed_columns // 2 + SPAN // 2 * (1 + side.sums_first) + SPAN // 4
     )  # Sums, S, dP, P
     is_variant = features.score_mod or features.token_mask or features.options
     free = consumer - held - SPARE_REGISTERS - SPARE_FOR_VARIANT * bool(is_variant)
     steps = min(max(free // 16 * 4, 0), side.own_steps)
-    return Sm90BackwardConfig(side, rows, groups_per_sm, stages, steps, producer, consumer)
+    return Sm90BackwardConfig(side, rows, workers, stages, steps, producer, consumer)
 
 
 def choose_configs(side: Side, block_rows: int) -> list[Sm90BackwardConfig]:
-    """One for each launch. Two warpgroups share each tile, or else two workgroups share an SM."""
+    """One for each launch. Two warpgroups share each tile, or else each is a worker by itself."""
     sides = side.apart() if side.summed_columns > MOST_SUMMED_COLUMNS else [side]
     shapes = [(128, 1)] * (block_rows == 128) + [(64, 2), (64, 1)]
     configs = (_config(sides[0], *x, n) for x in shapes for n in range(MAX_STAGES, 1, -1))
@@ -84,7 +85,7 @@ class Sm90Backward(Kernel):
     def __init__(self, device: Device, side: Side, block_rows: int) -> None:
         self._device, self._configs = device, choose_configs(side, block_rows)
         self.rows = self._configs[0].rows
-        self.workers = device.compute_units * self._configs[0].groups_per_sm
+        self.workers = device.compute_units * self._configs[0].workers
         self._whole = new_params("Sm90BackwardParams")
         self.params = self._whole.common
         self._tensor_maps: list[Any] = []
@@ -99,7 +100,9 @@ class Sm90Backward(Kernel):
             description.point_at(address)
 
     def bind(self, dtype: str, work_items: int) -> list[Launch]:
-        grid = min(work_items, self.workers), (self.rows // 64 + 1) * WARPGROUP
+        workers = self._configs[0].workers
+        groups = count_blocks(min(work_items, self.workers), workers)
+        grid = groups, (workers * self.rows // 64 + 1) * WARPGROUP
         return [
             self._device.bind(
                 x.program(dtype), "attention_backward", self._whole, *grid, x.shared_bytes
