@@ -71,6 +71,7 @@ class BackwardConsumer {
     typename Tile::Words p, ds;
     const BackwardTile& tile = pipeline_.tiles[stage];
     const int flags = tile.flags;
+    renew_own();
     issue_scores<0, QK_DIM>(scores, stage);
     wgmma_wait<1>();
     release(previous);
@@ -85,6 +86,13 @@ class BackwardConsumer {
       Tile::find_ds(scores, dp, delta, ds);
       issue_sums<0, QK_DIM>(first_sums_, ds, stage);
     }
+  }
+
+  // The ptxas of CUDA 13.0 gives the registers of an operand that the loop never writes to a later
+  // wgmma of the same shape. So each tile writes them, with no effect.
+  DEVICE void renew_own() {
+    const u32 zero = p_.rows % 2;
+    UNROLL_FOR (int step = 0; step < IN_REGISTERS; ++step) own_[step].pairs[0] ^= zero;
   }
 
   // scores = X Y^T, for the operands that have these columns.
