@@ -10,6 +10,7 @@ import numpy as np
 from sparge._attention import kernels as attention
 from sparge._attention import problem as attention_problem
 from sparge._attention.args import PRECISIONS
+from sparge._attention.backward import plan as backward
 from sparge._attention.kernels.features import FLAGS
 from sparge._core.arrays import Place, is_gpu, native_backend
 from sparge._gemm import plan as gemm
@@ -20,6 +21,8 @@ from sparge._mla import problem as mla_problem
 from sparge._runtime.arch import Arch, written_for
 from sparge._runtime.device import open_device
 from sparge._runtime.operands import asked_loop
+
+BACKWARD = "the backward pass"
 
 
 @cache
@@ -44,6 +47,10 @@ def missing_features(arch: Arch, main_loop: str = "auto") -> Sequence[str]:
     options |= {name: ("precision", name) for name in PRECISIONS}
     problems |= {name: replace(plain, option_items=(item,)) for name, item in options.items()}
     missing = [name for name, problem in problems.items() if lacks(attention.KERNELS, problem)]
+    if attention.uses_triton(arch, main_loop):
+        missing.append(BACKWARD)
+    elif lacks(backward.KERNELS, plain):
+        missing.append(f"{BACKWARD} in {plain.dtype}")
     missing += ["MLA"] * lacks(mla.KERNELS, latents)
     if lacks(gemm.KERNELS, product):
         return [*missing, "the segment GEMM"]

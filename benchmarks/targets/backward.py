@@ -25,7 +25,7 @@ def _leaves(qkv: Sequence[Any]) -> list[Any]:
 
 
 def _ours(qkv: Sequence[Any], blocks: Any, **options: Any) -> Call:
-    return backward_of(partial(sparge.attention, *qkv, blocks, **options), qkv)
+    return backward_of(partial(sparge.attention, qkv[0], qkv[1], qkv[2], blocks, **options), qkv)
 
 
 def _rates(machine: Machine, q: Any, calls: dict[str, tuple[Call, float]]) -> dict[str, float]:

@@ -72,7 +72,10 @@ def attention(
     attn_mask: Any = None,
     key_ranges: Array | None = None,
 ) -> Any:
-    """`softmax(scale * q @ k.T) @ v` over the chosen blocks. There is no backward pass.
+    """`softmax(scale * q @ k.T) @ v` over the chosen blocks.
+
+    The output and the LSE are differentiable in q, k and v. For that, `Budget` and `Within` need
+    `granularity="block"`. FP8 inputs and `pvthreshd` have no backward pass.
 
     Args:
         q: `[B, Hq, Sq, D]`, a torch tensor or a NumPy array: float16 or bfloat16, and on the host

@@ -14,6 +14,14 @@ def is_differentiated(tensors: Sequence[Array]) -> bool:
     return _needs_gradient(torch, tensors) or _has_tangent(torch, tensors)
 
 
+def is_differentiated_otherwise(tensors: Sequence[Array]) -> bool:
+    """In forward mode or by `torch.func`, which an op's backward pass does not serve."""
+    torch = sys.modules["torch"]
+    if torch._C._are_functorch_transforms_active():
+        return _is_differentiated_in_transform(torch, tensors)
+    return _has_tangent(torch, tensors)
+
+
 def refuse_derivatives(values: Sequence[Any]) -> None:
     """Those that a custom op lacks. In forward mode, torch would take its result for a constant."""
     torch = sys.modules["torch"]

@@ -15,7 +15,7 @@ from sparge._attention.kernels import uses_triton
 from sparge._classify.api import tables_of_call
 from sparge._classify.token_mask import TokenMask
 from sparge._core.arrays import dtype_name, native_backend
-from sparge._core.derivatives import is_differentiated
+from sparge._core.derivatives import is_differentiated, is_differentiated_otherwise
 from sparge._core.dtypes import GPU_DTYPES, HOST_DTYPES
 from sparge._core.errors import SlowPathWarning
 from sparge._core.shapes import MAX_DIM, MAX_SCALE
@@ -32,10 +32,17 @@ from sparge._masks.dense import (
 from sparge._runtime.device import open_device
 from sparge._runtime.jit import triton
 from sparge._runtime.operands import asked_loop
-from sparge._support import missing_at
+from sparge._support import BACKWARD, missing_at
 
 _PLAIN_TYPES = Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor  # Tracers use the last two.
-NEEDS_GRADIENT = "it needs a gradient. For inference, run it under torch.no_grad()"
+NEEDS_GRADIENT = (
+    "it needs a gradient. For inference, run it under torch.no_grad(). To train sparsely, pass "
+    'train=True, or to scaled_dot_product_attention a selector with granularity="block"'
+)
+LACKS_GRADIENT = (
+    "it needs a gradient that sparge lacks: of its mask, of flex_attention, in forward mode, by "
+    "torch.func, or on this GPU's back end. For inference, run it under torch.no_grad()"
+)
 IS_CHECKPOINTED = (
     "a backward pass may compute it again, as in checkpointing. For inference, run the model under "
     "torch.no_grad()"
@@ -76,17 +83,33 @@ class SdpaCall(NamedTuple):
         k, v = [x.expand(q.shape[0], -1, -1, -1) for x in (k, v)]
         return SdpaCall(q, k, v, *self[3:])
 
-    def fallback_reason(self, must_be_ours: bool = False) -> str | None:
+    @property
+    def has_float_mask(self) -> bool:
+        mask = self.attn_mask
+        return mask is not None and not is_causal_bias(mask) and mask.is_floating_point()
+
+    def has_backward(self) -> bool:
+        """On its device, for a call that has no other reason to fall back."""
+        q = self.query
+        return _kernel_reason(self) is None and _trains_on(q.device, dtype_name(q.dtype))
+
+    def fallback_reason(self, must_be_ours: bool = False, trains: bool = False) -> str | None:
         """Why the call must fall back, whatever its mask holds. This reads no value of q, k or v.
 
-        `must_be_ours`: the caller raises in place of a fallback, so two runs cannot differ.
+        Args:
+            must_be_ours: The caller sees to it that two runs cannot differ.
+            trains: Its blocks have a backward pass.
         """
-        reason = op_fallback_reason(self) or _kernel_reason(self)
+        reason = op_fallback_reason(self, trains) or _kernel_reason(self)
+        if trains and not reason and not self.has_backward():
+            reason = LACKS_GRADIENT if is_differentiated(self[:3]) else None
+        elif trains and not self.has_float_mask:  # One may need a gradient in the second run alone.
+            return reason
         if must_be_ours:
             return reason
         if not torch.compiler.is_dynamo_compiling():
             return reason or (IS_CHECKPOINTED if is_checkpointed() else None)
-        if reason == NEEDS_GRADIENT and not _kernel_reason(self):
+        if reason in (NEEDS_GRADIENT, LACKS_GRADIENT) and not _kernel_reason(self):
             refuse_reentrant_recomputation()
         return reason
 
@@ -125,7 +148,7 @@ class SdpaResult(NamedTuple):
     stats: Any
 
 
-def op_fallback_reason(call: SdpaCall) -> str | None:
+def op_fallback_reason(call: SdpaCall, trains: bool = False) -> str | None:
     """The reasons that rule out even our custom op, which could otherwise fall back by itself."""
     q, k, v, mask = call[:4]
     tensors = (q, k, v) if mask is None or is_causal_bias(mask) else (q, k, v, mask)
@@ -140,7 +163,11 @@ def op_fallback_reason(call: SdpaCall) -> str | None:
         return reason
     if torch._C._are_functorch_transforms_active() and torch.compiler.is_dynamo_compiling():
         return "torch.func transforms it in compiled code. Move the transform outside"
-    return NEEDS_GRADIENT if is_differentiated(tensors) else None
+    if not is_differentiated(tensors):
+        return None
+    if is_differentiated_otherwise(tensors) or is_differentiated(tensors[3:]):
+        return LACKS_GRADIENT
+    return None if trains else NEEDS_GRADIENT
 
 
 def _shape_reason(shapes: list[tuple[int, ...]], enable_gqa: bool) -> str | None:
@@ -198,6 +225,11 @@ def lacks(device: torch.device, feature: str) -> bool:
     return feature in missing_at(device)
 
 
+@torch.compiler.assume_constant_result
+def _trains_on(device: torch.device, dtype: str) -> bool:
+    return not {BACKWARD, f"{BACKWARD} in {dtype}"} & {*missing_at(device)}
+
+
 @cache
 def _probe_device(device: torch.device) -> str | None:
     if device.type not in ("cpu", "cuda"):
@@ -247,7 +279,8 @@ def run_sparge(
     out = results[0].transpose(1, 2) if is_bshd else results[0]
     lse = results[1] if want_lse else None
     if queries is not None:
-        out.masked_fill_(~queries[:, None, :, None], 0)
+        fill = out.masked_fill if out.requires_grad else out.masked_fill_
+        out = fill(~queries[:, None, :, None], 0)
         lse = None if lse is None else lse.masked_fill(~queries[:, None], -torch.inf)
     out = out[(0,) * (4 - axes)] if axes < 4 else out
     return SdpaResult(out, lse, results[-1] if want_stats else None)

@@ -9,7 +9,7 @@ from torch._higher_order_ops.flex_attention import flex_attention as flex_operat
 
 from sparge._core.derivatives import is_differentiated
 from sparge._core.torch_modes import is_in_graph
-from sparge._dropin.call import NEEDS_GRADIENT, NO_TOKEN_MASKS, SdpaCall, lacks
+from sparge._dropin.call import LACKS_GRADIENT, NO_TOKEN_MASKS, SdpaCall, lacks
 from sparge._dropin.mask_cache import MaskCache
 from sparge._masks.dense import PAIRS, ParsedMask
 from sparge._score_mod import ScoreMod, trace_mask_mod
@@ -58,7 +58,7 @@ class Mods(NamedTuple):
         """It reads no values, so it serves while torch traces too."""
         buffers = *self.score_buffers, *self.mask_buffers
         if is_differentiated([x for x in buffers if isinstance(x, Tensor)]):
-            return NEEDS_GRADIENT
+            return LACKS_GRADIENT
         if not all([isinstance(x, (Tensor, int, torch.SymInt)) for x in buffers]):
             return "its score_mod or mask_mod captures a float that varies. Put it into a tensor"
         if self.score_mod is not None and not takes_score_mod:
@@ -136,8 +136,13 @@ class RoutedFlex(SdpaCall):
     def after_autocast(self) -> SdpaCall:
         return self
 
-    def fallback_reason(self, must_be_ours: bool = False) -> str | None:
-        return self._mods if isinstance(self._mods, str) else super().fallback_reason(must_be_ours)
+    def has_backward(self) -> bool:
+        return False
+
+    def fallback_reason(self, must_be_ours: bool = False, trains: bool = False) -> str | None:
+        if isinstance(self._mods, str):
+            return self._mods
+        return super().fallback_reason(must_be_ours, trains=True)
 
     def parse_mask(self) -> ParsedMask | str:
         mods = self._mods

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,15 +12,17 @@ from host_ref.geometry import count_blocks
 from host_ref.token_mask import EMPTY
 from sparge._attention.args import PRECISIONS
 from sparge._classify.token_mask import TokenMask
-from sparge._core.checks import as_integer, check_choice
+from sparge._core.checks import as_flag, as_integer, check_choice
 from sparge._core.errors import SlowPathWarning
 from sparge._dropin.call import SdpaCall, SdpaResult, is_in_graph, run_sparge, warn_of_fallback
+from sparge._dropin.checkpointing import is_in_reentrant_checkpoint
 from sparge._dropin.density import Density, density_of
 from sparge._dropin.diagnosis import Diagnosis
 from sparge._dropin.prompt import NO_PROMPT, Prompt, PromptRanges
 from sparge._dropin.router import ALL_DENSE, DENSE_BY_SCHEDULE, FEW_QUERIES, MIN_TOKENS, TOO_SHORT
 from sparge._dropin.stats import Stats
 from sparge._dropin.steps import StepTracker
+from sparge._dropin.training import Replay, for_training
 from sparge._dropin.work import is_too_short, work_of
 from sparge._masks.dense import ParsedMask
 from sparge._select.order import TokenOrder
@@ -30,6 +33,10 @@ from sparge._select.summary import KeySummary, summarized
 MAX_BRANCHES = 32  # Bounds the cached token orders when a model is always called at one timestep.
 SELECTORS = MeanSim, Budget, Within
 GIVEN = BlockMap, Selection, TokenMask
+MAY_DIFFER = (
+    "its recomputation could differ, since its attn_mask is float or its checkpoint hides its ctx. "
+    "Use torch's checkpoint with use_reentrant=False"
+)
 
 
 class Dense(NamedTuple):
@@ -48,11 +55,18 @@ class RouterImpl:
         min_tokens: int = MIN_TOKENS,
         reuse_steps: int = 1,
         precision: str | None = None,
+        train: bool = False,
     ) -> None:
+        self.trains, self.replay = as_flag("train", train), Replay()
         self.is_scheduled = callable(blocks) and not isinstance(blocks, type)  # f(layer, step)
-        self._blocks = blocks if self.is_scheduled else check_blocks(blocks, "blocks is")
+        self._blocks = blocks if self.is_scheduled else self._checked(blocks, "blocks is")
         self.min_tokens = _at_least("min_tokens", min_tokens, 0)
         self.reuse_steps = _at_least("reuse_steps", reuse_steps, 1)
+        if self.trains and self.reuses_orders:
+            raise ValueError(
+                f"reuse_steps is {reuse_steps}, but in training each pass has other inputs. With "
+                "train=True, leave it at 1."
+            )
         self.needs_steps = self.is_scheduled or self.reuses_orders
         # Between branches that differ only in their name. An integration sets it if it names the
         # guidance branches, which denoise one latent, and leaves tiles and windows to be counted.
@@ -62,7 +76,7 @@ class RouterImpl:
         self.precision = precision
         self._orders: dict[Hashable, tuple[int, Hashable, TokenOrder]] = {}
         self._generation = 0  # The generation that `_orders` belongs to
-        self._prompt_ranges, self.stats = PromptRanges(), Stats()
+        self._prompt_ranges, self.stats = PromptRanges(), Stats(self.trains)
         self.diagnosis = Diagnosis(self.stats, self.min_tokens)
         self.steps = StepTracker(on_reversal=self.diagnosis.end_generation)
 
@@ -108,7 +122,7 @@ class RouterImpl:
             self._pass_on_short(call)
             return None
         call = call.after_autocast()
-        parsed = call.fallback_reason() or call.parse_mask()
+        parsed = self._fallback_reason(call) or call.parse_mask()
         if not isinstance(parsed, str) and self.is_short(call, parsed):
             if parsed.is_padding_or_causal:
                 self._pass_on_short(call, parsed)
@@ -117,22 +131,45 @@ class RouterImpl:
             return self.run_dense(call, parsed, TOO_SHORT, want_lse)
         if has_lengths:
             self.diagnosis.see(call, is_short=False)
-        layer = self.steps.next_layer() if layer is None else layer
-        blocks = self.blocks_at(layer, self.steps.step)
+        choose = partial(self._choose, layer, prompt)
+        layer, blocks = self.replay.same(choose) if self.trains else choose()
         if isinstance(blocks, GIVEN):
-            parsed = _misfit(blocks, call, parsed) or parsed
+            parsed = misfit(blocks, call, parsed) or parsed
         if isinstance(parsed, str):
             self.record_fallback(call, parsed)
             return None
         if passes_on_dense and isinstance(blocks, Dense):
             self.stats.add("passed_on", blocks.reason, work_of(call, parsed))
             return None
-        if prompt is not NO_PROMPT and isinstance(blocks, SELECTORS):
-            ranges = *blocks.dense_ranges, *self._prompt_ranges(prompt)
-            blocks = replace(blocks, dense_ranges=ranges)
         if not allows_8_bits:
             parsed = ParsedMask({**parsed.options, "precision": None}, parsed.active_queries)
         return self.compute(call, parsed, blocks, layer, want_lse)
+
+    def _checked(self, blocks: Any, what: str) -> Any:
+        return (
+            for_training(check_blocks(blocks, what)) if self.trains else check_blocks(blocks, what)
+        )
+
+    def _fallback_reason(self, call: SdpaCall) -> str | None:
+        if not self.trains:
+            return call.fallback_reason()
+
+        def may_differ() -> bool:
+            is_unsure = call.has_float_mask and is_in_reentrant_checkpoint()
+            return is_unsure or self.replay.would_miss_recomputation()
+
+        is_unsafe = self.replay.same(may_differ)
+        reason = call.fallback_reason(must_be_ours=call.has_backward(), trains=True)
+        return reason or (MAY_DIFFER if is_unsafe else None)
+
+    def _choose(self, layer: int | None, prompt: Prompt) -> tuple[int, Any]:
+        layer = self.steps.next_layer() if layer is None else layer
+        return layer, self.with_prompt(self.blocks_at(layer, self.steps.step), prompt)
+
+    def with_prompt(self, blocks: Any, prompt: Prompt) -> Any:
+        if prompt is NO_PROMPT or not isinstance(blocks, SELECTORS):
+            return blocks
+        return replace(blocks, dense_ranges=(*blocks.dense_ranges, *self._prompt_ranges(prompt)))
 
     def _pass_on_short(self, call: SdpaCall, parsed: ParsedMask | None = None) -> None:
         self.diagnosis.see(call, is_short=True)
@@ -154,7 +191,7 @@ class RouterImpl:
         if (blocks := self._blocks(layer, int(step))) is None:
             blocks = Dense(DENSE_BY_SCHEDULE)
         if not isinstance(blocks, Dense):
-            return check_blocks(blocks, "The function for blocks returned")
+            return self._checked(blocks, "The function for blocks returned")
         self.diagnosis.scheduled_reasons.add(blocks.reason)
         return blocks
 
@@ -243,7 +280,7 @@ def _at_least(name: str, value: Any, least: int) -> int:
     return number
 
 
-def _misfit(blocks: Any, call: SdpaCall, parsed: ParsedMask | str) -> str | None:
+def misfit(blocks: Any, call: SdpaCall, parsed: ParsedMask | str) -> str | None:
     """Why one of the `GIVEN` cannot serve this call."""
     sq, sk = call.query.shape[-2], call.key.shape[-2]
     if not isinstance(blocks, TokenMask):

@@ -25,18 +25,20 @@ def scaled_dot_product_attention(
 
     `attn_mask` may be any boolean or additive mask. An unsupported call falls back to torch,
     with a `SlowPathWarning` that says why. With a given map it raises `ValueError` instead.
+    It is differentiable, but `Budget` and `Within` then need `granularity="block"`.
     """
     if not all([is_tensor(x) for x in (query, key, value)]):
         refuse_proxy("query", query)
         raise TypeError("query, key and value must be torch tensors. For NumPy, call attention.")
     from sparge._dropin.call import SdpaCall, run_sparge, warn_of_fallback
     from sparge._dropin.router_impl import GIVEN, check_blocks
+    from sparge._dropin.training import has_backward
 
     check_blocks(blocks, "blocks is")
     call = SdpaCall(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     call = call.after_autocast()
     has_map = isinstance(blocks, GIVEN)
-    parsed = call.fallback_reason(must_be_ours=has_map) or call.parse_mask()
+    parsed = call.fallback_reason(has_map, has_backward(blocks)) or call.parse_mask()
     if not isinstance(parsed, str):
         return run_sparge(call, blocks, parsed).out
     if has_map:
@@ -53,6 +55,7 @@ def patch(
     min_tokens: int = MIN_TOKENS,
     reuse_steps: int = 1,
     precision: str | None = None,
+    train: bool = False,
 ) -> Iterator[Router]:
     """Within this block, sparge computes this thread's long calls to SDPA and flex_attention.
 
@@ -65,6 +68,8 @@ def patch(
             `min_tokens**2 / 8` pairs of a query and a key are visible.
         reuse_steps: For how many steps `Budget` and `Within` keep a token order that they found.
         precision: As for `attention`. Short calls, and those that `f` keeps dense, do not use it.
+        train: Also compute the calls that need a gradient or are checkpointed. `Budget` and
+            `Within` then choose whole blocks in every call.
 
     Yields:
         The `Router`, whose `report()` says where the calls went.
@@ -75,14 +80,17 @@ def patch(
         from sparge._dropin.steps import check_model, track_steps
         from sparge._dropin.torch_ops import RoutedAttention
 
-    router = RouterImpl(blocks, min_tokens=min_tokens, reuse_steps=reuse_steps, precision=precision)
+    router = RouterImpl(
+        blocks, min_tokens=min_tokens, reuse_steps=reuse_steps, precision=precision, train=train
+    )
     check_model(model)
     if router.reuses_orders and model is None:
         raise ValueError("reuse_steps must tell guidance branches apart. Pass the model too.")
+    mode = SdpaMode(RoutedAttention(router).attend, router.trains)
     try:
         with (
             track_steps(router.steps, model) if router.needs_steps else nullcontext(),
-            SdpaMode(RoutedAttention(router).attend),
+            router.replay.intercepting(mode) if router.trains else mode,
         ):
             yield Router(router)
     finally:

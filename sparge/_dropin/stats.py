@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sparge._core.arrays import current_stream
+from sparge._dropin.checkpointing import is_in_backward
 from sparge._dropin.density import Density, sum_of
 from sparge._dropin.router import Report
 
@@ -60,9 +61,10 @@ class Snapshot(NamedTuple):
 
 
 class Stats:
-    """`work` is a call's `work_of`."""
+    """`work` is a call's `work_of`. A router that trains does not count its recomputations."""
 
-    def __init__(self) -> None:
+    def __init__(self, trains: bool = False) -> None:
+        self._trains = trains
         self._reasons: dict[str, Counter[str]] = {"dense": Counter(), "passed_on": Counter()}
         self._sparse = self._measured = self._dense_work = self._sparse_work = 0
         self._densities: dict[tuple[torch.device, int], _DensitySum] = defaultdict(_DensitySum)
@@ -72,11 +74,15 @@ class Stats:
         return not (self._sparse or any(self._reasons.values()))
 
     def add(self, route: Literal["dense", "passed_on"], reason: str, work: int) -> None:
+        if self._trains and is_in_backward():
+            return
         with _LOCK:
             self._reasons[route][reason] += 1
             self._dense_work += work
 
     def add_sparse(self, density: Density | None, work: int = 0) -> None:
+        if self._trains and is_in_backward():
+            return
         with _LOCK:
             self._sparse += 1
             if density is not None:

@@ -42,7 +42,7 @@ def enable(model: Any, blocks: Any, **settings: Any) -> Router:
     Args:
         blocks: As for `attention`, or a function `f(layer, step)` that returns such a value.
             Layers are the blocks that attend over the picture, in the order in which they run.
-        settings: `min_tokens`, `reuse_steps` and `precision`, as for `sparge.patch`.
+        settings: `min_tokens`, `reuse_steps`, `precision` and `train`, as for `sparge.patch`.
     """
     router, transformers = RouterImpl(blocks, **settings), _transformers(model)
     disable(model)
@@ -172,8 +172,7 @@ class _BlockHook:
         def attend(call: SdpaCall | FlexCall) -> Any:
             return self._attention.attend(call, self._prompt(call, picture, text))
 
-        with SdpaMode(attend):
-            return forward(*args, **kwargs)
+        return SdpaMode(attend, self._owner.router.trains).around(forward, *args, **kwargs)
 
     def _prompt(self, call: SdpaCall | FlexCall, picture: int, text: int) -> Prompt:
         """`picture` and `text` are the lengths of the block's inputs, or 0."""

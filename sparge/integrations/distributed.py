@@ -62,7 +62,8 @@ def ulysses_attention(
 
     Every rank calls it with its own tokens, and gets their output and LSE. Masks, maps, ranges and
     thresholds refer to the whole sequence. The stats, and any order or `Selection` that is passed
-    back in, cover only this rank's heads.
+    back in, cover only this rank's heads. It is differentiable as `attention` is, and every rank
+    must then run the backward pass.
 
     Args:
         q_lengths, k_lengths: The tokens on each rank. If both are left out, they are
@@ -72,8 +73,6 @@ def ulysses_attention(
         raise TypeError(f"ulysses_attention takes no {unknown[0]}, only {', '.join(_OPTIONS)}.")
     if not dist.is_initialized():
         raise RuntimeError("There is no process group. Call torch.distributed.init_process_group.")
-    if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
-        raise RuntimeError("sparge has no backward pass. Run it under torch.no_grad().")
     check_choice("layout", layout, LAYOUTS)
     shapes = [check_shape(name, x.shape, layout) for name, x in zip("qkv", (q, k, v), strict=True)]
     check_shapes_agree(shapes, layout)
@@ -141,6 +140,28 @@ def _all_to_all(
     """Scatters one axis by `out_sizes`, and gathers another, whose shards have `in_sizes`."""
     if len(out_sizes) == 1:
         return x
+    is_trained = x.requires_grad and torch.is_grad_enabled()
+    exchange = _AllToAll.apply if is_trained else _exchange
+    return exchange(x, scatter, out_sizes, gather, in_sizes, group)
+
+
+class _AllToAll(torch.autograd.Function):
+    """The gradient goes back the same way."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *route: Any) -> Tensor:
+        ctx.route = route
+        return _exchange(x, *route)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        scatter, out_sizes, gather, in_sizes, group = ctx.route
+        return _all_to_all(gradient, gather, in_sizes, scatter, out_sizes, group), *[None] * 5
+
+
+def _exchange(
+    x: Tensor, scatter: int, out_sizes: list[int], gather: int, in_sizes: list[int], group: Any
+) -> Tensor:
     own = list(x.shape)
     own[scatter] = out_sizes[dist.get_rank(group)]
     shapes = [[*own[:gather], size, *own[gather + 1 :]] for size in in_sizes]

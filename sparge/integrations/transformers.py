@@ -39,13 +39,15 @@ def register(
     min_tokens: int = MIN_TOKENS,
     precision: str | None = None,
     sparse_decoding: bool = False,
+    train: bool = False,
 ) -> Router:
     """Makes `name` an `attn_implementation`. A second call also affects models that use it.
 
     Args:
         blocks: As for `attention`, or a function `f(layer, step)` that returns such a value.
             The step is the number of tokens that were cached before the call.
-        min_tokens, precision: As for `sparge.patch`. sparge computes the short calls too, exactly.
+        min_tokens, precision, train: As for `sparge.patch`. sparge computes the short calls too,
+            exactly.
         sparse_decoding: Use `blocks` also for a single query, from `min_tokens` keys on.
     """
     if not isinstance(name, str) or any(x in name for x in ("eager", "sdpa", "flash", "flex", "/")):
@@ -53,7 +55,7 @@ def register(
             f"name is {name!r}, but transformers reads a meaning into names with eager, sdpa, "
             'flash, flex or a slash. Choose one like "sparge-2".'
         )
-    router = RouterImpl(blocks, min_tokens=min_tokens, precision=precision)
+    router = RouterImpl(blocks, min_tokens=min_tokens, precision=precision, train=train)
     attention = _Attention(router, as_flag("sparse_decoding", sparse_decoding))
     AttentionInterface.register(name, attention.forward)
     AttentionMaskInterface.register(name, describe_mask)
@@ -87,7 +89,7 @@ class _Attention:
         if mask is None:
             mask = LazyMask.unmasked(query, key, is_causal)
         call = SdpaCall(query, key, value, None, dropout, False, scaling, True).after_autocast()
-        call, parsed = _with_mask(call, mask, is_causal)
+        call, parsed = _with_mask(call, mask, is_causal, self._router.trains)
         if others.get("position_bias") is not None:
             parsed = "it has a position bias"
         if not isinstance(parsed, str):
@@ -132,7 +134,8 @@ class _Attention:
         if sinks is None:
             return result.out
         # A sink is one more logit, with no value: out *= exp(lse) / (exp(lse) + exp(sink)).
-        return result.out.mul_(torch.sigmoid(result.lse - sinks.float().reshape(-1, 1))[..., None])
+        out, share = result.out, torch.sigmoid(result.lse - sinks.float().reshape(-1, 1))[..., None]
+        return (out * share).to(out.dtype) if share.requires_grad else out.mul_(share)
 
     def _layer(self, module: Module) -> int:
         """Encoders often have no `layer_idx`. Their layers count in the order of first use."""
@@ -143,11 +146,11 @@ class _Attention:
 
 
 def _with_mask(
-    call: SdpaCall, mask: LazyMask | Tensor, is_decoder: bool
+    call: SdpaCall, mask: LazyMask | Tensor, is_decoder: bool, trains: bool
 ) -> tuple[SdpaCall, ParsedMask | str]:
     if isinstance(mask, Tensor):
         call = SdpaCall(call.query, call.key, call.value, mask, *call[4:])
-        parsed = call.fallback_reason() or call.parse_mask()
+        parsed = call.fallback_reason(trains=trains) or call.parse_mask()
         if isinstance(parsed, str) or not parsed.has_token_mask:
             return call, parsed
         return call, with_diagonal(parsed) if is_decoder and is_in_graph(mask) else parsed
@@ -159,7 +162,7 @@ def _with_mask(
         )
     k, v = call.key[:, :, : mask.used], call.value[:, :, : mask.used]
     call = SdpaCall(call.query, k, v, *call[3:])
-    return call, call.fallback_reason() or if_supported(mask.parse(), k.device)
+    return call, call.fallback_reason(trains=trains) or if_supported(mask.parse(), k.device)
 
 
 def _refuse(module: Module, others: dict[str, Any]) -> None:

@@ -6,16 +6,11 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import sparge
 from tests.inputs import among_nans, make_qkv, random_map, sized
+from tests.sparge.backward.calls import gradients_of
 from tests.truth import checked_gradients
 from tests.truth.errors import judge
 from tests.truth.gradients import noise_like
 from tests.truth.masks import in_map, in_reach
-
-
-def gradients_of(attend, qkv, d_out=None, **options):
-    leaves = [x.detach().requires_grad_() for x in qkv]
-    out = attend(*leaves, **options)
-    return torch.autograd.grad(out, leaves, noise_like(out) if d_out is None else d_out.to(out))
 
 
 def assert_as_near_as_sdpa(qkv, blocks=None, is_causal=False):

@@ -173,6 +173,6 @@ def test_the_compiled_drop_in_refuses_a_reentrant_checkpoint():
     torch.compiler.reset()
     q, k, v = make_qkv("cpu", 256)
     attend = torch.compile(sparge.scaled_dot_product_attention, backend="aot_eager")
-    out = reentrant(lambda q: attend(2 * q, k, v, blocks=SELECTOR), q.requires_grad_())
+    out = reentrant(lambda q: attend(2 * q, k, v, blocks=sparge.Budget()), q.requires_grad_())
     with pytest.raises(RuntimeError, match="use_reentrant=False"):
         out.sum().backward()

@@ -6,10 +6,13 @@ import torch.distributed as dist
 from torch.nn.attention.flex_attention import create_block_mask
 
 import sparge
+from sparge._support import BACKWARD
 from sparge.integrations.distributed import _shard_heads, ulysses_attention
 from tests.inputs import make_qkv, random_map
 from tests.sparge.integrations.ranks import on_ranks
 from tests.supports import missing_on
+from tests.truth import relative_l1
+from tests.truth.gradients import noise_like
 
 
 def own(x, group=None):
@@ -52,6 +55,19 @@ def check_masks(device):
         ulysses_attention(*shards, create_block_mask(by_head, None, None, 403, 403, device))
 
 
+def check_gradients(device):
+    """With uneven shards, and with copies of the KV head."""
+    for heads, kv_heads, blocks in (4, 4, sparge.Budget(0.5)), (5, 1, sparge.MeanSim(topk=0.5)):
+        qkv = make_qkv(device, 403, 517, heads=heads, kv_heads=kv_heads, v_dim=32)
+        qkv, shards = ([f(x).detach().requires_grad_() for x in qkv] for f in (torch.clone, own))
+        results = sparge.attention(*qkv, blocks, return_lse=True)
+        given = [*map(noise_like, results)]
+        expected = torch.autograd.grad(results, qkv, given)
+        results = ulysses_attention(*shards, blocks, return_lse=True)
+        found = torch.autograd.grad(results, shards, [*map(own, given)])
+        assert max(map(relative_l1, found, map(own, expected))) < 0.005
+
+
 def check_all(device):
     ranks = dist.get_world_size()
     for heads, kv_heads in ((4, 4), (8, 2), (6, 3), (5, 1)):
@@ -84,8 +100,8 @@ def check_all(device):
         ulysses_attention(*make_qkv(device, 8, heads=4), q_lengths=[8])
     with pytest.raises(TypeError, match="takes no score_mod"):
         ulysses_attention(*qkv, score_mod=lambda x, *_: x)
-    with pytest.raises(RuntimeError, match="no backward"):
-        ulysses_attention(qkv[0].requires_grad_(), *qkv[1:])
+    if BACKWARD not in missing_on(device):
+        check_gradients(device)
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.full("starts slowly"))])
