@@ -113,7 +113,7 @@ class TileScores {
 
   // A bit for each register.
   DEVICE u32 masked_scores(const Origin& at) const {
-    const u64 kept = tile_.kept >> Layout::first_column();
+    const u64 kept = tile_.kept >> opaque(Layout::first_column());
     const u32 in_band = at.first_key - at.first_query - tile_.window_start;
     const u32 width = tile_.diagonal - tile_.window_start;
     u32 masked = 0;

@@ -57,7 +57,7 @@ class BackwardWalk {
   DEVICE BackwardTile next(const BackwardParams& p) {
     while (step(p))
       if (const BackwardTile tile = classify(p); uniform(tile.kept != 0)) return tile;
-    return tile_at(0, LAST_TILE);
+    return tile_at(0, LAST_TILE | NEEDS_MASK);
   }
 
  private:
@@ -69,7 +69,7 @@ class BackwardWalk {
   DEVICE bool step(const BackwardParams& p) {
     const int block_rows = OWNS_KEYS ? p.geometry.blkq : p.geometry.blkk;
     if ((column_ += Config::COLUMNS) & (block_rows - 1)) return true;
-    for (;; begin_run(p)) {
+    for (;; begin_run(reload_params(p))) {
       const int block = uniform(blocks_.next());
       column_ = block == LutWalk::END ? -Config::COLUMNS : block * block_rows;
       if (block != LutWalk::END) return true;

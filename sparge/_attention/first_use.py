@@ -6,6 +6,7 @@ It runs on NumPy arrays and a side stream, so torch, its tracers and a captured 
 import hashlib
 import os
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from importlib.util import find_spec
@@ -54,28 +55,68 @@ _failures: dict[tuple[Device, str], str] = {}  # For each sample; empty if it pa
 @lru_cache(maxsize=256)
 def check_first_use(device: Device, layout: BlockLayout) -> None:
     """Raises if the main loop that is planned for `layout` gives wrong results on this GPU."""
-    check_choice(SWITCH, switch := os.environ.get(SWITCH) or "1", ("0", "1"))
-    if switch == "0":
+    if not is_switched_on():
         return
     kernel, problem = type(plan_attention(device, layout).main_loop), layout.problem
-    sample = BlockLayout(_sample_of(problem), 1, Q_HEADS, layout.blkq, layout.blkk)
-    name = f"{kernel.__name__} on {device.name} ({device.target}): {sample}"
+    sample = BlockLayout(sample_of(problem), 1, Q_HEADS, layout.blkq, layout.blkk)
+    measure = partial(_measure, device, kernel, sample, problem.place)
+    check_once(
+        "Attention", device, kernel, sample, measure, _second_path(device.arch, kernel, problem)
+    )
+
+
+def is_switched_on() -> bool:
+    check_choice(SWITCH, switch := os.environ.get(SWITCH) or "1", ("0", "1"))
+    return switch == "1"
+
+
+def check_once(
+    what: str,
+    device: Device,
+    kernel: Any,
+    sample: BlockLayout,
+    measure: Callable[[], float],
+    cure: str,
+) -> None:
+    """`measure` gives the kernel's error on the sample. The verdict is cached."""
+    where = f"{device.name} ({device.target})"
+    name = f"{kernel.__name__} on {where}: {sample}"
+
+    def compare() -> Built:
+        """As an entry of the cache, with no binary. Its log says what failed, if anything."""
+        try:
+            return b"", _failure(sample.problem, measure())
+        except OutOfMemoryError:
+            raise
+        except RuntimeError as fault:  # It may not be the kernel's, so it is not kept.
+            raise RuntimeError(
+                f"{what} could not run its first-use check on {where}: {fault}. {cure}"
+            ) from fault
+
     with _lock:
         if (device, name) not in _failures:
-            compare = partial(_compare, device, kernel, sample, problem.place)
             toolchain = f"{_versions(device, kernel)} {name}"
             built = cached_build("the first-use check", _sources(), toolchain, compare)
             _failures[device, name] = built[1]
     if failure := _failures[device, name]:
         raise RuntimeError(
-            f"Attention failed its first-use check on {device.name} ({device.target}), a family "
-            f"that sparge has never run on: {failure}. {_second_path(device.arch, kernel, problem)}"
-            " Please report this, with the file from sparge-doctor --report. To check again, "
-            f"delete {cache_directory()}; to compute anyway, set {SWITCH}=0."
+            f"{what} failed its first-use check on {where}, a family that sparge has never run on: "
+            f"{failure}. {cure} Please report this, with the file from sparge-doctor --report. To "
+            f"check again, delete {cache_directory()}; to compute anyway, set {SWITCH}=0."
         )
 
 
-def _sample_of(problem: Problem) -> Problem:
+def _failure(problem: Problem, error: float) -> str:
+    tolerance = TOLERANCE_IN_8_BITS if problem.is_quantized else TOLERANCE[problem.out_dtype]
+    if error <= tolerance:
+        return ""
+    return (
+        f"in {problem.dtype} with a head size of {problem.dim}, its relative L1 error against the "
+        f"host is {error:.2g}, and the limit is {tolerance:.2g}"
+    )
+
+
+def sample_of(problem: Problem) -> Problem:
     """Tiny, and for the same compiled kernel, less score_mod, token mask, means and key lists."""
     features = Features.of(problem)
     options = {name: x for name, x in problem.options.items() if name != "score_mod"}
@@ -102,38 +143,23 @@ def _sample_of(problem: Problem) -> Problem:
     )
 
 
-def _compare(device: Device, kernel: Any, sample: BlockLayout, place: Place) -> Built:
-    """As an entry of the cache, with no binary. Its log says what failed, if anything."""
+def _measure(device: Device, kernel: Any, sample: BlockLayout, place: Place) -> float:
     problem = sample.problem
-    operands, given, args = _inputs(sample)
+    operands, given, args = sample_inputs(sample)
     expected = host.forward(
         given.on_host(problem, host.read_inputs(problem, operands, args)), False
     )
-    try:
-        with side_session(problem.backend, place) as session:
-            plan = AttentionPlan(device, sample, kernel)
-            out = session.empty(problem.out_shape, problem.out_dtype)
-            out_and_lse = out.data_ptr(), 0
-            inputs = send_inputs(session, problem, operands, args, out_and_lse)
-            blocks = given.on_gpu(session, given.plan(device, problem, False), inputs, 0)
-            plan.launch(session, blocks, out_and_lse, session.scratch(plan.workspace_bytes or 1))
-            error = _worst_error(session.deliver(out), expected[0])
-    except OutOfMemoryError:
-        raise
-    except RuntimeError as fault:  # It may not be the kernel's, so it is not kept.
-        raise RuntimeError(
-            f"Attention could not run its first-use check on {device.name} ({device.target}): "
-            f"{fault}. {_second_path(device.arch, kernel, problem)}"
-        ) from fault
-    tolerance = TOLERANCE_IN_8_BITS if problem.is_quantized else TOLERANCE[problem.out_dtype]
-    failure = (
-        f"in {problem.dtype} with a head size of {problem.dim}, its relative L1 error against the "
-        f"host is {error:.2g}, and the limit is {tolerance:.2g}"
-    )
-    return b"", "" if error <= tolerance else failure
+    with side_session(problem.backend, place) as session:
+        plan = AttentionPlan(device, sample, kernel)
+        out = session.empty(problem.out_shape, problem.out_dtype)
+        out_and_lse = out.data_ptr(), 0
+        inputs = send_inputs(session, problem, operands, args, out_and_lse)
+        blocks = given.on_gpu(session, given.plan(device, problem, False), inputs, 0)
+        plan.launch(session, blocks, out_and_lse, session.scratch(plan.workspace_bytes or 1))
+        return worst_error(session.deliver(out), expected[0])
 
 
-def _inputs(sample: BlockLayout) -> tuple[list[NDArray], GivenMap, AttentionArgs]:
+def sample_inputs(sample: BlockLayout) -> tuple[list[NDArray], GivenMap, AttentionArgs]:
     problem, random = sample.problem, np.random.default_rng(0)
     q_shape, k_shape = problem.token_shapes
     shapes = (*q_shape, problem.dim), (*k_shape, problem.dim), (*k_shape, problem.v_dim)
@@ -141,13 +167,14 @@ def _inputs(sample: BlockLayout) -> tuple[list[NDArray], GivenMap, AttentionArgs
     kept = np.ones(problem.map_shape(sample.blkq, sample.blkk), bool)
     kept[:, 0, :, 1] = False  # The first head skips a K block.
     mask = MaskSpec(is_causal=True, q_offset=KEYS - QUERIES, window=problem.window)
+    mask = mask._replace(kv_lens=KEYS if problem.has_lengths else None)
     args = as_args("BHSD", problem.scale, problem.backend, mask, **problem.options)
     return operands, GivenMap(*host_ref.encode_lut(kept), sample.blkq, sample.blkk), args
 
 
 @np.errstate(all="ignore")  # A NaN is the result, and fails.
-def _worst_error(out: NDArray, expected: NDArray) -> float:
-    tiles = -1, TILE_QUERIES * out.shape[-1]
+def worst_error(out: NDArray, expected: NDArray, rows: int = TILE_QUERIES) -> float:
+    tiles = -1, rows * out.shape[-1]
     out, expected = (x.astype(np.float32).reshape(tiles) for x in (out, expected))
     return float((np.abs(out - expected).sum(1) / np.abs(expected).sum(1)).max())
 

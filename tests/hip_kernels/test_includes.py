@@ -15,6 +15,7 @@ USES = {
     "common": {"arch"},
     "gemm": {"arch", "common"},
     "attention": {"arch", "common"},
+    "backward": {"arch", "common", "attention"},
     "classify": {"arch", "common", "attention"},
     "mla": {"arch", "common", "attention"},
     "select": {"arch", "common", "attention"},
@@ -31,6 +32,7 @@ DISPATCHERS = {
     "arch/bfloat16.h",
     "arch/mma.h",
     "attention/warp/kv_pipeline.h",
+    "backward/warp/pipeline.h",
     "select/budget/tile_mma.h",
     "select/keys/pipeline.h",
 }

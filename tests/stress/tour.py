@@ -29,6 +29,7 @@ AFTER_COPIES = "(cp_async_commit(), cp_async_wait<0>(), {}.arrive())"
 # of copies which arrive by themselves.
 ORDERINGS = [
     ("arch/sm90.h", "init(consumer_warps)", "init(consumer_warps * WAVE)"),
+    ("arch/sm90.h", "condition && lane_index() == 0", "condition"),
     ("arch/sm90.h", "if (lane_index() == 0) empty", "empty"),
     (
         "gemm/sm90/pipeline.h",
@@ -122,6 +123,19 @@ def token_masks(device):
     yield sparge.attention(*qkv, sparge.Within(0.5, granularity="block"), **mask)
 
 
+def backward(device):
+    def gradients(qkv, *blocks, **options):
+        out = sparge.attention(*[x.requires_grad_() for x in qkv], *blocks, **options)
+        return torch.autograd.grad(out, qkv, out)
+
+    qkv = make_qkv(device, 130, 330, batch=2, kv_heads=1, dim=128)
+    yield from gradients(qkv, random_map(*qkv[:2]), **make_mask("all at once", device, *qkv[:2]))
+    yield from gradients([x[:1].detach() for x in qkv], is_causal=True, **VARLEN)
+    yield from gradients(make_qkv(device, 1100, 200, kv_heads=1, dim=40), sparge.Budget(0.5))
+    mask = random_token_mask("all", random.Random(0), device, 1, 1, 70, 200)
+    yield from gradients(make_qkv(device, 70, 200, heads=1, dim=256), **mask)
+
+
 def mla(device):
     yield Decoding(device, [400], "dense", causal=True, sq=2).run()[0]
     yield Decoding(device, [200, 0, 33], "positions", "fp8", topk=200, sinks=True).run()[0]
@@ -166,6 +180,7 @@ FAMILIES = {
         within,
         keys,
         token_masks,
+        backward,
         mla,
         gemm,
         triton,

@@ -33,30 +33,30 @@ class StreamPipeline {
   using Tiles = BackwardTile[1 + LOOKAHEAD];
 
   DEVICE StreamPipeline(const BackwardParams& p, const Tiles& tiles)
-      : p_(p), first_rows_(start<FirstRows, First>(tiles[0])),
-        second_rows_(start<SecondRows, Second>(tiles[0])),
-        second_columns_(start<SecondColumns, Second>(tiles[0])),
-        first_columns_(start<FirstColumns, First>(tiles[0])) {
-    products_.start(first_rows_, slice<First>(tiles[1]));
+      : first_(p, tiles[0]), second_(p, tiles[0]), first_rows_(start<FirstRows>(first_, tiles[0])),
+        second_rows_(start<SecondRows>(second_, tiles[0])),
+        second_columns_(start<SecondColumns>(second_, tiles[0])),
+        first_columns_(start<FirstColumns>(first_, tiles[0])) {
+    products_.start(first_rows_, slice(first_, tiles[1]));
   }
 
   template <int OPERAND, class Multiply>
   DEVICE void for_each_row_operand(const Tiles& tiles, Multiply multiply) {
     if constexpr (OPERAND == 0 && SUMS_FIRST)
-      run(first_rows_, second_rows_, slice<Second>(tiles[1]), multiply);
+      run(first_rows_, second_rows_, slice(second_, tiles[1]), multiply);
     else if constexpr (OPERAND == 0)
-      run(first_rows_, second_columns_, slice<Second>(tiles[1]), multiply);
+      run(first_rows_, second_columns_, slice(second_, tiles[1]), multiply);
     else if constexpr (SUMS_SECOND)
-      run(second_rows_, second_columns_, slice<Second>(tiles[1]), multiply);
-    else run(second_rows_, first_columns_, slice<First>(tiles[1]), multiply);
+      run(second_rows_, second_columns_, slice(second_, tiles[1]), multiply);
+    else run(second_rows_, first_columns_, slice(first_, tiles[1]), multiply);
   }
 
   template <int OPERAND, class Multiply>
   DEVICE void for_each_column_operand(const Tiles& tiles, Multiply multiply) {
-    if constexpr (OPERAND == 0) run(first_columns_, first_rows_, slice<First>(tiles[2]), multiply);
+    if constexpr (OPERAND == 0) run(first_columns_, first_rows_, slice(first_, tiles[2]), multiply);
     else if constexpr (SUMS_FIRST)
-      run(second_columns_, first_columns_, slice<First>(tiles[1]), multiply);
-    else run(second_columns_, first_rows_, slice<First>(tiles[2]), multiply);
+      run(second_columns_, first_columns_, slice(first_, tiles[1]), multiply);
+    else run(second_columns_, first_rows_, slice(first_, tiles[2]), multiply);
   }
 
   template <class T, int N>
@@ -71,24 +71,25 @@ class StreamPipeline {
   }
 
   template <class Tile, class Operand>
-  DEVICE Tile start(const BackwardTile& tile) const {
-    return {buffer<Operand>(tile), slice<Operand>(tile)};
+  DEVICE static Tile start(const Operand& operand, const BackwardTile& tile) {
+    return {buffer(operand, tile), slice(operand, tile)};
   }
 
   // Without MASKED the kept columns are the first ones.
   template <class Operand>
-  DEVICE HeadBuffer buffer(const BackwardTile& tile) const {
-    const HeadRows head = Operand::head(p_, tile);
+  DEVICE static HeadBuffer buffer(const Operand& operand, const BackwardTile& tile) {
+    const HeadRows head = operand.head(tile);
     const int columns = Config::MASKED ? Config::COLUMNS : popcount(tile.kept);
     return {head.first, head.stride, Operand::first_token(tile) + columns, head.columns};
   }
 
   template <class Operand>
-  DEVICE BufferSlice slice(const BackwardTile& tile) const {
-    return buffer<Operand>(tile).slice(Operand::first_token(tile), Config::COLUMNS, tile.kept);
+  DEVICE static BufferSlice slice(const Operand& operand, const BackwardTile& tile) {
+    return buffer(operand, tile).slice(Operand::first_token(tile), Config::COLUMNS, tile.kept);
   }
 
-  const BackwardParams& p_;
+  const First first_;
+  const Second second_;
   FirstRows first_rows_;
   SecondRows second_rows_;
   SecondColumns second_columns_;

@@ -36,15 +36,18 @@ class BackwardLoop {
 
   DEVICE void run() {
     BackwardWalk<Config> walk(p_, work_);
-    load_own(walk.own());
     Tiles tiles;
     UNROLL_1_FOR (int i = 0; i < LOOKAHEAD; ++i) advance(tiles, walk.next(p_));
     UNROLL_FOR (int i = 0; i < LOOKAHEAD; ++i) tiles[i] = tiles[i + 1];
+    load_own(walk.own(), tiles[0].kept);
     Pipeline pipeline(p_, tiles);
     Values lse, delta;
     if (!OWNS_KEYS) lse = stats(p_.stats.lse, tiles[0]), delta = stats(p_.stats.delta, tiles[0]);
 
-    while (!(tiles[0].flags & LAST_TILE)) {
+    pin_sums();
+    // With no real tile it takes the empty one, since a way around the loop would make LLVM move
+    // the sums between register files in each iteration.
+    do {
       tiles[LOOKAHEAD] = walk.next(p_);
       const BackwardTile& tile = tiles[0];
       typename Tile::Scores scores, dp;
@@ -60,7 +63,8 @@ class BackwardLoop {
       if constexpr (SUMS_SECOND) accumulate<1>(second_sums_, p, pipeline, tiles);
       if constexpr (SUMS_FIRST) accumulate<0>(first_sums_, ds, pipeline, tiles);
       UNROLL_FOR (int i = 0; i < LOOKAHEAD; ++i) tiles[i] = tiles[i + 1];
-    }
+    } while (!(tiles[0].flags & LAST_TILE));
+    pin_sums();
     if constexpr (SUMS_FIRST) store(0, first_sums_);
     if constexpr (SUMS_SECOND) store(1, second_sums_);
   }
@@ -71,8 +75,16 @@ class BackwardLoop {
     tiles[LOOKAHEAD] = next;
   }
 
-  // A row past the end repeats the last one, and its sums are dropped.
-  DEVICE void load_own(const OwnBlock<OWNS_KEYS>& own) {
+  // Before and after the loop, or LLVM would keep them in other registers than the products do.
+  DEVICE void pin_sums() {
+    if constexpr (SUMS_FIRST)
+      UNROLL_FOR (Sums& sums : first_sums_) pin_accumulator<Config::WAVES_PER_SIMD == 1>(sums);
+    if constexpr (SUMS_SECOND)
+      UNROLL_FOR (Sums& sums : second_sums_) pin_accumulator<Config::WAVES_PER_SIMD == 1>(sums);
+  }
+
+  // A row past the end repeats the last one, and its sums are dropped. With no tile, all are zeros.
+  DEVICE void load_own(const OwnBlock<OWNS_KEYS>& own, bool has_tiles) {
     const Geometry& g = p_.geometry;
     const Sequence sequence = sequence_of<Config::MASKED>(g, own.batch);
     const int start = OWNS_KEYS ? sequence.k_start : sequence.q_start;
@@ -87,7 +99,7 @@ class BackwardLoop {
         return exists ? token_address(p_.own[operand], own.batch, own.head, token, start) + column
                       : nullptr;
       };
-      own_.keep(step, Mma::load(address));
+      own_.keep(step, has_tiles ? Mma::load(address) : typename Mma::Words{});
     }
   }
 

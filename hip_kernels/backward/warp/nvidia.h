@@ -19,7 +19,10 @@ class StreamPipeline {
   using Columns = typename WarpMmaFor<Operand<0>>::Layout;
   using Tiles = BackwardTile[1 + LOOKAHEAD];
 
-  DEVICE StreamPipeline(const BackwardParams& p, const Tiles& tiles) : p_(p) { copy(tiles[0]); }
+  DEVICE StreamPipeline(const BackwardParams& p, const Tiles& tiles)
+      : first_(p, tiles[0]), second_(p, tiles[0]) {
+    copy(tiles[0]);
+  }
 
   // A thread must outlive its copies.
   DEVICE ~StreamPipeline() { cp_async_wait_all(); }
@@ -55,8 +58,8 @@ class StreamPipeline {
     const int row = RowGather<Config::WAVES, Config::COLUMNS>::lane_row();
     const int token = tile.kept >> row & 1 ? Operand<0>::first_token(tile) + row : -1;
     const u32 stage = STAGE_BYTES - reading_;
-    Tile<0, false>::copy(address(stage, 0), Operand<0>::head(p_, tile), token);
-    Tile<1, false>::copy(address(stage, 1), Operand<1>::head(p_, tile), token);
+    Tile<0, false>::copy(address(stage, 0), first_.head(tile), token);
+    Tile<1, false>::copy(address(stage, 1), second_.head(tile), token);
   }
 
   template <int OPERAND, bool TRANSPOSES, class Multiply>
@@ -66,7 +69,8 @@ class StreamPipeline {
       multiply(step, Current::operand(address(reading_, OPERAND), step));
   }
 
-  const BackwardParams& p_;
+  const Operand<0> first_;
+  const Operand<1> second_;
   u32 reading_ = STAGE_BYTES;  // The offset of a stage
 };
 

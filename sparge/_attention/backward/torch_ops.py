@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sparge._attention.backward.run import Results, attention_backward
+from sparge._attention.backward.results import Results
+from sparge._attention.backward.run import attention_backward
 from sparge._attention.blocks import Selector
 from sparge._attention.torch_args import ARGS_SCHEMA, read_args
 from sparge._core.arrays import dtype_name

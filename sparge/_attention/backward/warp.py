@@ -71,6 +71,9 @@ class WarpBackwardConfig:
             staged = self.columns * sum(self._tile_dims) // 2 // (self.waves * self.arch.wave)
             held += operand * self.prefetch_depth + staged // 4  # With their addresses
             held += staged * (self.arch.target != "gfx950")
+            held += (self.columns - 4 + staged // 4) * (operand == 8)
+        elif side.owns_keys and side.summed_columns // lanes >= 128:
+            held += 32  # ptxas keeps more operands in flight there.
         variants = features.score_mod or features.options, features.masked, features.bias_dtype
         return held + SPARE_REGISTERS + in_step + SPARE_FOR_VARIANT * sum(map(bool, variants))
 
@@ -84,7 +87,9 @@ class WarpBackwardConfig:
         return all(x % in_copy == 0 for x in sizes) and all(n > depth for n in steps)
 
     def fits(self) -> bool:
-        return self.occupancy.allows(self.registers, self.lds_bytes)
+        sums = self.side.summed_columns * self.wave_rows // self.arch.wave
+        is_addressable = self.registers - sums <= 256  # Only sums can use CDNA's other 256.
+        return is_addressable and self.occupancy.allows(self.registers, self.lds_bytes)
 
     def program(self, dtype: str) -> Program:
         return self.side.program("backward/warp/backward.hip", dtype, self, waves=self.waves)
@@ -100,8 +105,9 @@ def _shapes(arch: Arch, block_rows: int) -> Iterator[tuple[int, ...]]:
             yield rows, 16, min(rows // 32, 2), columns
     else:
         yield from [(128, 32, 2, 32)] * (block_rows == 128)
-        for on_simd, columns in product((2, 1), (64, 32, 16)):
-            yield 64, 16, on_simd, columns
+        for on_simd, columns, rows in product((2, 1), (64, 32, 16), (64, block_rows)):
+            if rows <= 64 * on_simd and (rows == 64 or columns == 32):
+                yield rows, 16, on_simd, columns
         yield 32, 16, 1, 16
 
 
