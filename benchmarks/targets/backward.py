@@ -11,8 +11,8 @@ from torch.nn.attention import SDPBackend
 import sparge
 from benchmarks.targets.captures import find_captures
 from benchmarks.targets.compare import Figure, K, Result, cudnn, random_map, random_qkv
+from sparge.bench.backward import FLOPS
 from sparge.bench.machine import Machine
-from sparge.bench.measure import BACKWARD_FLOPS
 from sparge.bench.peers import backward_of, flex_attention, sdpa
 from sparge.bench.timing import Call
 
@@ -31,7 +31,7 @@ def _ours(qkv: Sequence[Any], blocks: Any, **options: Any) -> Call:
 def _rates(machine: Machine, q: Any, calls: dict[str, tuple[Call, float]]) -> dict[str, float]:
     """TFLOP/s, from each call and its density."""
     ms = machine.time({name: x[0] for name, x in calls.items()}, ROUNDS, BURST_MS)
-    work = BACKWARD_FLOPS * 4 * q.numel() * q.shape[2] / 1e9
+    work = FLOPS * 4 * q.numel() * q.shape[2] / 1e9
     return {name: density * work / ms[name] for name, (_, density) in calls.items()}
 
 

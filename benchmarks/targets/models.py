@@ -12,7 +12,7 @@ import torch
 
 import sparge
 import sparge.integrations
-from benchmarks.targets.compare import K, Result, random_qkv, speedup
+from benchmarks.targets.compare import Figure, K, Result, random_qkv, speedup
 from sparge._dropin.router import MIN_TOKENS, TOO_SHORT
 from sparge.bench.machine import Machine
 from sparge.bench.timing import Call
@@ -60,6 +60,31 @@ def wan(machine: Machine) -> Iterator[Result]:
         _check_all_were_sparse(router)
         what = f"Wan 1.3B, one pass, 32K, Budget({density:g}) / SDPA"
         yield Result(what, ms[1] / ms[density], target, f"{ms[density]:.0f} against {ms[1]:.0f} ms")
+
+
+def wan_training(machine: Machine) -> Iterator[Result]:
+    """Both passes of a LoRA's step, with gradient checkpointing."""
+    import peft
+
+    dense, inputs = _wan(machine, WAN_1_3B, LATENTS_480P)
+    dense.requires_grad_(False).train().enable_gradient_checkpointing()
+    dense.add_adapter(peft.LoraConfig(r=32, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
+    models = {density: deepcopy(dense) for density in SPEEDUPS}
+    enable = sparge.integrations.diffusers.enable
+    routers = [enable(x, sparge.Budget(d), train=True) for d, x in models.items()]
+
+    def step(model: Any) -> None:
+        model(*inputs).sample.float().square().mean().backward()
+        model.zero_grad()
+
+    steps = {density: partial(step, x) for density, x in {1: dense, **models}.items()}
+    ms, peaks = machine.time(steps, 2), {density: peak_mib(x) for density, x in steps.items()}
+    for router, density in zip(routers, SPEEDUPS, strict=True):
+        _check_all_were_sparse(router)
+        what = f"Wan 1.3B, a LoRA's step, 32K, Budget({density:g}) / SDPA"
+        times = f"{ms[density]:.0f} against {ms[1]:.0f} ms"
+        memory = f"{peaks[density]:.0f} against {peaks[1]:.0f} MiB"
+        yield Figure(what, ms[1] / ms[density], 0, f"{times}, {memory}")
 
 
 def wan_memory(machine: Machine) -> Iterator[Result]:

@@ -24,7 +24,7 @@ from sparge._attention.first_use import SWITCH
 from sparge._core.files import write_atomically
 from sparge._runtime.device import open_device
 from sparge._runtime.operands import asked_loop
-from sparge._support import missing_features
+from sparge._support import BACKWARD, missing_features
 from sparge.bench.command import plain_errors
 from sparge.bench.machine import MEANINGLESS, Machine, find_machine
 
@@ -85,6 +85,11 @@ def gpu_steps(machine: Machine, vendor: str) -> list[Step]:
         *(
             x._replace(title=f"{x.title}, timed", command=f"{timed} --seqlen {n} {x.command}")
             for x, n in zip(variants, lengths, strict=True)
+        ),
+        Step(
+            "The backward pass",
+            f"{checked} --topk 0.25 --backward",
+            obstacle=needs("torch", BACKWARD),
         ),
         Step("Triton", second_path, obstacle=needs("triton")),
         Step("MLA decoding", mla, obstacle=needs("torch", "MLA")),

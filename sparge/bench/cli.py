@@ -14,6 +14,7 @@ from sparge._attention.args import PRECISIONS
 from sparge._attention.problem import describe
 from sparge._core.arrays import numpy_dtype
 from sparge._core.dtypes import FP8_DTYPES, GPU_DTYPES, HOST_DTYPES
+from sparge._core.extras import from_extra
 from sparge._core.shapes import LAYOUTS, to_bhsd
 from sparge._runtime.operands import BACKENDS
 from sparge.bench import inputs, plots, report, subcommands
@@ -103,6 +104,7 @@ def _parse_ranges(context: click.Context, option: click.Parameter, given: list[s
     metavar="FILE",
     help="Draw the block map (of the last length) into a picture such as map.png.",
 )
+@click.option("--backward", is_flag=True, help="Also time the backward pass. It needs torch.")
 @click.option("--check", is_flag=True, help="Compare with the host back end and with float64.")
 @click.version_option(sparge.__version__)
 def main(**args: Any) -> None:  # fmt: skip
@@ -129,7 +131,7 @@ def main(**args: Any) -> None:  # fmt: skip
             if frontier:
                 figures = measure_frontier(workload, tuple(selector.dense_ranges))
             else:
-                figures, blocks = measure(workload, selector, args["peers"], args["check"])
+                figures, blocks = _measure(workload, selector, args)
             if not args["as_json"]:
                 click.echo("\n" * bool(results) + report.as_text(figures))
             results.append(figures)
@@ -140,11 +142,31 @@ def main(**args: Any) -> None:  # fmt: skip
             click.echo(f"The frontier is drawn in {picture}.", err=True)
         elif picture:
             plots.plot_map(blocks, picture)
-    if args["check"] and not all(figures["check"]["passed"] for figures in results):
+    passes = [x for figures in results for x in (figures, figures.get("backward")) if x]
+    if args["check"] and not all(x["check"]["passed"] for x in passes):
         raise click.ClickException("The check failed.")
 
 
+def _measure(
+    workload: Workload, selector: Selector, args: dict[str, Any]
+) -> tuple[dict[str, Any], sparge.BlockMap]:
+    if not args["backward"]:
+        return measure(workload, selector, args["peers"], args["check"])[:2]
+    with from_extra("torch"):
+        from sparge._dropin.training import for_training
+        from sparge.bench.backward import measure_backward
+    if workload.problem.is_fp8:
+        raise TypeError("FP8 inputs have no backward pass. To cast them, pass --dtype bf16.")
+    figures, blocks, stats = measure(workload, for_training(selector), args["peers"], args["check"])
+    peer_map = blocks if args["peers"] else None
+    figures["backward"], notes = measure_backward(workload, stats, peer_map, args["check"])
+    figures["notes"] += notes
+    return figures, blocks
+
+
 def _selector(args: dict[str, Any]) -> Selector:
+    if args["backward"]:
+        _refuse(["pvthreshd", "frontier"], "does not go with --backward.")
     if args["frontier"] is not None:
         others = ["density", "rel_l1", *RULE_OPTIONS, "peers", "check"]
         _refuse([*others, *["plot"] * bool(args["frontier"])], "does not go with --frontier.")

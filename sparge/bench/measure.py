@@ -19,7 +19,6 @@ from sparge.bench.progress import progress
 from sparge.bench.timing import Call
 
 OWN_DENSE = "sparge, dense"
-BACKWARD_FLOPS = 2.5  # Five products beside the forward pass's two, as FlashAttention counts
 Selector = sparge.MeanSim | sparge.Budget | sparge.Within
 
 
@@ -89,11 +88,11 @@ class Workload:
             notes.append("FlexAttention is timed only on a GPU.")
         elif blocks is not None:
             flex = partial(peers.flex_attention, qkv, blocks, *options)
-            _try_peer("FlexAttention", flex, sparse, notes)
+            try_peer("FlexAttention", flex, sparse, notes)
             if problem.backend == "hip":
-                _try_peer("AITER", partial(peers.aiter_attention, qkv, *options), dense, notes)
+                try_peer("AITER", partial(peers.aiter_attention, qkv, *options), dense, notes)
                 vsa = partial(peers.aiter_vsa, qkv, blocks, density, *options)
-                _try_peer("AITER VSA", vsa, sparse, notes)
+                try_peer("AITER VSA", vsa, sparse, notes)
         return dense | own, sparse, notes
 
     def time(self, calls: Mapping[Any, Call]) -> dict[Any, float]:
@@ -132,8 +131,8 @@ def _on(machine: Machine, inputs: Inputs) -> list[Array]:
 
 def measure(
     workload: Workload, selector: Selector, with_peers: bool, with_check: bool
-) -> tuple[dict[str, Any], sparge.BlockMap]:
-    """The figures, under their JSON keys, and the block map."""
+) -> tuple[dict[str, Any], sparge.BlockMap, Any]:
+    """The figures, under their JSON keys, the block map, and the call's stats."""
     with progress(2, "first runs") as step:
         out, stats = workload.attend(selector, return_stats=True)
         blocks = _plain_map(workload, stats.blocks)
@@ -175,7 +174,7 @@ def measure(
         else:
             rule = fields if stats.blocks else {"topk": 1.0}  # A `Within` that ran dense
             figures["check"] = check(given.bhsd, out, blocks, rule, *options, given.fp8_scales)
-    return figures, blocks
+    return figures, blocks, stats
 
 
 def _plain_map(workload: Workload, used: Any) -> sparge.BlockMap:
@@ -185,7 +184,7 @@ def _plain_map(workload: Workload, used: Any) -> sparge.BlockMap:
     return used or workload.blockmap(topk=1.0)
 
 
-def _try_peer(
+def try_peer(
     name: str, prepare: Callable[[], Call], calls: dict[str, Call], notes: list[str]
 ) -> None:
     """Adds the peer to `calls` if it runs, and otherwise the reason to `notes`."""

@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-TIMES = ("block map", "attention", "whole call", "fastest dense", "speed-up", "peer", "frontier")
+TIMES = {"block map", "attention", "whole call", "fastest dense", "speed-up", "peer", "frontier"}
+TIMES |= {"backward", "dense backward", "backward peer"}
 
 
 def as_text(f: dict[str, Any]) -> str:
@@ -22,6 +23,7 @@ def as_text(f: dict[str, Any]) -> str:
     lines += (
         [dense, *map(_point_line, f["frontier"])] if "frontier" in f else _result_lines(f, dense)
     )
+    lines += _backward_lines(f["backward"]) if "backward" in f else []
     if f["interpreted"]:
         lines = [(name, text + " [meaningless]" * (name in TIMES)) for name, text in lines]
     lines += [("note", note) for note in f["notes"]]
@@ -55,15 +57,33 @@ def _result_lines(f: dict[str, Any], dense: tuple[str, str]) -> list[tuple[str, 
     ]
 
 
+def _backward_lines(f: dict[str, Any]) -> list[tuple[str, str]]:
+    rate = f"{f['tflops']:.3g} TFLOP/s on kept blocks, {f['speedup']:.2f}x the dense speed"
+    lines = [
+        ("backward", f"{f['ms']:.3f} ms, {rate}"),
+        ("dense backward", f"{f['dense_ms']:.3f} ms ({f['dense']})"),
+        *(("backward peer", f"{ms:.3f} ms ({name})") for name, ms in f.get("peers_ms", {}).items()),
+    ]
+    if check := f.get("check"):
+        verdict = "passed" if check["passed"] else "FAILED"
+        lines.append(("backward check", f"{verdict}: {_errors_text(check)}"))
+    return lines
+
+
+def _errors_text(check: dict[str, Any]) -> str:
+    near = f"relative L1 is {check['rel_l1_to_host']:.1e} to the host"
+    if "rel_l1_to_float64" in check:
+        near += f" and {check['rel_l1_to_float64']:.1e} to float64"
+    return f"{near}, of {check['tolerance']:.1e} allowed"
+
+
 def _check_text(check: dict[str, Any]) -> str:
     verdict = "passed" if check["passed"] else "FAILED"
-    near = f"relative L1 is {check['rel_l1_to_host']:.1e} to the host"
     if "hosts_rel_l1" in check:
         choice = f"the host's own choice leaves an error of {check['hosts_rel_l1']:.4f}"
     else:
         choice = f"the map {'equals' if check['map_equals_host'] else 'differs from'} the host's"
-        near += f" and {check['rel_l1_to_float64']:.1e} to float64"
-    return f"{verdict}: {choice}; {near}, of {check['tolerance']:.1e} allowed"
+    return f"{verdict}: {choice}; {_errors_text(check)}"
 
 
 def as_json(results: list[dict[str, Any]]) -> str:

@@ -11,6 +11,7 @@ import torch
 
 import sparge
 from sparge._attention import first_use
+from sparge._attention.backward import first_use as backward_first_use
 from sparge._attention.kernels import TritonLoop
 from sparge._attention.problem import describe
 from sparge._runtime.arch import COMPILED, MEASURED, arch_of
@@ -20,6 +21,8 @@ from tests.inputs import BACKEND, make_qkv
 from tests.isa import mock, runtime
 from tests.isa.code_object import read_kernels
 from tests.isa.faults import find, rewritten
+from tests.sparge.backward.calls import gradients_of
+from tests.supports import require_feature
 from tests.truth import assert_attention
 
 X = np.ones((1, 1, 8, 64), np.float16)
@@ -30,12 +33,13 @@ def forget():
     """As in a new process."""
     first_use._failures.clear()
     first_use.check_first_use.cache_clear()
+    backward_first_use.check_first_use.cache_clear()
 
 
 @pytest.fixture(autouse=True)
 def checks(monkeypatch, tmp_path):
     """Turns the check on, with a cache of its own. Fills with the samples that are compared."""
-    compared, compare = [], first_use._compare
+    compared, compare = [], first_use._measure
 
     def cached_apart(name, source, toolchain, build):
         with monkeypatch.context() as patch:
@@ -50,7 +54,7 @@ def checks(monkeypatch, tmp_path):
 
     monkeypatch.setenv(first_use.SWITCH, "1")
     monkeypatch.setattr(first_use, "cached_build", cached_apart)
-    monkeypatch.setattr(first_use, "_compare", lambda *x: compared.append(x[2]) or compare(*x))
+    monkeypatch.setattr(first_use, "_measure", lambda *x: compared.append(x[2]) or compare(*x))
     forget()
     yield compared
     forget()
@@ -67,19 +71,21 @@ def new_gpu(gpu, monkeypatch):
     return pose(monkeypatch, gpu)
 
 
-@pytest.fixture
-def faulty(hip_runtime, monkeypatch):
-    """One exponential of the attention kernel is left out."""
-
+def leave_out_exponentials(monkeypatch, name, which):
     def read_faulty(image):
         kernels = read_kernels(image)
-        if kernel := kernels.get("attention"):
-            exp = (found := find(kernel, "v_exp_f32"))[len(found) // 2]
-            text = exp.text.replace("v_exp_f32", "v_mov_b32")
-            return kernels | {"attention": rewritten(kernel, {exp: text})}
+        if kernel := kernels.get(name):
+            chosen = which(find(kernel, "v_exp_f32"))
+            texts = {exp: exp.text.replace("v_exp_f32", "v_mov_b32") for exp in chosen}
+            return kernels | {name: rewritten(kernel, texts)}
         return kernels
 
     monkeypatch.setattr(runtime, "read_kernels", read_faulty)
+
+
+@pytest.fixture
+def faulty(hip_runtime, monkeypatch):
+    leave_out_exponentials(monkeypatch, "attention", lambda found: [found[len(found) // 2]])
 
 
 def test_it_runs_once_and_its_result_outlasts_the_process(hip_runtime, checks, tmp_path):
@@ -307,3 +313,22 @@ def test_a_failure_within_a_capture_leaves_it_whole(new_gpu, monkeypatch):
         counter += 1
     graph.replay()
     assert counter.item() == 1
+
+
+@pytest.mark.one_case
+@pytest.mark.parametrize("masks", [{"kv_lens": 5}, {}], ids=["masked", "plain"])
+@pytest.mark.parametrize("device", ["gpu", "gfx942"], indirect=True)
+def test_the_backward_pass_is_checked_too(device, monkeypatch, masks, tmp_path):
+    require_feature(device, "the backward pass")
+    qkv = make_qkv(pose(monkeypatch, device), 8, heads=1, dtype=torch.float16)
+    for _ in range(2):
+        gradients_of(sparge.attention, qkv, **masks)
+        forget()
+    assert len([*tmp_path.iterdir()]) == 2
+
+
+@pytest.mark.full("the interpreter is slow")
+def test_a_seeded_fault_in_the_backward_pass_is_refused(hip_runtime, monkeypatch):
+    leave_out_exponentials(monkeypatch, "attention_backward", lambda found: found[-1:])
+    with pytest.raises(RuntimeError, match="The backward pass failed its first-use check"):
+        gradients_of(sparge.attention, make_qkv("cpu", 8, heads=1), backend="hip")
