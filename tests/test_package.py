@@ -30,7 +30,7 @@ EXAMPLES = {
 BENCH_COMMAND = re.compile(r"(?m)^(?:sparge-bench|scripts/bench) (.*?)(?: +#.*)?$")
 BENCH_ARGUMENTS = sorted({x for text in PAGES.values() for x in BENCH_COMMAND.findall(text)})
 SMALL_SIZES = {"--seqlen": "2k", "--batch": "2", "--d-in": "64", "--d-out": "48"}
-FOLDERS = ".ci|.github|benchmarks|docs|hip_kernels|host_ref|scripts|sparge|tests"
+FOLDERS = ".ci|.github|benchmarks|docs|examples|hip_kernels|host_ref|scripts|sparge|tests"
 REPOSITORY_PATH = re.compile(rf"({FOLDERS})/[\w./*-]*|\w[\w./*-]*(/|\.(py|h|hip|sh|md|toml))")
 NODE = "sparge/integrations/_comfyui_node"
 

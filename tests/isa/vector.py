@@ -201,6 +201,9 @@ define_each("f16", 3, fma=fma16, fmamk=fma16, fmaak=fma16)
 define("v_fmac_f16", "f16 < f16 f16 f16", fma16, accumulates=True)
 define_each("f64", 1, rcp=np.reciprocal)
 define_each("f32", 3, fmamk=fma32, fmaak=fma32)
+# gfx90a divides 64-bit integers with these, which round twice. No denormal occurs there.
+define_each("f32", 3, madmk=lambda a, b, c: a * b + c)
+define("v_mac_f32", "f32 < f32 f32 f32", lambda a, b, c: a * b + c, accumulates=True)
 for f, fma in (("f32", fma32), ("f64", fma64)):
     define_each(f, 3, fma=fma)
     define(f"v_fmac_{f}", f"{f} < {f} {f} {f}", fma, accumulates=True)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from sparge._attention.backward.side import Side
-from sparge._attention.kernels.warp_tiles import MI300, Occupancy
+from sparge._attention.kernels.warp_tiles import KIB, MI300, Occupancy
 from sparge._attention.problem import Problem
 from sparge._core.shapes import Strides
-from sparge._runtime.arch import Arch, Kernel, Refusal, Support
+from sparge._runtime.arch import RTX_SHARED_KIB, Arch, Kernel, Refusal, Support
 from sparge._runtime.device import Device
 from sparge._runtime.jit.source import Launch, Program
 from sparge._runtime.params import new_params
@@ -70,10 +70,14 @@ class WarpBackwardConfig:
         if self._is_amd:
             staged = self.columns * sum(self._tile_dims) // 2 // (self.waves * self.arch.wave)
             held += operand * self.prefetch_depth + staged // 4  # With their addresses
-            held += staged * (self.arch.target != "gfx950")
+            held += (
+                24 if self.arch.target == "gfx950" else staged
+            )  # That has more addresses instead.
             held += (self.columns - 4 + staged // 4) * (operand == 8)
         elif side.owns_keys and side.summed_columns // lanes >= 128:
             held += 32  # ptxas keeps more operands in flight there.
+        else:
+            held += 16 * (self.wave_rows == 32 and features.masked)
         variants = features.score_mod or features.options, features.masked, features.bias_dtype
         return held + SPARE_REGISTERS + in_step + SPARE_FOR_VARIANT * sum(map(bool, variants))
 
@@ -127,8 +131,11 @@ def choose_configs(side: Side, block_rows: int, arch: Arch = MI300) -> list[Warp
     if not (fitting := [x for x in candidates(side, block_rows, arch) if x.fits()]):
         sides = side.apart()
         configs = candidates(sides[0], block_rows, arch)
-        in_memory = (x for x in configs if x.occupancy.allows(0, x.lds_bytes))
-        fitting = [x for x in configs if x.fits()] or [min(in_memory, key=lambda x: x.registers)]
+        most_kib = RTX_SHARED_KIB if arch.mma == "mma_sync" else arch.shared_kib
+        in_memory = (x for x in configs if x.lds_bytes <= KIB * most_kib)
+        fitting = [x for x in configs if x.fits()] or [
+            min(in_memory, key=lambda x: (x.registers, x.waves_per_simd))
+        ]
     steps = fitting[0].register_steps
     return [replace(fitting[0], side=x, register_steps=min(steps, x.own_steps)) for x in sides]
 
