@@ -20,7 +20,7 @@ struct QueryStatsParams {
   QueryStats stats;
   Tensor out;
   Tensor d_out;
-  Tensor ordered_d_out;  // With a q_order: a copy to write, in whole blocks
+  Tensor ordered_d_out;  // A copy to write, in the order of the Q blocks; or null
   const float* lse;
   const float* d_lse;  // Or null
   i64 lse_batch_stride;

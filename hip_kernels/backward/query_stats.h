@@ -44,7 +44,7 @@ DEVICE void write_query_stats(const QueryStatsParams& p, u32 span) {
                 vec += STATS_LANES) {
     Words128 out = {}, d_out = {};
     if (token >= 0) out = vecs_of(p.out)[vec], d_out = vecs_of(p.d_out)[vec];
-    if (order) copy[vec] = d_out;
+    if (p.ordered_d_out.data) copy[vec] = d_out;
     UNROLL_FOR (int i = 0; i < VEC_ELEMENTS; ++i)
       dot = fma(unpack<ELEMENT>(out[i / 2])[i % 2], unpack<ELEMENT>(d_out[i / 2])[i % 2], dot);
   }

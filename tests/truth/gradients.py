@@ -4,10 +4,10 @@ import torch
 
 import sparge
 from tests.truth.attention import in_order, over_block_means, over_blocks
-from tests.truth.errors import judge
+from tests.truth.errors import Errors, judge
 from tests.truth.masks import kept_keys
 
-FLOAT32_ROUNDING = 2.0**-21
+MOST_DRAWS = 8
 
 
 def noise_like(x, seed=1):
@@ -35,17 +35,27 @@ def plain_gradients(qkv, used, d_out, d_lse, dtype, options):
 
 
 def assert_gradients(gradients, qkv, used, d_out, d_lse=None, *, errors=(None,) * 3, **options):
-    """Each is at most twice as far from float64 as that of plain attention in the same dtype.
-
-    With a single key, dP - delta cancels exactly there. A kernel sums the two in different orders.
-    """
+    """Each is at most twice as far from float64 as that of plain attention in the same dtype."""
     kinds = torch.float64, qkv[0].dtype
     exact, plain = (plain_gradients(qkv, used, d_out, d_lse, x, options) for x in kinds)
-    sizes = [x.detach().double().nan_to_num().norm(dim=3).max() for x in (*qkv, d_out)]
-    floor = FLOAT32_ROUNDING * max(sizes[:2]) * sizes[2] * sizes[3] * qkv[0].shape[3] ** -0.5
     for ours, x, model, truth, gathered in zip(gradients, qkv, plain, exact, errors, strict=True):
         assert (ours.shape, ours.dtype, ours.device) == (x.shape, x.dtype, x.device)
-        judge(ours, [model, truth + floor], truth, gathered)
+        judge(ours, [model], truth, gathered)
+
+
+def judged_over_draws(draw):
+    """The result of `draw(0, errors)`, which adds to the errors of dQ, dK and dV.
+
+    A few rows' rounding decides the largest error, so chance alone can double it. Then more draws
+    of dO follow, and all are judged together.
+    """
+    errors = [Errors() for _ in "qkv"]
+    first = draw(0, errors)
+    for seed in range(1, MOST_DRAWS):
+        if not all(x.are_small for x in errors):
+            draw(seed, errors)
+    assert all(x.are_small for x in errors), [*map(str, errors)]
+    return first
 
 
 def checked_gradients(q, k, v, blocks=None, *, layout="BHSD", backend="auto", **options):
@@ -55,7 +65,12 @@ def checked_gradients(q, k, v, blocks=None, *, layout="BHSD", backend="auto", **
     more = {"layout": layout, "backend": backend, "return_lse": True, "return_stats": True}
     out, lse, stats = sparge.attention(*given, blocks, **more, **options)
     out = out if layout == "BHSD" else out.transpose(1, 2)
-    d_out, d_lse = noise_like(out), noise_like(lse, 2)
-    gradients = torch.autograd.grad((out, lse), qkv, (d_out, d_lse))
-    assert_gradients(gradients, qkv, stats.blocks, d_out, d_lse, **options)
+
+    def draw(seed, errors):
+        d_out, d_lse = noise_like(out, 2 * seed + 1), noise_like(lse, 2 * seed + 2)
+        found = torch.autograd.grad((out, lse), qkv, (d_out, d_lse), retain_graph=True)
+        assert_gradients(found, qkv, stats.blocks, d_out, d_lse, errors=errors, **options)
+        return found
+
+    gradients = judged_over_draws(draw)
     return gradients

@@ -8,23 +8,27 @@ import sparge
 from tests.inputs import among_nans, make_qkv, random_map, sized
 from tests.sparge.backward.calls import gradients_of
 from tests.truth import checked_gradients
-from tests.truth.errors import judge
-from tests.truth.gradients import noise_like
+from tests.truth.gradients import judged_over_draws, noise_like
 from tests.truth.masks import in_map, in_reach
 
 
 def assert_as_near_as_sdpa(qkv, blocks=None, is_causal=False):
     q, k, _ = qkv
-    d_out, queries = noise_like(q), torch.arange(q.shape[2], device=q.device)
+    queries = torch.arange(q.shape[2], device=q.device)
     masks = {"is_causal": is_causal}
     if blocks is not None:
         seen = in_map(blocks, queries, k.shape[2]) & in_reach(queries, k.shape[2], is_causal)
         masks = {"attn_mask": seen}
-    ours = gradients_of(sparge.attention, qkv, d_out, blocks=blocks, is_causal=is_causal)
-    theirs = gradients_of(sdpa, qkv, d_out, **masks)
-    exact = gradients_of(sdpa, [x.double() for x in qkv], d_out, **masks)
-    for own, other, truth in zip(ours, theirs, exact, strict=True):
-        judge(own, [other], truth)
+
+    def draw(seed, errors):
+        d_out = noise_like(q, seed)
+        ours = gradients_of(sparge.attention, qkv, d_out, blocks=blocks, is_causal=is_causal)
+        theirs = gradients_of(sdpa, qkv, d_out, **masks)
+        exact = gradients_of(sdpa, [x.double() for x in qkv], d_out, **masks)
+        for own, other, truth, gathered in zip(ours, theirs, exact, errors, strict=True):
+            gathered.add(own, [other], truth)
+
+    judged_over_draws(draw)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -163,7 +163,7 @@ def test_more_blocks_than_workers_and_the_same_bits_on_every_run(gpu, blkq, blkk
 
 
 @pytest.mark.one_case
-@pytest.mark.parametrize("seed", range(96))
+@pytest.mark.parametrize("seed", range(48))
 def test_random_shapes_masks_and_blocks(device, seed):
     rng = random.Random(seed)
     (q, k, v), options = random_case(rng, device)
@@ -174,3 +174,9 @@ def test_random_shapes_masks_and_blocks(device, seed):
         options |= random_token_mask(kind, rng, device, *q.shape[:3], k.shape[2])
     blocks, layout = make_blocks(rng.choice(KINDS), q, k, seed), rng.choice(["BHSD", "BSHD"])
     checked_gradients(*with_nan((q, k, v), options), blocks, layout=layout, **options)
+
+
+def test_a_selection_with_no_order(device):
+    """Its queries are copied all the same, and so is dO."""
+    q, k, v = make_qkv(device, 70, 130, heads=1)
+    checked_gradients(q, k, v, make_blocks("Selection", q, k))

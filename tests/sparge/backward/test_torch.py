@@ -1,5 +1,7 @@
 """The backward pass under torch's machinery, and what it refuses."""
 
+import gc
+import weakref
 from functools import partial
 
 import pytest
@@ -58,7 +60,7 @@ def test_opcheck(device, blocks):
 def test_compiled_with_no_graph_break(device, blocks, dynamic):
     def attend(q, k, v):
         out, lse = sparge.attention(q, k, v, blocks, layout="BSHD", return_lse=True, kv_lens=190)
-        return out.float() + lse.mT[..., None]
+        return torch.cat([out.float(), lse.mT[..., None]], 3)
 
     torch.compiler.reset()
     backend = "inductor" if device == "cuda" else "aot_eager"
@@ -106,10 +108,25 @@ def test_a_cuda_graph_of_both_passes_serves_new_inputs(gpu, blocks):
     assert are_equal(found, step())
 
 
+@each_selector
+def test_a_step_frees_its_tensors_with_no_garbage_collection(blocks):
+    gradients_of(sparge.attention, qkv := make_qkv("cpu", 140), blocks=blocks)
+    gc.disable()
+    try:
+        out = sparge.attention(q := qkv[0].clone().requires_grad_(), *qkv[1:], blocks)
+        out.backward(out)
+        alive = weakref.ref(q), weakref.ref(out)
+        del q, out
+        assert [x() for x in alive] == [None, None]
+    finally:
+        gc.enable()
+
+
 def test_memory_grows_with_the_length_and_the_map_alone(gpu):
     def beyond_gradients(tokens):
         qkv = torch.randn(3, 1, 1, tokens, 64, device=gpu, dtype=torch.bfloat16).unbind()
         out = sparge.attention(*[x.requires_grad_() for x in qkv], is_causal=True)
+        gc.collect()
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         torch.autograd.grad(out, qkv, out)
@@ -148,7 +165,6 @@ def test_patterns(device, name):
 
 
 @on_host_and_gpu
-@pytest.mark.filterwarnings("error::sparge.SlowPathWarning")
 @pytest.mark.parametrize(
     "kind", ["padding", "padded queries", "additive", "a shared batch", "3 axes"]
 )

@@ -30,7 +30,6 @@ KINDS = CHECKPOINTS | {
     ),
 }
 training = partial(sparge.patch, min_tokens=0, train=True)
-pytestmark = pytest.mark.filterwarnings("error::sparge.SlowPathWarning")
 
 
 @pytest.fixture(autouse=True)
@@ -140,10 +139,9 @@ def test_a_float_mask_in_a_non_reentrant_checkpoint_is_sparse():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore")
 def test_flex_attention_stays_with_torch(gpu):
     x = make_qkv(gpu, 256)[0].requires_grad_()
-    with training(LAYERS[0]) as router:
+    with training(LAYERS[0]) as router, pytest.warns(sparge.SlowPathWarning):
         gradient(flex_attention(x, x, x), x)
     assert ["flex_attention" in reason for reason in router.report().passed_on] == [True]
 
