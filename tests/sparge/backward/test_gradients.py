@@ -163,7 +163,7 @@ def test_more_blocks_than_workers_and_the_same_bits_on_every_run(gpu, blkq, blkk
 
 
 @pytest.mark.one_case
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(96))
 def test_random_shapes_masks_and_blocks(device, seed):
     rng = random.Random(seed)
     (q, k, v), options = random_case(rng, device)
