@@ -78,14 +78,11 @@ def test_one_compiled_function_passes_from_blocks_to_keys(device):
         torch.testing.assert_close(compiled(*qkv), model(*qkv), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    "blocks", [sparge.MeanSim(topk=0.5), sparge.Budget()], ids=["rule", "budget"]
-)
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("needs_grad", range(3))
-def test_forward_works_and_differentiating_raises(device, compiled, needs_grad, blocks):
+def test_with_single_keys_forward_works_and_differentiating_raises(device, compiled, needs_grad):
     def model(*qkv):
-        return sparge.attention(*qkv, blocks)
+        return sparge.attention(*qkv, sparge.Budget(granularity="key"))
 
     qkv = make_qkv(device, 200)
     expected = model(*qkv)

@@ -350,7 +350,13 @@ def differentiate(way, function, device):
 @on_host_and_gpu
 @pytest.mark.parametrize("function", [attention, budget, varlen, mla_decoding, gemm, gemm_into])
 @pytest.mark.parametrize("way", DERIVATIVES)
-def test_a_derivative_is_refused(device, way, function):
+def test_a_derivative_is_right_or_refused(device, way, function):
+    if way == "backward of vmap" and function in (attention, budget, varlen):
+        (batched,) = differentiate(way, function, device)
+        q, *others = inputs(device)
+        out = torch.utils._pytree.tree_leaves(function(q.requires_grad_(), *others))[0]
+        assert_equal(batched[0], torch.autograd.grad(out.float().sum(), q)[0])
+        return
     with pytest.raises(RuntimeError, match=r"cannot be differentiated|no backward pass"):
         differentiate(way, function, device)
 
