@@ -148,7 +148,7 @@ def test_a_nan_or_one_wrong_query_is_too_much():
     for wrong in np.nan, 0:
         out = expected.copy()
         out[0, 1, 77] = wrong
-        assert not first_use._worst_error(out, expected) <= first_use.TOLERANCE["bfloat16"]
+        assert not first_use.worst_error(out, expected) <= first_use.TOLERANCE["bfloat16"]
 
 
 def test_a_switch_that_is_neither_on_nor_off(hip_runtime, monkeypatch):

@@ -340,7 +340,7 @@ def test_aiter_gets_bshd_and_no_causal_call_with_unequal_lengths(monkeypatch, is
         (SimpleNamespace(flash_attn_func=flash_attn_func), q[:, :, :9]),
     ):
         monkeypatch.setitem(sys.modules, "aiter", module)
-        measure._try_peer(
+        measure.try_peer(
             "AITER", partial(aiter_attention, (queries, k, v), is_causal, 1), calls, notes
         )
     assert (len(notes), len(calls)) == ((2, 0) if is_causal else (1, 1))
