@@ -10,7 +10,7 @@ from host_ref.geometry import block_means, block_sizes
 from host_ref.lut import decode_lut
 from host_ref.mask import Mask, Masks, each_mask, only_kept
 from host_ref.quantize import head_scales, round_keys, round_tokens, round_values
-from host_ref.softmax import TILE_KEYS, mask_skipped_tiles, soft_cap, softmax_v
+from host_ref.softmax import TILE_KEYS, mask_skipped_tiles, soft_cap, softmax_v, with_sink
 
 # f(score, batch, head, q_idx, kv_idx, kv_head) on float32 and int32 arrays that broadcast
 ScoreMod = Callable[..., NDArray]
@@ -75,6 +75,7 @@ def attention(
     first_sequence: int = 0,
     precision: str | None = None,
     pvthreshd: ArrayLike = np.inf,
+    sinks: ArrayLike = -np.inf,
     scale_q: ArrayLike = 1,
     scale_k: ArrayLike = 1,
     scale_v: ArrayLike = 1,
@@ -82,7 +83,7 @@ def attention(
 ) -> tuple[NDArray, NDArray]:
     """The output, by default in q's dtype, and the float32 LSE. Without a LUT every block is kept.
 
-    The LUT and the counts broadcast over batch and heads. `pvthreshd` and the scales of fp8 inputs
+    The LUT and the counts broadcast over batch and heads. `pvthreshd`, `sinks` and the fp8 scales
     are one number or one for each head. `score_mod` counts sequences from `first_sequence`.
     With `order`, the blocks are those of the queries and keys in that order. With `log2_weights`,
     `[batch, heads, nq, nk]`, each block's mean key and value count as `2**log2_weights` more keys.
@@ -91,7 +92,7 @@ def attention(
     batch, q_heads, sq, dim = q.shape
     kv_heads = k.shape[1]
     scales = head_scales(dim**-0.5 if scale is None else scale, scale_q, scale_k, q_heads, kv_heads)
-    thresholds = np.broadcast_to(pvthreshd, q_heads)
+    thresholds, sinks = np.broadcast_to(pvthreshd, q_heads), np.broadcast_to(sinks, q_heads)
     value_scales = np.broadcast_to(np.asarray(scale_v, np.float32), kv_heads)
     is_fp8 = q.itemsize == 1
     quantizes_p = is_fp8 or precision == "int8_fp8"
@@ -120,7 +121,9 @@ def attention(
                 parts = zip(keys_of_q_blocks(blocks, mask, blkq, blkk), lists, strict=True)
                 attended = _attend(q[b, h, queries], keys, parts, mask, head, out.dtype)
                 for rows, results in attended:
-                    out[b, h, queries[rows]], lse[b, h, queries[rows]] = results
+                    out[b, h, queries[rows]], lse[b, h, queries[rows]] = with_sink(
+                        *results, sinks[h]
+                    )
     return out, lse
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from host_ref.attention import (
     NO_KEYS,
@@ -42,6 +42,7 @@ def attention_backward(
     score_mod: ScoreMod | None = None,
     score_mod_slope: ScoreMod | None = None,
     first_sequence: int = 0,
+    sinks: ArrayLike = -np.inf,
 ) -> tuple[NDArray, NDArray, NDArray]:
     """dQ, dK and dV, from the gradients of the output and of the LSE.
 
@@ -68,7 +69,15 @@ def attention_backward(
                     )
                     at = b, h, queries[rows]
                     given = (x[at].astype(np.float32) for x in (q, d_out, d_lse))
-                    part = rows, real, means, mask, head, score_mod_slope
+                    part = (
+                        rows,
+                        real,
+                        means,
+                        mask,
+                        head,
+                        score_mod_slope,
+                        np.broadcast_to(sinks, q.shape[1])[h],
+                    )
                     dq[at] = _differentiate_q_block(given, keys, sums, *part)
             for gradient, total in zip((dk, dv), sums, strict=True):
                 gradient[b, kv_head, tokens] = _with_means(total, kept, keys.first_mean, has_means)
@@ -85,6 +94,7 @@ def _differentiate_q_block(
     mask: Mask,
     head: Head,
     score_mod_slope: ScoreMod | None,
+    sink: float,
 ) -> NDArray:
     """Returns dQ, and adds to the `sums` for dK and dV."""
     q, d_out, d_lse = given
@@ -94,7 +104,7 @@ def _differentiate_q_block(
     slope = head.scale * (1 - (capped / head.softcap) ** 2 if head.softcap else 1)
     if score_mod_slope is not None:
         slope = slope * head.call(score_mod_slope, capped, queries, index)
-    p = softmax(finish_logits(capped, queries, real, means, mask, head))
+    p = softmax(finish_logits(capped, queries, real, means, mask, head), sink)
 
     has_keys = p.sum(axis=1) != 0  # The others may hold anything.
     q, d_out, d_lse = (only_kept(x, has_keys) for x in (q, d_out, d_lse[:, None]))

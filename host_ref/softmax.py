@@ -1,7 +1,7 @@
 """`softmax(logits) @ values`, with the two steps that depend on tiles: PV skip and fp8 P."""
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from host_ref.quantize import E4M3_MAX, round_e4m3
 
@@ -24,10 +24,11 @@ def mask_skipped_tiles(logits: NDArray, keys: NDArray, pvthreshd: float) -> None
         logits[rows, skipped[rows, tile].all(0)] = -np.inf
 
 
-def softmax(logits: NDArray) -> NDArray:
+def softmax(logits: NDArray, sink: float = -np.inf) -> NDArray:
     """Zeros for a row that is all masked."""
-    p = np.exp(logits - _or_zero(logits.max(axis=1, keepdims=True, initial=-np.inf)))
-    row_sum = p.sum(axis=1, keepdims=True)
+    row_max = _or_zero(logits.max(axis=1, keepdims=True, initial=sink))
+    p = np.exp(logits - row_max)
+    row_sum = p.sum(axis=1, keepdims=True) + np.exp(np.float32(sink) - row_max)
     return p / np.where(row_sum == 0, 1, row_sum)
 
 
@@ -42,6 +43,14 @@ def softmax_v(
     row_sum = p.sum(axis=1, keepdims=True)
     out = (p if rounded is None else rounded) @ values / row_sum
     return np.where(row_sum == 0, 0, out), (row_max + np.log(row_sum))[:, 0]
+
+
+def with_sink(out: ArrayLike, lse: ArrayLike, sink: float) -> tuple[ArrayLike, ArrayLike]:
+    """The output and the LSE with one more key, whose logit is `sink` and whose value is 0."""
+    if sink == -np.inf:
+        return out, lse
+    whole = np.logaddexp(lse, np.float32(sink))
+    return out * np.exp(lse - whole)[..., None], whole
 
 
 def _quantized_p(logits: NDArray, keys: NDArray) -> NDArray:

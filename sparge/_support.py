@@ -42,6 +42,7 @@ def missing_features(arch: Arch, main_loop: str = "auto") -> Sequence[str]:
 
     problems = {"FP8 inputs": replace(plain, dtype=fp8)}
     problems["single keys"] = replace(plain, kv=plain.kv._replace(has_lists=True))
+    problems["paged caches"] = replace(plain, kv=plain.kv._replace(table_entries=1))
     problems["token masks"] = replace(plain, token_mask=MaskLayout(1, 1))
     options: dict[str, tuple[str, Any]] = {x: (x, True) for x in FLAGS if x != "precision"}
     options |= {name: ("precision", name) for name in PRECISIONS}

@@ -15,6 +15,23 @@ DEVICE float fp8_to_float(u32 byte) {
   return half_to_float(is_e5m2(ELEMENT) ? byte << 8 : (byte + (byte & 0x80)) << 7) * FACTOR;
 }
 
+// The first (half 0) or last two of four FP8 numbers, in 16 bits. That is exact.
+template <Element FROM, Element TO>
+DEVICE u32 widen_pair(u32 bytes, int half) {
+  Float2 x;
+  if constexpr (is_fnuz(FROM)) {
+    UNROLL_FOR (int i = 0; i < 2; ++i) x[i] = fp8_to_float<FROM>(bytes >> 8 * (2 * half + i) & 255);
+  } else {
+    u32 halves = half ? byte_perm<4, 2, 4, 3>(bytes, 0) : byte_perm<4, 0, 4, 1>(bytes, 0);
+    if constexpr (FROM == Element::E4M3)
+      halves = half ? e4m3_to_halves<1>(bytes) : e4m3_to_halves<0>(bytes);
+    if (TO == Element::F16) return halves;
+    x = unpack<Element::F16>(halves);
+  }
+  if (TO == Element::F16) return pack<TO>(x[0], x[1]);
+  return join_halves(float_to_bits(x[0]), float_to_bits(x[1]), 1);
+}
+
 // Converts FP8 to the format of this GPU's matrix unit. gfx942's is FNUZ, where the bits of an OCP
 // number mean half its value. FNUZ has no infinity, and 0x80 (OCP's minus zero) is its only NaN.
 template <Element ELEMENT>

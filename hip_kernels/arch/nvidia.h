@@ -87,10 +87,17 @@ DEVICE u32 pack_fp8(float a, float b, float c, float d) {
 
 template <int HALF>
 DEVICE u32 e4m3_to_halves(u32 bytes) {
-  u16 halves[2];
   u32 pair;
+#if __CUDA_ARCH__ >= 890
+  u16 halves[2];
   asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(bytes));
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[HALF]));
+#else
+  const u32 spread = byte_perm<0, 2 * HALF, 0, 2 * HALF + 1>(bytes, bytes);
+  const u32 size = spread >> 1 & 0x3f803f80;
+  pair = (spread & 0x80008000) | size | ((size + 0x00800080) & 0x40004000);
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00));
+#endif
   return pair;
 }
 

@@ -68,6 +68,14 @@ struct Mbarrier {
                  : "r"(address()), "r"(bytes) : "memory");
   }
 
+  // Whether `wait` would return at once.
+  DEVICE bool test(u32 phase) {
+    u32 done;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
+                 "selp.u32 %0, 1, 0, p;}" : "=r"(done) : "r"(address()), "r"(phase) : "memory");
+    return done;
+  }
+
   // Waits until the phase with this parity completes. On a new barrier, parity 1 passes at once.
   DEVICE void wait(u32 phase) {
     asm volatile("{.reg .pred done;\n"

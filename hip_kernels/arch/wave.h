@@ -8,6 +8,10 @@ DEVICE int lane_index() { return thread_index() % WAVE; }
 
 DEVICE LaneMask lower_lanes() { return (LaneMask(1) << lane_index()) - 1; }
 
+DEVICE u64 shuffle_64(u64 x, int lane) {
+  return u64(shuffle(u32(x >> 32), lane)) << 32 | shuffle(u32(x), lane);
+}
+
 // `shuffle_xor` for any type: the value of lane `lane_index() ^ mask`.
 template <class T>
 DEVICE T exchange(T x, int mask) {

@@ -24,14 +24,15 @@ DEVICE int token_at(const int* order, int position, int tokens) {
 
 template <bool MASKED = true>
 DEVICE Sequence sequence_of(const Geometry& g, int batch) {
-  if (!MASKED || !g.sequences) return {0, 0, g.sq, 0, g.sk, g.sk};
+  if (!MASKED || !g.sequences) return {0, 0, g.sq, 0, g.sk, g.sk, false};
   const Sequence* const x = g.sequences + batch;
   return {load_constant(&x->q_start),
           load_constant(&x->k_start),
           g.is_varlen ? load_constant(&x->sq) : g.sq,
           load_constant(&x->first_key),
           load_constant(&x->end_key),
-          load_constant(&x->kept_keys)};
+          load_constant(&x->kept_keys),
+          load_constant(&x->has_key_bits)};
 }
 
 // The tokens of one head that remain after the length and padding masks.
@@ -45,7 +46,7 @@ struct KeptTokens {
     if (MASKED && g.keys_are_ordered)
       return {g.key_bits + (batch * g.kv_heads + kv_head) * spans, 0, g.sk};
     const Sequence x = sequence_of<MASKED>(g, batch);
-    return {MASKED && g.key_bits ? g.key_bits + batch * spans : nullptr, x.first_key, x.end_key};
+    return {x.has_key_bits ? g.key_bits + batch * spans : nullptr, x.first_key, x.end_key};
   }
 
   DEVICE KeptTokens between(int from, int to) const {

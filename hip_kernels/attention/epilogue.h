@@ -26,7 +26,7 @@ struct Output {
     const i64 head_start = q_block.batch * p.lse_batch_stride + q_block.head * p.lse_head_stride;
     return {exists, false,
             token_address(p.out, q_block.batch, q_block.head, token, sequence.q_start),
-            p.lse ? p.lse + head_start + sequence.q_start + token : nullptr};
+            p.lse ? p.lse + head_start + sequence.q_start + token * p.lse_token_stride : nullptr};
   }
 
   template <class Config>
@@ -54,6 +54,26 @@ DEVICE float with_residual(float out, float out_factor, float residual) {
   const float corrected = fma(out, out_factor, residual);
   return fabs(corrected) <= LARGEST ? corrected : out;
 }
+
+// The last factor of a query's output: the scale of an FP8 cache, and the share of the softmax that
+// a sink leaves to the keys. The sink counts as a key of the first split, and enters its `lse`.
+template <class Config>
+DEVICE float output_factor(const AttentionParams& p, Work work, int query, float& lse) {
+  const Geometry& g = p.geometry;
+  const QBlock q_block = QBlock::at(g, work.q_block(p));
+  const float scale = WIDENS<Config> ? value_at(p.scale_v, q_block.kv_head(g)) : 1;
+  if (!Config::HAS_SINKS || work.split(p) > 0) return scale;
+  const int packed = min(q_block.first_query(g) + query, p.packed_heads - 1);
+  const float sink = value_at(p.sinks, q_block.head * p.packed_heads + packed);
+  const float highest = fmax(fmax(lse, sink), LOWEST_FLOAT);
+  const float of_keys = fast_exp2((lse - highest) * LOG2_E);
+  const float sum = of_keys + fast_exp2((sink - highest) * LOG2_E);
+  lse = highest + fast_log2(sum) * LN_2;
+  return sum == 0 ? 0 : scale * of_keys * fast_reciprocal(sum);
+}
+
+template <class Config>
+constexpr bool HAS_OUTPUT_FACTOR = WIDENS<Config> || Config::HAS_SINKS;
 
 // The scales of the columns of an 8-bit V.
 template <class Config>

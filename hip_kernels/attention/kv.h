@@ -1,6 +1,6 @@
 // Where the keys and values of a head lie in memory.
 #pragma once
-#include "attention/block_info.h"
+#include "attention/pages.h"
 #include "attention/params.h"
 
 namespace sparge {
@@ -20,12 +20,42 @@ constexpr bool IN_QUANTIZED_ROWS = BYTES_IN<Config::QK_ELEMENT> == 1 && Config::
 template <class Config>
 constexpr int QK_COLUMNS = Config::QK_DIM * BYTES_IN<Config::QK_ELEMENT> / 2;
 
+// Whether each row of a tile has an address of its own.
+template <class Config>
+constexpr bool GATHERS = Config::KEY_LISTS || Config::PAGED;
+
+// Whether K and V are FP8 in memory, and widened to 16 bits on their way to shared memory.
+template <class Config>
+constexpr bool WIDENS = BYTES_IN<Config::CACHE_ELEMENT> == 1;
+
+// Where a gathered key lies. For one that reads as zeros, the number or the `token` is -1.
+template <class Config>
+using KeyPlace = conditional_t<Config::PAGED, PagedKey, int>;
+
+// The rows of one head of a paged K or V. The mean of block b has the `token` -2 - b.
+template <class Config>
+struct PagedRows {
+  const Geometry& g;
+  const Tensor &x, &means;
+  int batch, kv_head, columns;
+
+  // Null for zeros.
+  DEVICE const u16* address(PagedKey key) const {
+    if (Config::BLOCK_MEANS && key.token < -1)
+      return token_address(means, batch, kv_head, -2 - key.token);
+    return key.token < 0 ? nullptr : page_address(g, x, kv_head, key);
+  }
+};
+
 // The rows of one head of Q or K. Their stride and their length count 16-bit columns.
 struct HeadRows {
   const u16* first;
   u32 stride;
   int columns;
 };
+
+template <class Config>
+using RowsOf = conditional_t<Config::PAGED, PagedRows<Config>, HeadRows>;
 
 // The index in `Quantized` of the first query of a Q block's head.
 DEVICE i64 first_quantized_query(const Geometry& g, const QBlock& q_block) {
@@ -46,8 +76,9 @@ DEVICE HeadRows query_rows(const StridedAttentionParams& params, const QBlock& q
             params.operands.dim};
 }
 
-// Key j of a KV head is token j of a strided tensor, or token k_start + j of a varlen one. In 8
-// bits it lies in span j / SPAN of the head. The mean of K block b is key `first_mean + b`.
+// Key j of a KV head is token j of a strided tensor, token k_start + j of a varlen one, or in a
+// page. In 8 bits it lies in span j / SPAN of the head. The mean of K block b is key `first_mean +
+// b`.
 struct KvLayout {
   int batch, kv_head;
 
@@ -68,21 +99,38 @@ struct KvLayout {
     return is_varlen ? sequence_of(g, batch).k_start : 0;
   }
 
+  // `key` is one of `key_in_column`.
+  template <class Config>
+  DEVICE KeyPlace<Config> find(const Geometry& g, int key) const {
+    if constexpr (Config::PAGED) {
+      const PagedKey place = PagedKey::find(g, batch, max(key, 0));
+      const bool is_mean = Config::BLOCK_MEANS && key >= first_mean(g);
+      return {place.page, is_mean ? first_mean(g) - key - 2 : key < 0 ? -1 : place.token};
+    } else return key;
+  }
+
   // In 8 bits these are rows only if they are IN_QUANTIZED_ROWS.
   template <class Config>
-  DEVICE HeadRows keys(const StridedAttentionParams& params, const Sequence& sequence) const {
+  DEVICE RowsOf<Config> keys(const StridedAttentionParams& params, const Sequence& sequence) const {
     const Operands& x = params.operands;
-    if constexpr (is_byte(Config::QK_ELEMENT))
+    if constexpr (Config::PAGED)
+      return {
+          params.common.geometry, x.k, params.common.block_means.sides[0], batch, kv_head, x.dim};
+    else if constexpr (is_byte(Config::QK_ELEMENT))
       return quantized_rows<Config::QK_DIM>(params.common, params.common.quantized.k);
     else return {address(x.k, sequence), u32(x.k.token_stride), x.dim};
   }
 
   template <class Config>
-  DEVICE HeadRows values(const StridedAttentionParams& params, const Sequence& sequence) const {
+  DEVICE RowsOf<Config> values(const StridedAttentionParams& params,
+                               const Sequence& sequence) const {
     const Tensor& v = params.operands.v;
-    if constexpr (is_byte(Config::V_ELEMENT))
-      return quantized_rows<Config::V_DIM>(params.common, params.common.quantized.v);
-    else return {address(v, sequence), u32(v.token_stride), params.common.v_dim};
+    const AttentionParams& p = params.common;
+    if constexpr (Config::PAGED)
+      return {p.geometry, v, p.block_means.sides[1], batch, kv_head, p.v_dim};
+    else if constexpr (is_byte(Config::V_ELEMENT))
+      return quantized_rows<Config::V_DIM>(p, p.quantized.v);
+    else return {address(v, sequence), u32(v.token_stride), p.v_dim};
   }
 
   template <int DIM>

@@ -73,6 +73,7 @@ class Logits {
       q_block_ = QBlock::at(g, index);
       kv_head_ = q_block_.kv_head(g);
     }
+    if constexpr (WIDENS<Config>) scale_k_ = value_at(p_.scale_k, QBlock::at(g, index).kv_head(g));
     if constexpr (QUANTIZED) {
       const auto* const factors = reinterpret_cast<const Float2*>(p_.quantized.q_factors);
       UNROLL_FOR (int row = 0; row < Layout::ROWS; ++row)
@@ -123,12 +124,16 @@ class Logits {
            (exists ? q_block.token(g, p_.q_order, query, sq) : 0);
   }
 
-  DEVICE float first_factor() const { return QUANTIZED ? 1 : p_.scale; }  // q_factors include it.
+  // q_factors include the scale. That of an FP8 cache differs between heads, so it is never usual.
+  DEVICE float first_factor() const {
+    return QUANTIZED ? 1 : WIDENS<Config> ? p_.scale * scale_k_ : p_.scale;
+  }
   DEVICE float last_factor() const { return HAS_SOFTCAP ? p_.softcap : first_factor(); }
 
   const AttentionParams& p_;
   QBlock q_block_;
   int kv_head_;
+  float scale_k_;
   Float2 q_factors_[Layout::ROWS];
 };
 

@@ -45,10 +45,18 @@ struct SequenceParams {
   int v_dim;
 };
 
+// Parts a batch into the sequences with one query, and the others. See sequences.h.
+struct DecodingParams {
+  Geometry geometry;
+  Sequence* decoding;
+  Sequence* others;
+};
+
 // The order in which workers take Q blocks. See scheduler.h.
 struct Queue {
   int* next_work_index;
-  int* order;  // [q_blocks]; null assigns them round-robin, in memory order
+  int* order;   // [q_blocks]; null assigns them round-robin, in memory order
+  int* listed;  // [1 + q_blocks]: a count, and the Q blocks that have queries; null for all
   int workers;
   int sorts_windows;
 };
@@ -57,6 +65,7 @@ struct Queue {
 struct BlockMeans {
   const u16* log_weights;  // [q_blocks, pitch] float16, in base 2; -inf masks a block mean
   int pitch;               // nk, rounded up to whole tiles
+  Tensor sides[2];         // With PAGED: the means of K and of V
 };
 
 // Split-KV, for too few Q blocks to fill the chip: the partial results. See combine.h.
@@ -78,6 +87,8 @@ struct AttentionParams {
   float* lse;  // [batch, q_heads, tokens], or null
   i64 lse_batch_stride;
   i64 lse_head_stride;
+  int lse_token_stride;
+  int packed_heads;  // If above 1, the queries of a head are so many of the caller's heads.
   float scale;
   int v_dim;
   Split split;
@@ -86,6 +97,9 @@ struct AttentionParams {
   KeyLists key_lists;
   Quantized quantized;
   ScalarOrArray pvthreshd;
+  ScalarOrArray sinks;
+  ScalarOrArray scale_k;  // These two are for an FP8 cache.
+  ScalarOrArray scale_v;
   Table tables[8];
   float softcap;
 };
@@ -99,8 +113,10 @@ struct Sm90AttentionParams {
   int kv_is_varlen;
 };
 
-// For a main loop that computes its own addresses, without TMA. That is any with KEY_LISTS.
+// For a main loop that computes its own addresses, without TMA. That is any with KEY_LISTS
+// or PAGED.
 struct Operands {
+  int zeros[4];  // What AMD GPUs load in place of a masked key of a page
   Tensor q;
   Tensor k;
   Tensor v;

@@ -4,6 +4,9 @@
 // queue, enough work for two of the longest Q blocks on every worker, goes longest first to balance
 // the end. If a head's K and V exceed L2, each window of Q blocks goes longest first too: workers
 // then start together, and read the same keys at about the same time.
+//
+// The varlen batch of a server is mostly padding. So with PAGED, its real Q blocks are listed
+// first.
 #pragma once
 #include "arch/wave.h"
 #include "attention/block_info.h"
@@ -43,7 +46,15 @@ struct Work {
   DEVICE int split(const AttentionParams& p) const { return id - q_block(p) * p.split.count; }
 };
 
-DEVICE int count_work(const AttentionParams& p) { return p.geometry.q_blocks * p.split.count; }
+template <bool PAGED = true>
+DEVICE int count_queued(const AttentionParams& p) {
+  return PAGED && p.queue.listed ? load_constant(p.queue.listed) : p.geometry.q_blocks;
+}
+
+template <class Config>
+DEVICE int count_work(const AttentionParams& p) {
+  return count_queued<Config::PAGED>(p) * p.split.count;
+}
 
 DEVICE Work scheduled_work(const AttentionParams& p, u32 work_index) {
   const Work unsorted = {work_index};
@@ -60,8 +71,26 @@ DEVICE int next_work_index(const Queue& queue, int work_index) {
 
 constexpr int SCHEDULE_THREADS = 512;
 
+// One workgroup lists the Q blocks of one sequence, after those of the earlier sequences.
+DEVICE void list_sequence(const AttentionParams& p, int batch) {
+  const Geometry& g = p.geometry;
+  const auto in_head = [&](int i) { return ceil_div(g.sequences[i].sq, g.blkq); };
+  int earlier = 0;
+  for (int i = thread_index(); i < batch; i += SCHEDULE_THREADS) earlier += in_head(i);
+  const int first = reduce_over_group<Sum, SCHEDULE_THREADS>(earlier) * g.q_heads;
+  const u32 blocks = in_head(batch), count = blocks * g.q_heads;
+  for (u32 i = thread_index(); i < count; i += SCHEDULE_THREADS)
+    p.queue.listed[1 + first + i] = (batch * g.q_heads + i / blocks) * g.nq + i % blocks;
+  if (batch == g.batch - 1 && thread_index() == 0) p.queue.listed[0] = first + count;
+}
+
+DEVICE int queued_q_block(const AttentionParams& p, int position) {
+  return p.queue.listed ? p.queue.listed[1 + position] : position;
+}
+
 // The prologue and epilogue of a Q block cost about as much as one K block.
-DEVICE int q_block_cost(const AttentionParams& p, int index) {
+DEVICE int q_block_cost(const AttentionParams& p, int position) {
+  const int index = queued_q_block(p, position);
   if (p.key_lists.lists) {
     const int length = p.key_lists.lists[index].length, blocks = p.valid_block_num[index];
     return length < 0 ? 1 : blocks + length / SPAN + 1;
@@ -103,13 +132,13 @@ DEVICE void order_longest_first(const AttentionParams& p, int first, int end, Co
   }
   group_barrier();
   for (int i = first + thread; i < end; i += SCHEDULE_THREADS)
-    p.queue.order[atomic_add(start_of_bucket(i), 1)] = i;
+    p.queue.order[atomic_add(start_of_bucket(i), 1)] = queued_q_block(p, i);
 }
 
 // Workgroup 0 sorts the tail, and each other one a window of SCHEDULE_THREADS Q blocks before it.
 // Without `sorts_windows`, workgroup 0 writes those in memory order.
 DEVICE void write_schedule(const AttentionParams& p) {
-  const int q_blocks = p.geometry.q_blocks, thread = thread_index();
+  const int q_blocks = count_queued(p), thread = thread_index();
   const CostRange all = cost_range(p, 0, q_blocks);
   int tail_start = q_blocks;
   for (i64 work = 0; tail_start > 0 && work < i64(2) * all.high * p.queue.workers;) {
@@ -126,7 +155,8 @@ DEVICE void write_schedule(const AttentionParams& p) {
   }
   order_longest_first(p, tail_start, q_blocks, all);
   if (!p.queue.sorts_windows)
-    for (int i = thread; i < tail_start; i += SCHEDULE_THREADS) p.queue.order[i] = i;
+    for (int i = thread; i < tail_start; i += SCHEDULE_THREADS)
+      p.queue.order[i] = queued_q_block(p, i);
   if (thread == 0) *p.queue.next_work_index = p.queue.workers;
 }
 

@@ -1,8 +1,8 @@
-// Turns the lengths and padding masks that users pass into a `Sequence` and key bits for each
-// sequence. All values are clamped, so none causes an access outside a tensor.
+// Turns the lengths, padding masks and block tables that users pass into a `Sequence` and key bits
+// for each sequence. All values are clamped, so none causes an access outside a tensor.
 #pragma once
 #include "arch/wave.h"
-#include "attention/block_info.h"
+#include "attention/pages.h"
 #include "attention/params.h"
 
 namespace sparge {
@@ -32,14 +32,24 @@ DEVICE void clear_results(const SequenceParams& p, int first, int end) {
     }
 }
 
+DEVICE bool is_in_pool(const Pages& pages, int page) { return u32(page) < u32(pages.count); }
+
+// Whether any of a sequence's first keys lies in a page outside the pool. For a whole workgroup.
+DEVICE bool has_missing_page(const Pages& pages, int batch, int keys) {
+  if (!pages.table) return false;
+  const int* const row = pages.table + batch * pages.table_stride;
+  int missing = false;
+  UNROLL_4_FOR (int i = thread_index(); i < ceil_div(keys, pages.size); i += SEQUENCE_THREADS)
+    missing |= !is_in_pool(pages, row[i]);
+  return reduce_over_group<Max, SEQUENCE_THREADS>(missing);
+}
+
 // One workgroup describes one sequence.
 DEVICE void write_sequence(const SequenceParams& p, int batch) {
   const Geometry& g = p.geometry;
   Extent q = {0, g.sq}, k = {0, int(clamp<double>(value_at(p.kv_lens, batch), 0, g.sk))};
-  if (g.is_varlen) {
-    q = varlen_extent(p, 0, batch);
-    k = varlen_extent(p, 1, batch);
-  }
+  if (g.is_varlen) q = varlen_extent(p, 0, batch);
+  if (g.is_varlen && !g.pages.table) k = varlen_extent(p, 1, batch);
   if (p.out.data) {
     if (batch == 0) clear_results(p, 0, q.start);
     const bool last = batch == g.batch - 1;
@@ -48,7 +58,9 @@ DEVICE void write_sequence(const SequenceParams& p, int batch) {
   }
 
   int first = 0, end = k.length, count = k.length;
-  if (p.key_mask) {
+  const bool checks_pages = has_missing_page(g.pages, batch, k.length);
+  const bool has_key_bits = p.key_mask || checks_pages;
+  if (has_key_bits) {
     const u8* const mask = p.key_mask + batch * p.mask_stride;
     const int spans = ceil_div(g.sk, SPAN), keys = spans * SPAN;
     auto* const bits = reinterpret_cast<LaneMask*>(p.key_bits + i64(batch) * spans);
@@ -57,7 +69,11 @@ DEVICE void write_sequence(const SequenceParams& p, int batch) {
     for (int start = thread_index(); start < keys; start += IN_FLIGHT * SEQUENCE_THREADS) {
       const auto key = [&](int i) { return start + i * SEQUENCE_THREADS; };
       u32 flags[IN_FLIGHT];
-      UNROLL_FOR (int i = 0; i < IN_FLIGHT; ++i) flags[i] = mask[min(key(i), g.sk - 1)];
+      UNROLL_FOR (int i = 0; i < IN_FLIGHT; ++i)
+        flags[i] = p.key_mask ? mask[min(key(i), g.sk - 1)] : 1;
+      if (checks_pages)
+        UNROLL_FOR (int i = 0; i < IN_FLIGHT; ++i)
+          flags[i] *= is_in_pool(g.pages, PagedKey::find(g, batch, key(i)).page);
       UNROLL_FOR (int i = 0; i < IN_FLIGHT; ++i) {
         const bool kept = key(i) < k.length && flags[i];
         const LaneMask of_wave = ballot(kept);
@@ -71,7 +87,20 @@ DEVICE void write_sequence(const SequenceParams& p, int batch) {
     first = min(reduce_over_group<Min, SEQUENCE_THREADS>(first), end);
     count = reduce_over_group<Sum, SEQUENCE_THREADS>(count);
   }
-  if (thread_index() == 0) p.sequences[batch] = {q.start, k.start, q.length, first, end, count};
+  if (thread_index() == 0)
+    p.sequences[batch] = {q.start, k.start, q.length, first, end, count, has_key_bits};
+}
+
+// A sequence with one query goes to `decoding`, where the heads that share a KV head are its
+// queries, and the causal mask and the window bound its keys. In the other array it has no queries.
+DEVICE void part_sequence(const DecodingParams& p, int batch) {
+  const Geometry& g = p.geometry;
+  Sequence other = sequence_of(g, batch), decoding = other;
+  const KeptTokens keys = BlockInfo::of<true, false>(g, {batch, 0, 0}).visible;
+  decoding.sq = other.sq == 1 ? g.q_heads / g.kv_heads : 0;
+  decoding.first_key = keys.first, decoding.end_key = max(keys.first, keys.end);
+  other.sq *= other.sq != 1;
+  p.decoding[batch] = decoding, p.others[batch] = other;
 }
 
 }  // namespace sparge

@@ -106,7 +106,8 @@ class TileWalk {
     int first, end;
   };
 
-  // With KEY_LISTS, after a tile with no mask: skips those that follow it with no flag and no gap.
+  // After a tile with no mask: skips those that follow it with no flag and no gap. Where there is
+  // no LUT, K blocks must be spans.
   DEVICE KeyRun take_plain_tiles(const Geometry& g) {
     const int first = next_key_, unmasked = min(info_.kept.end, info_.diagonal + 1);
     int end = MASKED && info_.kept.bits ? 0 : min(blocks_.end_of_consecutive() * SPAN, unmasked);

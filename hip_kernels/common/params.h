@@ -34,6 +34,17 @@ struct Sequence {
   int first_key;  // The first kept key
   int end_key;    // One past the last kept key
   int kept_keys;
+  int has_key_bits;  // If not, it keeps all keys from the first to the last.
+};
+
+// In a paged cache, the batch axis of K and V counts pages. See attention/pages.h.
+struct Pages {
+  const int* table;  // [batch, entries]: the page of every `size` keys; or null
+  i64 table_stride;
+  u64 multiplier;  // key / size = key * multiplier >> shift
+  int shift;
+  int size;
+  int count;
 };
 
 // A contiguous array that a score_mod or a mask_mod indexes.
@@ -70,6 +81,7 @@ struct Geometry {
   ScalarOrArray q_offset;
   const Sequence* sequences;  // Null gives each sq queries and sk keys
   const u64* key_bits;        // [batch, spans]: set for a kept key; or null
+  Pages pages;
   TokenMask token_mask;
   double window_left;   // Infinite without a bound
   double window_right;  // 0 under a causal mask

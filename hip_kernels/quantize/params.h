@@ -1,4 +1,4 @@
-// The parameters of the kernels that prepare 8-bit attention.
+// The parameters of the kernels that change the precision of Q, K and V.
 #pragma once
 #include "attention/params.h"
 #include "select/params.h"
@@ -9,7 +9,6 @@ struct QuantizeParams {
   Geometry geometry;
   Tensor sources[3];
   ScalarOrArray scales[3];  // Of FP8 inputs, for each head
-  Tensor dequantized[3];
   Quantized to;
   PooledBlocks pooled[2];   // Of Q and K, if the same pass is to pool them
   float* partial_stats[2];  // [batch, kv_heads, splits, DIM or V_DIM]: K's sums, V's absmax
@@ -17,6 +16,14 @@ struct QuantizeParams {
   int dims[3];
   int splits;
   float scale;
+};
+
+struct CopyParams {
+  Geometry geometry;
+  Tensor sources[3];
+  ScalarOrArray scales[3];
+  Tensor copies[3];
+  int dims[3];
 };
 
 }  // namespace sparge

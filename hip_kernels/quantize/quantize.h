@@ -155,26 +155,4 @@ DEVICE void quantize_values(const QuantizeParams& p, u32 span) {
   }
 }
 
-// One workgroup dequantizes the kept rows of one FP8 block to 16 bits.
-template <class Config, int DIM>
-DEVICE void dequantize_block(const QuantizeParams& p, int which, u32 index) {
-  using Rows = RowBatch<Config::ELEMENT, DIM>;
-  const Geometry& g = p.geometry;
-  const Block block = Block::at(g, p.sources[which], which == 0, index, which ? g.nk : g.nq);
-  const float scale = value_at(p.scales[which], block.head);
-  Rows::for_each(block, p.dims[which], [&](const Rows& x) {
-    UNROLL_FOR (int i = 0; i < Rows::SIZE; ++i) {
-      const RowSlice<DIM> row = x.to_float(i);
-      RawSlice<Config::WIDE_ELEMENT, DIM> wide;
-      UNROLL_FOR (int c = 0; c < row.VECS; ++c)
-        UNROLL_FOR (int j = 0; j < VEC_ELEMENTS; j += 2)
-          wide.vecs[c][j / 2] =
-              pack<Config::WIDE_ELEMENT>(row.vecs[c][j] * scale, row.vecs[c][j + 1] * scale);
-      const int token = block.first_token + x.row(i);
-      wide.store(token_address(p.dequantized[which], block.batch, block.head, token),
-                 x.is_kept(i) ? p.dims[which] : 0);
-    }
-  });
-}
-
 }  // namespace sparge

@@ -1,6 +1,5 @@
 // The kernels that prepare 8-bit attention, in launch order. Config is as for budget.hip, with
-// WIDE_ELEMENT, the output's, FP8_PV and KEY_LISTS. Compile without FMA contraction, since they
-// pool as well.
+// FP8_PV and KEY_LISTS. Compile without FMA contraction, since they pool as well.
 #include "quantize/quantize.h"
 
 using namespace sparge;
@@ -29,13 +28,4 @@ KERNEL(quantize_blocks, QuantizeParams, POOL_THREADS) {
   else if (v_index < 0) quantize_block<Config, true>(reload_params(p), q_index);
   else if constexpr (Config::FP8_PV)  // First heads last, to stay in L2
     quantize_values<Config>(reload_params(p), spans - 1 - v_index);
-}
-
-// Dequantizes FP8 inputs for Budget and Within, whose block means need 16 bits.
-KERNEL(dequantize_blocks, QuantizeParams, POOL_THREADS) {
-  if constexpr (is_byte(Config::ELEMENT)) {
-    constexpr int DIM = sparge::max(Config::DIM, Config::V_DIM);
-    const OperandBlock at = OperandBlock::of_group(p.geometry);
-    dequantize_block<Config, DIM>(p, at.side, at.index);
-  }
 }

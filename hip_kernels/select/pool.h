@@ -58,7 +58,9 @@ DEVICE void pool_block(const BlockMapParams& p, bool is_q, u32 index) {
   if (SMOOTH) mean_key = mean_key.load(p.mean_key + i64(block.batch_head) * DIM);
   Pooler<DIM> pooler;
   using Rows = RowBatch<Config::ELEMENT, DIM>;
-  Rows::for_each(block, p.dim, [&](const Rows& x) { pooler.add(x, SMOOTH ? &mean_key : nullptr); });
+  const auto add = [&](const Rows& x) { pooler.add(x, SMOOTH ? &mean_key : nullptr); };
+  if (is_q) Rows::for_each(block, p.dim, add);
+  else Rows::template for_each<Config::PAGED>(g, p.k, block, p.dim, add);
   pooler.finish(is_q ? p.pooled_q : p.pooled_k, index, block);
 }
 

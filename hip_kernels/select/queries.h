@@ -10,7 +10,8 @@ DEVICE bool is_padding(const Geometry& g, int batch, int query) {
   if (!g.sequences || g.is_varlen || !(g.is_causal || g.sq == g.sk)) return false;
   const int key = clamp<double>(query + value_at(g.q_offset, batch), -1, g.sk);
   const Sequence x = sequence_of(g, batch);
-  const u64* const bits = g.key_bits ? g.key_bits + i64(batch) * ceil_div(g.sk, SPAN) : nullptr;
+  const u64* const bits =
+      sequence_of(g, batch).has_key_bits ? g.key_bits + i64(batch) * ceil_div(g.sk, SPAN) : nullptr;
   return key >= 0 && key < g.sk && !KeptTokens{bits, x.first_key, x.end_key}.has(key);
 }
 

@@ -3,7 +3,7 @@
 #pragma once
 #include "arch/bytes.h"
 #include "arch/wave.h"
-#include "attention/block_info.h"
+#include "attention/pages.h"
 
 namespace sparge {
 
@@ -125,10 +125,11 @@ struct OperandBlock {
   int side;
   u32 index;
 
-  DEVICE static OperandBlock of_group(const Geometry& g) {
+  DEVICE static OperandBlock of_group(const Geometry& g, int skipped = 0) {
     const int q_blocks = g.q_blocks, k_blocks = g.batch * g.kv_heads * g.nk;
-    const int side = (group_index() >= q_blocks) + (group_index() >= q_blocks + k_blocks);
-    return {side, u32(group_index() - (side ? q_blocks + (side - 1) * k_blocks : 0))};
+    const int group = skipped + group_index();
+    const int side = (group >= q_blocks) + (group >= q_blocks + k_blocks);
+    return {side, u32(group - (side ? q_blocks + (side - 1) * k_blocks : 0))};
   }
 };
 
@@ -185,14 +186,35 @@ struct RowBatch {
   template <class Visit>
   DEVICE static void for_each(const Block& block, int dim, Visit visit) {
     const u16* next_row = block.data + row_group() * block.token_stride;
+    for_each(block, dim, visit, [&](int) {
+      const u16* const row = next_row;
+      next_row += PARTIAL_SUMS * block.token_stride;
+      return row;
+    });
+  }
+
+  // For a block of `x`, which may be a paged K or V.
+  template <bool PAGED, class Visit>
+  DEVICE static void for_each(const Geometry& g, const Tensor& x, const Block& block, int dim,
+                              Visit visit) {
+    if constexpr (!PAGED) for_each(block, dim, visit);
+    else
+      for_each(block, dim, visit, [&](int row) {
+        return page_address(g, x, block.head,
+                            PagedKey::find(g, block.batch, block.first_token + row));
+      });
+  }
+
+ private:
+  // `address_of` gets the row group's rows in turn.
+  template <class Visit, class AddressOf>
+  DEVICE static void for_each(const Block& block, int dim, Visit visit, AddressOf address_of) {
     UNROLL_1_FOR (int start = 0; start < block.rows; start += COUNT * PARTIAL_SUMS) {
       RowBatch x;
       x.first = start + row_group();
       x.kept = Bits(block.kept_from(start)) >> row_group();
-      UNROLL_FOR (int i = 0; i < COUNT; ++i) {
-        x.rows[i] = RawSlice<ELEMENT, DIM>::load(next_row, x.is_kept(i) ? dim : 0);
-        next_row += PARTIAL_SUMS * block.token_stride;
-      }
+      UNROLL_FOR (int i = 0; i < COUNT; ++i)
+        x.rows[i] = RawSlice<ELEMENT, DIM>::load(address_of(x.row(i)), x.is_kept(i) ? dim : 0);
       visit(x);
     }
   }

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
-from sparge._core.arrays import Array, is_compiling
+from sparge._core.arrays import Array, is_compiling, is_tensor
 from sparge._core.checks import ScalarOrArray, as_real, as_scalar_or_array, check_choice
 from sparge._core.dtypes import as_out_dtype
 from sparge._masks.spec import MaskSpec
@@ -59,6 +59,16 @@ def _as_scale(name: str, value: Any) -> ScalarOrArray:
     return as_scalar_or_array(name, value, check)
 
 
+def _as_sinks(name: str, value: Any) -> ScalarOrArray:
+    def check(item: Any) -> float:
+        if (sink := as_real(name, item)) > LARGEST:
+            raise ValueError(f"sinks holds {sink}, but a logit must be finite, or minus infinity.")
+        return sink
+
+    is_learned = is_tensor(value) and value.requires_grad and value.ndim == 1
+    return value if is_learned else as_scalar_or_array(name, value, check)
+
+
 def _as_precision(name: str, value: Any) -> str:
     check_choice(name, value, PRECISIONS)
     return value
@@ -91,6 +101,9 @@ class AttentionArgs:
     pvthreshd: Annotated[
         ScalarOrArray, Option(_as_pvthreshd, per="q_heads", is_compiled=True, is_param=True)
     ] = None
+    sinks: Annotated[
+        ScalarOrArray, Option(_as_sinks, per="q_heads", is_compiled=True, is_param=True)
+    ] = None
     scale_q: Annotated[ScalarOrArray, Option(_as_scale, per="q_heads")] = None
     scale_k: Annotated[ScalarOrArray, Option(_as_scale, per="kv_heads")] = None
     scale_v: Annotated[ScalarOrArray, Option(_as_scale, per="kv_heads")] = None
@@ -98,12 +111,14 @@ class AttentionArgs:
 
     given: tuple[str, ...] = ()  # The names of those that are on
     tables: tuple[Array, ...] = ()  # The arrays that `score_mod` indexes
+    block_table: Array | None = None  # int32
+    out: Array | None = None  # The caller's, which the forward pass writes to if it can
 
     def __init__(self, layout: str, scale: float | None, backend: str, mask: MaskSpec) -> None:
         self.layout, self.scale, self.backend, self.mask = layout, scale, backend, mask
 
     def without(self, name: str) -> "AttentionArgs":
-        """A copy with this option off."""
+        """A copy with this option off, for the backward pass."""
         others = {x: getattr(self, x) for x in self.given if x != name}
         return as_args(self.layout, self.scale, self.backend, self.mask, **others)
 

@@ -41,6 +41,7 @@ class SparseBlocks:
     key_lists: Any = ()
     # Asking for the next slab of Q blocks chooses its keys, in the memory of the previous one.
     later_slabs: Iterable["SparseBlocks"] = ()
+    means: tuple[int, ...] = (0, 0)  # Of K and of V, if those are paged
 
 
 @dataclass
@@ -52,17 +53,19 @@ class SelectPlan:
     later_layouts: Sequence[BlockLayout] = ()  # Those of later slabs that differ from `layout`
 
 
-class Selector(Protocol):
-    def check(self, problem: Problem, args: AttentionArgs) -> None:
-        """Raises if it does not fit the call."""
-
-    def on_host(self, problem: Problem, inputs: HostInputs) -> SparseBlocks: ...
-
+class GpuSelector(Protocol):
     def plan(self, device: Device, problem: Problem, want_map: bool) -> SelectPlan: ...
 
     def on_gpu(
         self, session: Session, plan: Any, inputs: DeviceInputs, workspace: int
     ) -> SparseBlocks: ...
+
+
+class Selector(GpuSelector, Protocol):
+    def check(self, problem: Problem, args: AttentionArgs) -> None:
+        """Raises if it does not fit the call."""
+
+    def on_host(self, problem: Problem, inputs: HostInputs) -> SparseBlocks: ...
 
 
 class Blocks:

@@ -28,9 +28,20 @@ MAX_PADDED_Q_BLOCKS, MAX_PADDED_ENTRIES = 2**16, 2**26
 
 def describe_call(operands: Sequence[Array], args: AttentionArgs) -> Problem:
     mask = args.mask
-    problem = describe(operands, args.layout, mask.is_causal, args.scale, args.backend)
+    problem = describe(
+        operands,
+        args.layout,
+        mask.is_causal,
+        args.scale,
+        args.backend,
+        args.block_table is not None,
+    )
     if mask is not NO_MASK and mask is not CAUSAL:
-        problem = _with_mask(problem, mask) if mask.cu_seqlens_q is None else _varlen(problem, mask)
+        if mask.cu_seqlens_q is not None:
+            problem = _varlen(problem, mask)
+        if args.block_table is not None:
+            problem = _paged(problem, args.block_table, padded_length(mask.max_seqlen_k, 0))
+        problem = _with_mask(problem, mask)
         check_count("q_offset", mask.q_offset, problem.batch, "sequences", problem.place)
         if mask.token_mask is not None:
             problem = refined(problem, token_mask=mask.token_mask.layout)
@@ -56,9 +67,10 @@ def _with_mask(problem: Problem, mask: MaskSpec) -> Problem:
     check_count("kv_lens", mask.kv_lens, problem.batch, "sequences", problem.place)
     for length in known_values(mask.kv_lens):
         if not 0 <= length <= problem.sk:
+            holder = "block_table and max_seqlen_k allow" if mask.is_paged else "k has"
             raise ValueError(
-                f"kv_lens holds {length}, but k has {problem.sk} tokens, so each length must lie "
-                f"from 0 to {problem.sk}."
+                f"kv_lens holds {length}, but {holder} {problem.sk} tokens, so each length must "
+                f"lie from 0 to {problem.sk}."
             )
     if (kept := mask.key_padding_mask) is not None:
         name = "key_padding_mask"
@@ -80,10 +92,11 @@ def _varlen(problem: Problem, mask: MaskSpec) -> Problem:
     batch = count_values(mask.cu_seqlens_q) - 1
     sq = padded_length(mask.max_seqlen_q, problem.sq)
     sk = padded_length(mask.max_seqlen_k, problem.sk)
-    for side, starts, tokens, heads, longest in (
+    sides = (
         ("q", mask.cu_seqlens_q, problem.sq, problem.q_heads, sq),
         ("k", mask.cu_seqlens_k, problem.sk, problem.kv_heads, sk),
-    ):
+    )
+    for side, starts, tokens, heads, longest in sides[: 1 if mask.is_paged else 2]:
         check_values_place(f"cu_seqlens_{side}", starts, problem.place)
         if isinstance(starts, tuple) and starts[-1] > tokens:
             raise ValueError(
@@ -97,15 +110,31 @@ def _varlen(problem: Problem, mask: MaskSpec) -> Problem:
         sq=sq,
         sk=sk,
         q_strides=problem.q_strides.as_varlen(),
-        kv=problem.kv.as_varlen(),
+        kv=problem.kv if mask.is_paged else problem.kv.as_varlen(),
         total_q=problem.sq,
-        has_lengths=True,
-        window=mask.window,
     )
+
+
+def _paged(problem: Problem, table: Array, sk: int) -> Problem:
+    check_place("block_table", "block_table", place_of("block_table", table), problem.place)
+    if table.shape[0] != problem.batch:
+        raise ValueError(
+            f"block_table has {table.shape[0]} rows, but needs one for each of {problem.batch} "
+            "sequences."
+        )
+    if problem.is_fp8:
+        raise TypeError(
+            f"q is {problem.dtype}, but a paged cache takes 16-bit queries, even if it is FP8 "
+            "itself. Cast q, and multiply it by scale_q."
+        )
+    check_size(f"block_table reaches {sk} keys", problem.batch, problem.kv_heads, sk)
+    return refined(problem, sk=sk, kv=problem.kv._replace(table_entries=table.shape[1]))
 
 
 def _with_options(problem: Problem, args: AttentionArgs) -> Problem:
     _check_dtypes(problem, args)
+    if args.sinks is not None and problem.token_mask and problem.token_mask.bias_dtype:
+        raise ValueError("sinks do not work with an additive attn_mask. Pass it as a score_mod.")
     options = {}
     for name in args.given:
         option, value = OPTIONS[name], getattr(args, name)
@@ -134,9 +163,10 @@ def _check_dtypes(problem: Problem, args: AttentionArgs) -> None:
     if problem.is_fp8 and out_dtype not in GPU_DTYPES:
         raise TypeError(f"out_dtype is {out_dtype}, but fp8 inputs give {' or '.join(GPU_DTYPES)}.")
     for name in args.given:
-        if name in FP8_SCALES and not problem.is_fp8:
+        is_of_cache = problem.kv.fp8_dtype and name != "scale_q"
+        if name in FP8_SCALES and not (problem.is_fp8 or is_of_cache):
             raise TypeError(
-                f"{name} is for fp8 inputs, but q is {dtype}. Multiply by it first instead."
+                f"{name} is for fp8 inputs, but {name[-1]} is {dtype}. Multiply by it instead."
             )
     if not problem.is_fp8 and out_dtype != dtype:
         raise TypeError(

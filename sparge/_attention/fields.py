@@ -7,9 +7,10 @@ from typing import Any
 from host_ref import token_mask
 from host_ref.geometry import SIDES, count_blocks, slices_of
 from sparge._attention.args import OPTIONS
+from sparge._attention.kv import KvLayout
 from sparge._attention.problem import Problem
 from sparge._core.checks import DenseRanges
-from sparge._core.shapes import Strides, contiguous_strides
+from sparge._core.shapes import Strides
 from sparge._masks.tables import MaskLayout, element_strides
 from sparge._runtime.jit.source import constant
 from sparge._runtime.sending import value_fields
@@ -19,7 +20,14 @@ POOL_THREADS = constant("ROW_LANES") * constant("PARTIAL_SUMS")
 TOKEN_MASK_FIELDS = "blocks", "extents", "bits", "key_ranges", "bias.data", "row_offsets", "stored"
 MASK_FIELDS = (
     *(f"geometry.token_mask.{name}" for name in TOKEN_MASK_FIELDS),
+    "geometry.pages.table",
     *(*value_fields("geometry.q_offset"), "geometry.sequences", "geometry.key_bits"),
+)
+# Of the kernels that change the precision of Q, K and V
+SOURCE_FIELDS = (
+    *(f"sources.{i}.data" for i in range(3)),
+    *MASK_FIELDS,
+    *value_fields(*(f"scales.{i}" for i in range(3))),
 )
 LIST_FIELDS = tuple(
     f"key_lists.{x}" for x in ("lists", "keys", "log_weights", "residuals", "is_idle")
@@ -49,8 +57,15 @@ def set_geometry(geometry: Any, problem: Problem, blkq: int, blkk: int) -> None:
     geometry.window_right = 0 if problem.is_causal else right or 0
     geometry.is_varlen = problem.total_q is not None
     geometry.keys_are_ordered = keys_are_ordered(problem)
+    set_pages(geometry.pages, problem.kv)
     if problem.token_mask:
         _set_token_mask(geometry.token_mask, problem.token_mask, problem.sq)
+
+
+def set_pages(pages: Any, kv: KvLayout) -> None:
+    pages.count, pages.size, pages.table_stride = kv.batch, kv.tokens, kv.table_entries
+    pages.shift = 31 + (kv.tokens - 1).bit_length()  # The quotient is exact below 2**31.
+    pages.multiplier = count_blocks(1 << pages.shift, kv.tokens)
 
 
 def _set_token_mask(mask: Any, layout: MaskLayout, sq: int) -> None:
@@ -67,26 +82,30 @@ def keys_are_ordered(problem: Problem) -> bool:
     return problem.kv.has_means and problem.has_lengths and not problem.is_positional
 
 
-def set_strides(tensor: Any, strides: Strides) -> None:
-    tensor.batch_stride, tensor.head_stride, tensor.token_stride, is_varlen = strides
-    tensor.start_stride = strides.token * is_varlen
+def set_strides(tensor: Any, strides: Strides, in_word: int = 1) -> None:
+    """Kernels count strides in 16-bit words."""
+    batch, head, token, is_varlen, start = strides
+    steps = batch, head, token, (token if start is None else start) * is_varlen
+    tensor.batch_stride, tensor.head_stride, tensor.token_stride, tensor.start_stride = (
+        x // in_word for x in steps
+    )
 
 
 def set_source(tensor: Any, problem: Problem, side: int) -> None:
-    """For q, k or v. Kernels count strides in 16-bit words."""
-    batch, head, token, is_varlen = problem.strides[side]
-    in_word = 2 if problem.is_fp8 else 1
-    set_strides(tensor, Strides(batch // in_word, head // in_word, token // in_word, is_varlen))
+    """For q, k or v."""
+    is_fp8 = problem.is_fp8 or (side > 0 and problem.kv.fp8_dtype)
+    set_strides(tensor, problem.strides[side], 2 if is_fp8 else 1)
 
 
 def set_output(params: Any, problem: Problem) -> None:
-    strides = contiguous_strides(problem.out_shape, problem.layout)
-    set_strides(params.out, strides.as_varlen() if problem.total_q else strides)
+    set_strides(params.out, problem.output_strides)
     params.v_dim = problem.v_dim
 
 
 def set_lse_strides(params: Any, problem: Problem) -> None:
-    params.lse_head_stride = problem.lse_shape[2]
+    params.lse_head_stride = (
+        problem.total_q * problem.packed_heads if problem.total_q else problem.sq
+    )
     params.lse_batch_stride = 0 if problem.total_q else problem.q_heads * problem.sq
 
 

@@ -44,7 +44,9 @@ SWITCH = "SPARGE_FIRST_USE_CHECK"
 # Both end in a short block. Under the causal mask, a Q block has whole, partial and hidden tiles.
 QUERIES, KEYS, Q_HEADS = 144, 300, 2
 WINDOW = 200, None
-SAMPLE_VALUES = {"softcap": 2.0, "pvthreshd": 1000.0}  # The cap bites, and no tile is skipped.
+PAGES = 3
+# The cap and the sink bite, and no tile is skipped.
+SAMPLE_VALUES = {"softcap": 2.0, "pvthreshd": 1000.0, "sinks": 5.0}
 TILE_QUERIES = 16  # The error is that of the worst such tile, so that no wave's fault is diluted.
 # Relative L1 error. Rounding P and the output costs at most half of these.
 TOLERANCE, TOLERANCE_IN_8_BITS = {"bfloat16": 2.0**-6, "float16": 2.0**-9}, 2.0**-3
@@ -120,6 +122,8 @@ def sample_of(problem: Problem) -> Problem:
     """Tiny, and for the same compiled kernel, less score_mod, token mask, means and key lists."""
     features = Features.of(problem)
     options = {name: x for name, x in problem.options.items() if name != "score_mod"}
+    pages = PAGES if features.paged else 1
+    kv = KvLayout.contiguous((pages, 1, KEYS // pages), problem.dim, problem.v_dim)
     return replace(
         problem,
         batch=1,
@@ -133,13 +137,15 @@ def sample_of(problem: Problem) -> Problem:
         place=None,
         in_place=(False,) * 3,
         q_strides=contiguous_strides((1, Q_HEADS, QUERIES, problem.dim), "BHSD"),
-        kv=KvLayout.contiguous((1, 1, KEYS), problem.dim, problem.v_dim),
+        kv=kv._replace(table_entries=PAGES * features.paged, fp8_dtype=problem.kv.fp8_dtype),
         total_q=None,
-        has_lengths=False,
+        has_lengths=features.paged,
         window=WINDOW if features.masked else NO_WINDOW,
         token_mask=None,
         option_items=tuple((name, SAMPLE_VALUES.get(name, x)) for name, x in options.items()),
         table_shapes=(),
+        out_strides=None,
+        packed_heads=1,
     )
 
 
@@ -161,14 +167,19 @@ def _measure(device: Device, kernel: Any, sample: BlockLayout, place: Place) -> 
 
 def sample_inputs(sample: BlockLayout) -> tuple[list[NDArray], GivenMap, AttentionArgs]:
     problem, random = sample.problem, np.random.default_rng(0)
-    q_shape, k_shape = problem.token_shapes
-    shapes = (*q_shape, problem.dim), (*k_shape, problem.dim), (*k_shape, problem.v_dim)
-    operands = [random.standard_normal(x).astype(numpy_dtype(problem.dtype)) for x in shapes]
+    dtypes = problem.dtype, *[problem.kv.fp8_dtype or problem.dtype] * 2
+    operands = [
+        random.standard_normal(shape).astype(numpy_dtype(dtype))
+        for (shape, _), dtype in zip(problem.tensors, dtypes, strict=True)
+    ]
     kept = np.ones(problem.map_shape(sample.blkq, sample.blkk), bool)
     kept[:, 0, :, 1] = False  # The first head skips a K block.
     mask = MaskSpec(is_causal=True, q_offset=KEYS - QUERIES, window=problem.window)
     mask = mask._replace(kv_lens=KEYS if problem.has_lengths else None)
     args = as_args("BHSD", problem.scale, problem.backend, mask, **problem.options)
+    if problem.kv.is_paged:
+        args.mask = mask._replace(max_seqlen_k=KEYS)
+        args.block_table = np.roll(np.arange(PAGES, dtype=np.int32), 1)[None]
     return operands, GivenMap(*host_ref.encode_lut(kept), sample.blkq, sample.blkk), args
 
 

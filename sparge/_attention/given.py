@@ -1,19 +1,18 @@
 """The selector that chooses nothing: it passes on the caller's map, or keeps every block."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from host_ref.token_mask import BLKK, BLKQ
-from sparge._attention.args import OPTIONS, AttentionArgs
+from sparge._attention.args import AttentionArgs
 from sparge._attention.blocks import BlockLayout, Selector, SelectPlan, SparseBlocks
 from sparge._attention.checks import warn_of_padding
 from sparge._attention.inputs import DeviceInputs, HostInputs
-from sparge._attention.problem import MAX_HIP_TOKEN_STRIDE, Problem
+from sparge._attention.problem import Problem
 from sparge._core.arrays import Array, dtype_name, place_of, to_numpy
 from sparge._core.checks import as_block_size, check_place
-from sparge._core.shapes import Strides
 from sparge._runtime.device import Device
 from sparge._runtime.session import Session
 
@@ -24,7 +23,7 @@ class GivenMap:
     counts: Array = None
     blkq: int = 128
     blkk: int = 128
-    packs_heads: bool = True  # Whether it may, as `_pack_gqa` does
+    packs_heads: bool = True  # Whether it may, for one query
 
     def check(self, problem: Problem, args: AttentionArgs) -> None:
         lut, counts, blkq, blkk = self.lut, self.counts, self.blkq, self.blkk
@@ -75,22 +74,15 @@ def _plan(
 ) -> SelectPlan:
     if counts_shape is not None:
         return SelectPlan(BlockLayout(problem, counts_shape[0], counts_shape[1], blkq, blkk))
-    grouped = _pack_gqa(problem) if problem.sq == 1 and packs_heads else problem
-    return SelectPlan(BlockLayout(grouped, 1, 1, blkq, blkk, problem.is_uniform))
-
-
-def _pack_gqa(problem: Problem) -> Problem:
-    """For one query: the heads that share K and V become the queries of one Q block.
-
-    That needs a mask and options that are the same for all of them. The results keep their places.
-    """
-    group, q = problem.q_heads // problem.kv_heads, problem.q_strides
-    by_head = problem.is_fp8 or any(x == "score_mod" or OPTIONS[x].per for x in problem.options)
-    by_position = problem.is_positional or problem.total_q
-    if group == 1 or by_head or by_position or q.head > MAX_HIP_TOKEN_STRIDE:
-        return problem
-    strides = Strides(q.batch, q.head * group, q.head)
-    return replace(problem, q_heads=problem.kv_heads, sq=group, layout="BHSD", q_strides=strides)
+    is_decoding = problem.sq == 1 and not (problem.is_positional or problem.total_q)
+    if (
+        is_decoding
+        and packs_heads
+        and problem.q_heads > problem.kv_heads
+        and problem.can_pack_heads
+    ):
+        problem = problem.with_packed_heads()
+    return SelectPlan(BlockLayout(problem, 1, 1, blkq, blkk, problem.is_uniform))
 
 
 @lru_cache(maxsize=256)

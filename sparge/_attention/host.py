@@ -9,15 +9,17 @@ from numpy.typing import NDArray
 
 import host_ref
 from host_ref.geometry import count_blocks
-from sparge._attention.args import OPTIONS, AttentionArgs
+from host_ref.quantize import dequantize
+from sparge._attention.args import FP8_SCALES, OPTIONS, AttentionArgs
 from sparge._attention.blocks import BlockLayout, SparseBlocks
 from sparge._attention.inputs import HostInputs
+from sparge._attention.pages import read_pages
 from sparge._attention.problem import Problem
 from sparge._core.arrays import Array, from_numpy, numpy_dtype, to_numpy
 from sparge._core.checks import read_values
 from sparge._core.memory import require_host_memory
 from sparge._core.shapes import as_bhsd
-from sparge._masks.visibility import SubBatch
+from sparge._masks.visibility import SubBatch, Visibility
 
 
 def require_memory(problem: Problem) -> None:
@@ -32,7 +34,13 @@ def read_inputs(problem: Problem, operands: Sequence[Array], args: AttentionArgs
     options |= {name: read_values(x) for name, x in options.items() if OPTIONS[name].per}
     if args.score_mod is not None:
         options["score_mod"] = args.score_mod._program.evaluator([*map(to_numpy, args.tables)])
-    return HostInputs([as_bhsd(to_numpy(x), problem.layout) for x in operands], args.mask, options)
+    (q, *kv), mask = [as_bhsd(to_numpy(x), problem.layout) for x in operands], args.mask
+    if args.block_table is not None:
+        kv, mask = read_pages(kv, args.block_table, mask, problem.sk)
+    if problem.kv.fp8_dtype:
+        scales = [options.pop(name, 1) for name in FP8_SCALES[1:]]
+        kv = [dequantize(x, scale, q.dtype) for x, scale in zip(kv, scales, strict=False)]
+    return HostInputs([q, *kv], mask, options)
 
 
 def forward(blocks: SparseBlocks, want_lse: bool) -> tuple[Array, Array | None]:
@@ -40,6 +48,11 @@ def forward(blocks: SparseBlocks, want_lse: bool) -> tuple[Array, Array | None]:
     options = inputs.options | {"out_dtype": numpy_dtype(problem.out_dtype)}
     out = np.zeros(problem.out_shape, options["out_dtype"])  # For a query outside all sequences
     lse = np.full(problem.lse_shape, -np.inf, np.float32)
+    if "sinks" in options:  # They are all that a sequence with no keys has.
+        for sub_batch in Visibility.of(
+            inputs.operands[0], inputs.operands[1], "BHSD", inputs.mask
+        ).sub_batches():
+            lse[:, :, sub_batch.queries] = options["sinks"].reshape(-1, 1)
     for sub_batch, (q, k, v) in inputs.sub_batches():
         queries = sub_batch.queries
         as_bhsd(out, problem.layout)[:, :, queries], lse[:, :, queries] = host_ref.attention(

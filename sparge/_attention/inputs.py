@@ -27,7 +27,8 @@ class HostInputs(NamedTuple):
         """Those that have both queries and keys, each with its operands."""
         q, *kv = self.operands
         for sub_batch in Visibility.of(q, kv[0], "BHSD", self.mask).sub_batches():
-            arrays = [q[:, :, sub_batch.queries], *(x[:, :, sub_batch.keys] for x in kv)]
+            rows = sub_batch.sequences if self.mask.is_paged else slice(None)
+            arrays = [q[:, :, sub_batch.queries], *(x[rows, :, sub_batch.keys] for x in kv)]
             if all(x.size for x in arrays):
                 yield sub_batch, arrays
 
@@ -78,13 +79,17 @@ def send_inputs(
             values += send(session, getattr(args, name), getattr(problem, OPTIONS[name].per), none)
         return values
 
-    described = 0, 0
+    described, table = (
+        (0, 0),
+        0 if args.block_table is None else session.address_of(args.block_table),
+    )
     if spec.has_lengths:
         mask_batch = 0 if spec.key_padding_mask is None else spec.key_padding_mask.shape[0]
         plan = plan_sequences(session.device, problem, mask_batch)
-        described = plan.launch(session, spec, out_and_lse)
+        described = plan.launch(session, spec, table, out_and_lse)
     mask = (
         *_send_token_mask(session, spec),
+        table,
         *send(session, spec.q_offset, problem.batch),
         *described,
     )

@@ -9,6 +9,7 @@ class KvLayout(NamedTuple):
     """Key `j` of a head lies at `b * k.batch + head * k.head + (start + j) * k.token`.
 
     For varlen sequences `k.batch` is 0 and `start` is `cu_seqlens_k[b]`. Otherwise `start` is 0.
+    With a block table, `batch` counts the pages of the pool, and `tokens` those of a page.
     """
 
     k: Strides
@@ -17,6 +18,13 @@ class KvLayout(NamedTuple):
     tokens: int  # All that a head holds
     has_means: bool = False  # Whether the last of those are the means of the blocks before them
     has_lists: bool = False  # Whether Q blocks gather single keys, beside their K blocks
+    table_entries: int = 0  # In a row of the block table, if there is one
+    fp8_dtype: str | None = None  # If K and V are FP8, and Q is not
+
+    @property
+    def is_paged(self) -> bool:
+        """To the kernels, an FP8 cache with no block table has one page for each sequence."""
+        return bool(self.table_entries or self.fp8_dtype)
 
     @classmethod
     def contiguous(

@@ -40,12 +40,6 @@ def blocks_as_mask(blocks: Any, attn_mask: Any) -> Any:
     return blocks
 
 
-def with_bias(args: AttentionArgs) -> tuple[Array, ...]:
-    """The arrays beside q, k and v that may need a gradient."""
-    tables = args.mask.token_mask
-    return args.tables if tables is None or tables.bias is None else (*args.tables, tables.bias)
-
-
 def add_token_mask(
     q: Array, k: Array, args: AttentionArgs, mask_mod: Any, attn_mask: Any, key_ranges: Any
 ) -> Array | None:
@@ -116,10 +110,8 @@ def _mask_shape(q: Array, k: Array, args: AttentionArgs) -> tuple[int, int, int,
     check_strided("k", k)
     batch, heads, sq, _ = check_shape("q", q.shape, args.layout)
     sk, mask = check_shape("k", k.shape, args.layout)[2], args.mask
-    if mask.cu_seqlens_q is None:
-        return batch, heads, sq, sk
-    lengths = padded_length(mask.max_seqlen_q, sq), padded_length(mask.max_seqlen_k, sk)
-    return count_values(mask.cu_seqlens_q) - 1, heads, *lengths
+    batch = batch if mask.cu_seqlens_q is None else count_values(mask.cu_seqlens_q) - 1
+    return batch, heads, padded_length(mask.max_seqlen_q, sq), padded_length(mask.max_seqlen_k, sk)
 
 
 def _as_padding(x: Any, shape: Sequence[int], place: Any, mask: MaskSpec) -> Array | None:
@@ -159,9 +151,10 @@ def _check_fits(mask: TokenMask, shape: Sequence[int], place: Any, *others: Any)
 
 def _check_can_reorder(args: AttentionArgs) -> None:
     mask = args.mask._replace(token_mask=None)
-    if mask.is_positional or args.score_mod or not (None is mask.kv_lens is mask.cu_seqlens_q):
+    has_lengths = mask._replace(key_padding_mask=None).has_lengths
+    if mask.is_positional or args.score_mod or has_lengths:
         raise ValueError(
             "This TokenMask moves the tokens, so it does not work with is_causal, window_size, "
-            "kv_lens, cu_seqlens or score_mod. Use key_padding_mask, or put the tokens in "
-            "mask.order yourself and pass mask.without_order()."
+            "kv_lens, cu_seqlens, block_table or score_mod. Use key_padding_mask, or put the "
+            "tokens in mask.order yourself and pass mask.without_order()."
         )

@@ -12,9 +12,11 @@ from sparge._attention.kernels import choose_kernel
 from sparge._attention.kernels.features import Features
 from sparge._attention.problem import Problem
 from sparge._attention.quantize import QUANTIZED_FIELDS, plan_quantize
+from sparge._core.shapes import MAX_BLOCKS, contiguous_strides
 from sparge._runtime.device import Device
 from sparge._runtime.jit.source import Program, constant
 from sparge._runtime.launcher import Launcher, Workspace
+from sparge._runtime.sending import value_fields
 from sparge._runtime.session import Session
 from sparge._runtime.support import SUPPORT
 
@@ -45,6 +47,14 @@ def count_splits(problem: Problem, q_blocks: int, workers: int) -> int:
     return best if time(best) < 0.9 * time(1) and q_blocks < 8 * workers else 1
 
 
+def _most_real_q_blocks(problem: Problem, blkq: int) -> int:
+    """Those of a varlen batch that have queries. Key lists come in slabs of the padded batch."""
+    if not problem.total_q or problem.kv.has_lists:
+        return MAX_BLOCKS
+    rows = problem.total_q * problem.packed_heads
+    return problem.q_heads * (count_blocks(rows, blkq) + problem.batch)
+
+
 class AttentionPlan:
     """`kernel` takes the place of the first that supports the problem, for tuning."""
 
@@ -64,14 +74,20 @@ class AttentionPlan:
         fields.set_lse_strides(p, problem)
         fields.set_map_strides(p, map_batch, map_heads, nq)
         fields.set_options(p, problem)
+        p.packed_heads = problem.packed_heads
+        p.lse_token_stride = (problem.packed_heads > 1 and problem.total_q) or 1
         p.split.count, p.split.queries = splits, min(blkq, problem.sq)
         p.block_means.pitch = means_pitch(nk)
-        p.queue.workers = min(q_blocks * splits, main_loop.workers)
+        queued = (
+            min(q_blocks, _most_real_q_blocks(problem, blkq)) if problem.kv.is_paged else q_blocks
+        )
+        is_listed = queued < q_blocks
+        p.queue.workers = min(queued * splits, main_loop.workers)
         p.queue.sorts_windows = 2 * problem.sk * (problem.dim + problem.v_dim) > L2_BYTES
 
-        sizes: dict[str, int] = {}
+        sizes = {"queue.listed": 4 * (1 + q_blocks)} if is_listed else {}
         # Uniform Q blocks need no queue, which saves a launch.
-        if is_queued := not is_uniform and q_blocks * splits > p.queue.workers:
+        if is_queued := is_listed or (not is_uniform and q_blocks * splits > p.queue.workers):
             sizes |= {"queue.next_work_index": 4, "queue.order": 4 * q_blocks}
         if splits > 1:
             partials = q_blocks * splits * p.split.queries
@@ -82,6 +98,13 @@ class AttentionPlan:
         given = ["lut", "valid_block_num", "block_means.log_weights", "q_order"]
         given += ["out.data", "lse", *MASK_FIELDS, *option_fields(problem)]
         given += SLAB_FIELDS * problem.kv.has_lists
+        if problem.kv.is_paged:
+            given += ["block_means.sides.0.data", "block_means.sides.1.data"]
+            given += value_fields("scale_k", "scale_v")
+            for means, dim in zip(p.block_means.sides, (problem.dim, problem.v_dim), strict=True):
+                shape = batch, problem.kv_heads, nk, dim
+                fields.set_strides(means, contiguous_strides(shape, "BHSD"))
+        self._is_paged = problem.kv.is_paged
         self._quantizer = plan_quantize(device, problem, blkq, blkk)
         if self._quantizer:
             p.quantized.spans = self._quantizer.spans
@@ -90,14 +113,20 @@ class AttentionPlan:
             p, given, space, None if problem.has_fp8_pv else main_loop.point_at
         )
 
-        # Two are bound even where they are not launched, so that no later length causes a compile.
-        groups = 1 + p.queue.sorts_windows * count_blocks(q_blocks, SCHEDULE_THREADS)
+        # All are bound, launched or not, so that no later length causes a compile.
+        groups = 1 + p.queue.sorts_windows * count_blocks(queued, SCHEDULE_THREADS)
+        listing = device.bind(SUPPORT, "list_q_blocks", p, batch, SCHEDULE_THREADS)
         schedule = device.bind(SUPPORT, "schedule_q_blocks", p, groups, SCHEDULE_THREADS)
         program = combine_program(problem.out_dtype, Features.of(problem))
         queries = q_blocks * p.split.queries if splits > 1 else 1
         combine = device.bind(program, "combine_splits", p, queries, COMBINE_THREADS)
-        attend = main_loop.bind(q_blocks * splits)
-        self._launches = [*[schedule] * is_queued, attend, *[combine] * (splits > 1)]
+        attend = main_loop.bind(queued * splits)
+        self._launches = [
+            *[listing] * is_listed,
+            *[schedule] * is_queued,
+            attend,
+            *[combine] * (splits > 1),
+        ]
 
     def launch(
         self, session: Session, blocks: SparseBlocks, out_and_lse: tuple[int, int], workspace: int
@@ -108,7 +137,8 @@ class AttentionPlan:
         inputs = blocks.inputs
         arrays = blocks.lut or 0, blocks.counts or 0, blocks.log2_weights or 0, blocks.q_order or 0
         values = arrays + out_and_lse + inputs.mask + inputs.options
-        values += (blocks.key_lists or ()) + inputs.quantized
+        values += blocks.key_lists or ()
+        values += blocks.means + inputs.scales[2:] if self._is_paged else inputs.quantized
         self._launcher.run(self._launches, session.stream, values, workspace, inputs.operands)
 
 

@@ -59,6 +59,8 @@ class Problem:
     option_items: tuple[tuple[str, Any], ...] = ()
     table_shapes: tuple[tuple[int, ...], ...] = ()
     out_dtype: str = ""  # Left empty, it follows from `dtype`.
+    out_strides: Strides | None = None  # If the output is not a new, contiguous one
+    packed_heads: int = 1  # If above 1, the queries of a head are so many of the caller's heads.
 
     names = "qkv"
 
@@ -118,6 +120,35 @@ class Problem:
     def out_shape(self) -> tuple[int, ...]:
         return to_bhsd((*self.lse_shape, self.v_dim), self.layout)
 
+    @cached_property
+    def output_strides(self) -> Strides:
+        strides = contiguous_strides(self.out_shape, self.layout)
+        return self.out_strides or (strides.as_varlen() if self.total_q else strides)
+
+    @property
+    def can_pack_heads(self) -> bool:
+        """Whether nothing but a sink tells the heads that share K and V apart."""
+        by_head = "score_mod" in self.options or "pvthreshd" in self.options
+        is_near = self.q_strides.head <= MAX_HIP_TOKEN_STRIDE
+        return is_near and not (by_head or self.is_fp8 or self.token_mask)
+
+    def with_packed_heads(self) -> "Problem":
+        """For one query: those heads become the queries of one head. The results keep their places.
+
+        The kept keys of each sequence must stand for any causal mask and window.
+        """
+        group = self.q_heads // self.kv_heads
+        return replace(
+            self,
+            q_heads=self.kv_heads,
+            sq=group,
+            is_causal=False,
+            window=NO_WINDOW,
+            q_strides=self.q_strides.with_packed_heads(group),
+            out_strides=self.output_strides.with_packed_heads(group),
+            packed_heads=group,
+        )
+
     def map_shape(self, blkq: int, blkk: int) -> tuple[int, int, int, int]:
         return self.batch, self.q_heads, count_blocks(self.sq, blkq), count_blocks(self.sk, blkk)
 
@@ -129,11 +160,18 @@ def refined(problem: Problem, **fields: Any) -> Problem:
 
 
 def describe(
-    operands: Sequence[Array], layout: str, is_causal: bool, scale: float | None, backend: str
+    operands: Sequence[Array],
+    layout: str,
+    is_causal: bool,
+    scale: float | None,
+    backend: str,
+    has_pages: bool = False,
 ) -> Problem:
     """Check q, k and perhaps v against each other and the options."""
     try:
-        return describe_with(_describe, "qkv", operands, layout, is_causal, scale, backend)
+        return describe_with(
+            _describe, "qkv", operands, layout, is_causal, scale, backend, has_pages
+        )
     except TypeError:  # Also from an option that cannot be a key of the cache
         _check_options(layout, scale, backend)
         raise
@@ -148,7 +186,12 @@ def _check_options(layout: str, scale: float | None, backend: str) -> None:
 
 @lru_cache(maxsize=256, typed=True)
 def _describe(
-    layout: str, is_causal: bool, scale: float | None, backend: str, *signatures: tuple[Any, ...]
+    layout: str,
+    is_causal: bool,
+    scale: float | None,
+    backend: str,
+    has_pages: bool,
+    *signatures: tuple[Any, ...],
 ) -> Problem:
     _check_options(layout, scale, backend)
     operands = [*named("qkv", signatures).values()]
@@ -156,9 +199,12 @@ def _describe(
     bhsd = [shapes.check_shape(x.name, x.shape, layout) for x in operands]
     for x, shape in zip(operands, bhsd, strict=True):
         shapes.check_size(f"{x.name} has shape {list(x.shape)}", *shape[:3])
-    shapes.check_shapes_agree(bhsd, layout)
-    (batch, q_heads, sq, dim), (_, kv_heads, sk, _) = bhsd[:2]
-    usable = [_usable_strides(x, layout, backend) for x in operands]
+    shapes.check_shapes_agree(bhsd, layout, has_pages)
+    (batch, q_heads, sq, dim), (kv_batch, kv_heads, sk, _) = bhsd[:2]
+    dtype, fp8_dtype = _check_dtypes(operands, backend)
+    # FP8 inputs are read in half vectors.
+    sizes = 2, *[1 if fp8_dtype else 2] * 2
+    usable = [_usable_strides(*x, layout, backend) for x in zip(operands, sizes, strict=False)]
     strides = [
         own or contiguous_strides(x.shape, layout) for own, x in zip(usable, operands, strict=True)
     ]
@@ -170,7 +216,7 @@ def _describe(
         sk=sk,
         dim=dim,
         v_dim=bhsd[2][3] if len(bhsd) > 2 else 0,
-        dtype=_check_dtype(operands, backend),
+        dtype=dtype,
         layout=layout,
         is_causal=is_causal,
         scale=dim**-0.5 if scale is None else float(scale),
@@ -179,30 +225,39 @@ def _describe(
         main_loop=main_loop,
         in_place=tuple(x is not None for x in usable),
         q_strides=strides[0],
-        kv=KvLayout(strides[1], strides[-1], batch, sk),
+        kv=KvLayout(strides[1], strides[-1], kv_batch, sk, fp8_dtype=fp8_dtype),
     )
 
 
-def _check_dtype(operands: list[Operand], backend: str) -> str:
-    dtype = dtype_name(operands[0].dtype)
-    for x in operands:
-        if dtype_name(x.dtype) != dtype:
+def _check_dtypes(operands: list[Operand], backend: str) -> tuple[str, str | None]:
+    """That of q, and that of an FP8 cache."""
+    dtype, cache = (dtype_name(x.dtype) for x in operands[:2])
+    has_fp8_cache = cache in FP8_DTYPES and dtype not in FP8_DTYPES
+    first, *others = operands[has_fp8_cache:]
+    for x in others:
+        if dtype_name(x.dtype) != dtype_name(first.dtype):
             raise TypeError(
-                f"q is {dtype} and {x.name} is {dtype_name(x.dtype)}, but they must have one dtype."
+                f"{first.name} is {dtype_name(first.dtype)} and {x.name} is "
+                f"{dtype_name(x.dtype)}, but they must have one dtype."
             )
+    if has_fp8_cache and backend != "host" and any(x.shape[3] % ALIGNMENT for x in operands):
+        raise ValueError(
+            f"On a GPU, the head sizes of an FP8 cache must be multiples of {ALIGNMENT}. Pad them "
+            "with zeros, and pass the scale of the real size."
+        )
     allowed = HOST_DTYPES if backend == "host" else GPU_DTYPES
     if dtype not in allowed + FP8_DTYPES:
         raise TypeError(
             f"q is {dtype}, but the {backend} back end takes {' or '.join(allowed)}, and in "
             f"8 bits {' or '.join(FP8_DTYPES)}. Cast the inputs to one of those."
         )
-    return dtype
+    return dtype, cache if has_fp8_cache else None
 
 
-def _usable_strides(x: Operand, layout: str, backend: str) -> Strides | None:
+def _usable_strides(x: Operand, size: int, layout: str, backend: str) -> Strides | None:
     if not (strides := x.gpu_strides) or not x.is_aligned or strides[3] != 1:
         return None
-    if any(2 * step % ALIGNMENT or step >= MAX_STRIDE for step in strides[:3]):
+    if any(size * step % ALIGNMENT or step >= MAX_STRIDE for step in strides[:3]):
         return None
     usable = shapes.as_strides(strides, layout)
     limit = MAX_HIP_TOKEN_STRIDE if backend == "hip" else MAX_CUDA_TOKEN_STRIDE

@@ -1,40 +1,31 @@
-"""The plans that change the precision of Q, K and V: to 8 bits, or from FP8 to 16."""
+"""The plan that writes Q, K and V in 8 bits, as the main loops read them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from host_ref.geometry import count_blocks
 from sparge._attention import fields
-from sparge._attention.fields import MASK_FIELDS, POOL_THREADS, SPAN, means_pitch, padded_dim
+from sparge._attention.fields import POOL_THREADS, SOURCE_FIELDS, SPAN, means_pitch, padded_dim
 from sparge._attention.inputs import DeviceInputs
 from sparge._attention.kernels import choose_kernel
-from sparge._attention.kv import KvLayout
 from sparge._attention.problem import Problem
-from sparge._core.shapes import contiguous_strides
 from sparge._runtime.device import Device
 from sparge._runtime.jit.source import Program, constant
 from sparge._runtime.launcher import Launcher, Workspace
 from sparge._runtime.params import new_params
-from sparge._runtime.sending import value_fields
 from sparge._runtime.session import Session
 
 QUANTIZED_FIELDS = ("q", "k", "v", "q_factors", "k_scales", "v_scales")  # Of `Quantized`
 SCALES_IN_SPAN = SPAN // constant("SCALED_RUN") * constant("SCALES_IN_RUN")
 STATS_GROUPS_PER_UNIT = 16
-_INPUTS = (
-    *(f"sources.{i}.data" for i in range(3)),
-    *MASK_FIELDS,
-    *value_fields(*(f"scales.{i}" for i in range(3))),
-)
 
 
 def quantize_program(
-    dtype: str, out_dtype: str, dim: int, v_dim: int, fp8_pv: bool = True, key_lists: bool = False
+    dtype: str, dim: int, v_dim: int, fp8_pv: bool = True, key_lists: bool = False
 ) -> Program:
     dims = ("dim", padded_dim(dim)), ("v_dim", padded_dim(v_dim))
-    constants = *dims, ("wide_element", out_dtype), ("fp8_pv", fp8_pv), ("key_lists", key_lists)
+    constants = *dims, ("fp8_pv", fp8_pv), ("key_lists", key_lists)
     return Program("quantize/quantize.hip", dtype, constants, exact=True)
 
 
@@ -46,7 +37,7 @@ def _prepare(device: Device, problem: Problem, blkq: int, blkk: int) -> tuple[An
         fields.set_source(source, problem, side)
     p.dims[:] = problem.dim, problem.dim, problem.v_dim
     p.scale = problem.scale
-    shape = problem.dtype, problem.out_dtype, problem.dim, problem.v_dim
+    shape = problem.dtype, problem.dim, problem.v_dim
     return p, quantize_program(*shape, problem.has_fp8_pv, problem.kv.has_lists)
 
 
@@ -77,7 +68,7 @@ class QuantizePlan:
         self._space = Workspace(sizes)
         self._outputs = [self._space.offsets[f"to.{name}"] for name in QUANTIZED_FIELDS]
         pooled = [f"pooled.{i}.{name}" for i in range(2) for name in ("rows", "similarity")]
-        self._launcher = Launcher(p, (*_INPUTS, *pooled), self._space)
+        self._launcher = Launcher(p, (*SOURCE_FIELDS, *pooled), self._space)
 
         both = heads + v_heads
         stats = [("reduce_head_stats", both * p.splits), ("combine_head_stats", both)]
@@ -100,32 +91,3 @@ class QuantizePlan:
 def plan_quantize(device: Device, problem: Problem, blkq: int, blkk: int) -> QuantizePlan | None:
     """None if attention runs in 16 bits."""
     return QuantizePlan(device, problem, blkq, blkk) if problem.is_quantized else None
-
-
-class DequantizePlan:
-    """`problem` is what is left to do on the 16-bit copies."""
-
-    def __init__(self, device: Device, fp8: Problem) -> None:
-        p, program = _prepare(device, fp8, SPAN, SPAN)
-        q_shape, k_shape = fp8.token_shapes
-        self.problem = replace(
-            fp8,
-            dtype=fp8.out_dtype,
-            q_strides=contiguous_strides((*q_shape, fp8.dim), "BHSD"),
-            kv=KvLayout.contiguous(k_shape, fp8.dim, fp8.v_dim),
-        )
-        strides = self.problem.strides
-        for tensor, steps in zip(p.dequantized, strides, strict=True):
-            fields.set_strides(tensor, steps)
-        sizes = {f"dequantized.{i}.data": 2 * fp8.batch * x.batch for i, x in enumerate(strides)}
-        self._space = Workspace(sizes)
-        self._launcher = Launcher(p, _INPUTS, self._space)
-        batch, heads, nq, nk = fp8.map_shape(SPAN, SPAN)
-        blocks = batch * (heads * nq + 2 * fp8.kv_heads * nk)
-        self._launch = device.bind(program, "dequantize_blocks", p, blocks, POOL_THREADS)
-
-    def launch(self, session: Session, inputs: DeviceInputs) -> DeviceInputs:
-        workspace = session.scratch(self._space.size)
-        values = *inputs.operands, *inputs.mask, *inputs.scales
-        self._launcher.run([self._launch], session.stream, values, workspace)
-        return replace(inputs, operands=self._space.addresses(workspace, self._space.offsets))

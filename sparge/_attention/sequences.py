@@ -1,4 +1,4 @@
-"""The plan that describes each sequence on the device, from its lengths and its padding."""
+"""The plan that describes each sequence on the device, from its lengths, padding and pages."""
 
 import ctypes
 from functools import lru_cache
@@ -26,15 +26,19 @@ class SequencePlan:
         p.mask_stride = problem.sk if mask_batch > 1 else 0
         p.total_tokens[:] = (problem.total_q, problem.kv.tokens) if problem.total_q else (0, 0)
         sizes = {"sequences": problem.batch * ctypes.sizeof(struct_types()["Sequence"])}
-        if mask_batch:
+        if mask_batch or problem.kv.table_entries:
             sizes["key_bits"] = 8 * problem.batch * count_blocks(problem.sk, SPAN)
         self._problem, self._space = problem, Workspace(sizes)
         lengths = value_fields("kv_lens", "cu_seqlens.0", "cu_seqlens.1")
-        self._launcher = Launcher(p, (*lengths, "key_mask", "out.data", "lse"), self._space)
+        self._launcher = Launcher(
+            p, (*lengths, "key_mask", "geometry.pages.table", "out.data", "lse"), self._space
+        )
         grid = problem.batch, constant("SEQUENCE_THREADS")
         self._launch = device.bind(SUPPORT, "describe_sequences", p, *grid)
 
-    def launch(self, session: Session, mask: MaskSpec, results: tuple[int, int]) -> tuple[int, int]:
+    def launch(
+        self, session: Session, mask: MaskSpec, table: int, results: tuple[int, int]
+    ) -> tuple[int, int]:
         """Returns the addresses of the sequences and of their key bits."""
         problem, padding, at = self._problem, mask.key_padding_mask, self._space.offsets
         values = (
@@ -42,11 +46,12 @@ class SequencePlan:
             *send(session, mask.cu_seqlens_q, problem.batch + 1),
             *send(session, mask.cu_seqlens_k, problem.batch + 1),
             0 if padding is None else session.address_of(padding),
+            table,
             *(results if problem.total_q else (0, 0)),
         )
         workspace = session.scratch(self._space.size)
         self._launcher.run([self._launch], session.stream, values, workspace)
-        return workspace + at["sequences"], 0 if padding is None else workspace + at["key_bits"]
+        return workspace + at["sequences"], workspace + at["key_bits"] if "key_bits" in at else 0
 
 
 plan_sequences = lru_cache(maxsize=256)(SequencePlan)

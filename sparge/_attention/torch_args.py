@@ -24,7 +24,7 @@ _MASK_TABLES = tuple(f"mask_{name}" for name in MaskTables._fields)
 ARGS_SCHEMA = ", ".join(
     [
         "str layout, float? scale, str backend, bool is_causal, SymInt? left, SymInt? right",
-        "Tensor? key_padding_mask, SymInt? max_seqlen_q, SymInt? max_seqlen_k",
+        "Tensor? key_padding_mask, Tensor? block_table, SymInt? max_seqlen_q, SymInt? max_seqlen_k",
         value_parameters("SymInt", *_MASK_VALUES),
         *(value_parameters(OPTIONS[name].schema, name) for name in _PER_HEAD),
         *(f"{OPTIONS[name].schema}? {name}" for name in _SINGLE),
@@ -50,6 +50,7 @@ def flatten_args(args: AttentionArgs, q: Tensor, k: Tensor) -> Flat:
         "left": mask.window[0],
         "right": mask.window[1],
         "key_padding_mask": as_tensor(mask.key_padding_mask),
+        "block_table": as_tensor(args.block_table),
         "max_seqlen_q": _max_seqlen(mask.max_seqlen_q, mask.cu_seqlens_q, q, args.layout),
         "max_seqlen_k": _max_seqlen(mask.max_seqlen_k, mask.cu_seqlens_k, k, args.layout),
         **flatten_values(**fields_of(mask, _MASK_VALUES), **fields_of(args, _PER_HEAD)),
@@ -77,9 +78,11 @@ def read_args(flat: Flat) -> AttentionArgs:
         tables = [flat[name] for name in _TABLES if flat[name] is not None]
         options["score_mod"] = rebuild(flat["score_mod"], tables)
     *unchecked, token_mask = read_mask(flat)
-    mask = as_mask(*unchecked)
+    mask = as_mask(*unchecked, is_paged=flat["block_table"] is not None)
     mask = mask if token_mask is None else mask._replace(token_mask=token_mask)
-    return as_args(flat["layout"], flat["scale"], flat["backend"], mask, **options)
+    args = as_args(flat["layout"], flat["scale"], flat["backend"], mask, **options)
+    args.block_table = flat["block_table"]
+    return args
 
 
 def as_tensor(x: Any) -> Tensor | None:

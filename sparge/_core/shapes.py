@@ -23,9 +23,14 @@ class Strides(NamedTuple):
     head: int
     token: int
     is_varlen: bool = False  # Whether a sequence starts at its entry of cu_seqlens
+    start: int | None = None  # The step of that entry, if it is not `token`
 
     def as_varlen(self) -> "Strides":
         return Strides(0, self.head, self.token, True)
+
+    def with_packed_heads(self, group: int) -> "Strides":
+        """For one token: so many heads become the tokens of one head."""
+        return Strides(self.batch, self.head * group, self.head, self.is_varlen, self.token)
 
 
 def to_bhsd(axes: Sequence[int], layout: str) -> tuple[int, ...]:
@@ -71,9 +76,9 @@ def check_shape(name: str, shape: Sequence[int], layout: str) -> tuple[int, ...]
     return to_bhsd(shape, layout)
 
 
-def check_shapes_agree(shapes: list[tuple[int, ...]], layout: str) -> None:
+def check_shapes_agree(shapes: list[tuple[int, ...]], layout: str, has_pages: bool = False) -> None:
     q, k, v = shapes[0], shapes[1], shapes[-1]
-    if q[0] != k[0]:
+    if q[0] != k[0] and not has_pages:
         raise ValueError(f"q has a batch of {q[0]} and k of {k[0]}, but they must be equal.")
     if q[3] != k[3]:
         raise ValueError(f"q has a head size of {q[3]} and k of {k[3]}, but they must be equal.")

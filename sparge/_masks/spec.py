@@ -7,7 +7,7 @@ from sparge._core.arrays import Array, check_strided, dtype_name, is_tensor
 from sparge._core.checks import ScalarOrArray, as_flag, as_integer, as_integers, known_values
 from sparge._core.shapes import MAX_TOKENS
 from sparge._masks.tables import MaskTables
-from sparge._masks.varlen import as_varlen
+from sparge._masks.varlen import as_paged, as_varlen
 
 
 class MaskSpec(NamedTuple):
@@ -24,7 +24,7 @@ class MaskSpec(NamedTuple):
     cu_seqlens_q: ScalarOrArray = None
     cu_seqlens_k: ScalarOrArray = None
     max_seqlen_q: int | None = None  # With cu_seqlens, None only if that is a tensor
-    max_seqlen_k: int | None = None
+    max_seqlen_k: int | None = None  # Without cu_seqlens_k: the keys of a paged sequence
     token_mask: MaskTables | None = None
 
     @property
@@ -34,15 +34,27 @@ class MaskSpec(NamedTuple):
 
     @property
     def has_lengths(self) -> bool:
-        """Whether the sequences are padded or varlen."""
-        return not (None is self.kv_lens is self.key_padding_mask is self.cu_seqlens_q)
+        """Whether the sequences are padded, varlen or paged."""
+        return not (
+            None is self.kv_lens is self.key_padding_mask is self.cu_seqlens_q is self.max_seqlen_k
+        )
+
+    @property
+    def is_paged(self) -> bool:
+        return self.cu_seqlens_k is None and self.max_seqlen_k is not None
 
 
 NO_MASK, CAUSAL = MaskSpec(), MaskSpec(is_causal=True)
 
 
 def as_mask(
-    is_causal: Any, q_offset: Any, window_size: Any, kv_lens: Any, padding: Any, *varlen: Any
+    is_causal: Any,
+    q_offset: Any,
+    window_size: Any,
+    kv_lens: Any,
+    padding: Any,
+    *varlen: Any,
+    is_paged: bool = False,
 ) -> MaskSpec:
     """The checks that need no q and k. The arguments are in the order of the fields."""
     is_causal = is_causal is not False and as_flag("is_causal", is_causal)
@@ -56,9 +68,9 @@ def as_mask(
         NO_WINDOW if window_size is None else _as_window(window_size),
         None if kv_lens is None else as_integers("kv_lens", kv_lens),
         None if padding is None else _as_padding(padding),
-        *(as_varlen(*varlen) if is_varlen else ()),
+        *((as_paged if is_paged else as_varlen)(*varlen) if is_varlen else ()),
     )
-    if is_varlen and not (None is kv_lens is padding):
+    if is_varlen and not is_paged and not (None is kv_lens is padding):
         raise ValueError(
             f"{'key_padding_mask' if kv_lens is None else 'kv_lens'} is given with cu_seqlens, but "
             "varlen sequences have no padding. Leave it out, and pack only the keys to keep."

@@ -29,6 +29,23 @@ def as_varlen(
     return cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
 
 
+def as_paged(
+    cu_seqlens_q: Any, cu_seqlens_k: Any, max_seqlen_q: Any, max_seqlen_k: Any
+) -> tuple[ScalarOrArray, None, int | None, int]:
+    """The same for a paged cache, where only the queries may be varlen."""
+    if cu_seqlens_k is not None:
+        raise ValueError(
+            "cu_seqlens_k is given with block_table, but each sequence has pages of its own. Pass "
+            "their lengths as kv_lens."
+        )
+    if max_seqlen_k < 0:
+        raise ValueError(
+            f"max_seqlen_k is {max_seqlen_k}, but must be the longest sequence's length."
+        )
+    cu_seqlens_q, max_seqlen_q = _as_bounds("q", cu_seqlens_q, max_seqlen_q)
+    return cu_seqlens_q, None, max_seqlen_q, max(max_seqlen_k, 1)
+
+
 def with_batch_axis(operands: Sequence[Array], layout: str) -> list[Array]:
     """BSHD views of operands that are `[tokens, heads, dim]`."""
     check_choice("layout", layout, LAYOUTS)

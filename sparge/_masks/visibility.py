@@ -35,7 +35,7 @@ class Visibility(NamedTuple):
     @classmethod
     def of(cls, q: Array, k: Array, layout: str, mask: MaskSpec) -> "Visibility":
         (batch, _, sq, _), (_, _, sk, _) = to_bhsd(q.shape, layout), to_bhsd(k.shape, layout)
-        return cls(batch, sq, sk, mask)
+        return cls(batch, sq, padded_length(mask.max_seqlen_k, sk) if mask.is_paged else sk, mask)
 
     def map_arrays(self, change: Callable[[Array], Array]) -> "Visibility":
         fields: list[Any] = [
@@ -61,19 +61,27 @@ class Visibility(NamedTuple):
     def sub_batches(self) -> list[SubBatch]:
         batch, sq, sk, spec = self
         if spec.cu_seqlens_q is None:
-            kept = np.ones((batch, sk), bool)
-            if spec.kv_lens is not None:
-                kept &= np.arange(sk) < _integers(spec.kv_lens, batch)[:, None]
-            if spec.key_padding_mask is not None:
-                kept &= to_numpy(spec.key_padding_mask)
-            masks = self._masks([sq] * batch, list(kept))
+            masks = self._masks([sq] * batch, list(self._kept_keys(batch)))
             return [SubBatch(slice(0, batch), slice(0, sq), slice(0, sk), masks)]
 
         queries = _spans(spec.cu_seqlens_q, spec.max_seqlen_q, sq)
-        keys = _spans(spec.cu_seqlens_k, spec.max_seqlen_k, sk)
-        all_kept = [np.ones(x.stop - x.start, bool) for x in keys]
-        masks = self._masks([x.stop - x.start for x in queries], all_kept)
+        if spec.is_paged:
+            lengths = _integers(sk if spec.kv_lens is None else spec.kv_lens, len(queries))
+            keys = [slice(0, int(n)) for n in lengths.clip(0, sk)]
+            kept = [row[x] for row, x in zip(self._kept_keys(len(keys)), keys, strict=True)]
+        else:
+            keys = _spans(spec.cu_seqlens_k, spec.max_seqlen_k, sk)
+            kept = [np.ones(x.stop - x.start, bool) for x in keys]
+        masks = self._masks([x.stop - x.start for x in queries], kept)
         return [SubBatch(slice(b, b + 1), queries[b], keys[b], [x]) for b, x in enumerate(masks)]
+
+    def _kept_keys(self, batch: int) -> NDArray:
+        kept, spec = np.ones((batch, self.sk), bool), self.mask
+        if spec.kv_lens is not None:
+            kept &= np.arange(self.sk) < _integers(spec.kv_lens, batch)[:, None]
+        if spec.key_padding_mask is not None:
+            kept &= to_numpy(spec.key_padding_mask)
+        return kept
 
     def _masks(self, lengths: list[int], kept: list[NDArray]) -> list[Mask]:
         """From each sequence's queries and kept keys."""

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import host_ref
 from sparge._attention import host
 from sparge._attention.args import AttentionArgs
+from sparge._attention.blocks import GpuSelector
 from sparge._attention.checks import describe_call
+from sparge._attention.decoding import for_pages
 from sparge._attention.inputs import send_inputs
 from sparge._core.arrays import Array, from_numpy, native_backend, place_of, to_numpy
 from sparge._runtime.params import new_params
@@ -23,10 +25,11 @@ def blockmap(operands: Sequence[Array], rule: MeanSimRule, args: AttentionArgs) 
     if problem.backend == "host":
         blocks = selector.on_host(problem, host.read_inputs(problem, operands, args))
         return tuple(from_numpy(x, problem.place) for x in blocks.chosen)
+    chooser: GpuSelector = for_pages(selector, problem) if problem.kv.is_paged else selector
     with open_session(problem.backend, problem.place) as session:
-        plan = selector.plan(session.device, problem, True)
+        plan = chooser.plan(session.device, problem, True)
         inputs = send_inputs(session, problem, operands, args)
-        blocks = selector.on_gpu(session, plan, inputs, session.scratch(plan.workspace_bytes))
+        blocks = chooser.on_gpu(session, plan, inputs, session.scratch(plan.workspace_bytes))
         return tuple(map(session.deliver, blocks.chosen))
 
 

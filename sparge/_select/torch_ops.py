@@ -143,9 +143,8 @@ def _fake_budget(flat: Flat) -> list[Tensor]:
 def _token_shapes(flat: Flat) -> list[tuple[int, ...]]:
     """As in `Problem`, which cannot be made from symbolic shapes."""
     q_shape, k_shape = (to_bhsd(flat[name].shape, flat["layout"])[:3] for name in "qk")
-    if (mask := read_mask(flat)).cu_seqlens_q is None:
-        return [q_shape, k_shape]
-    batch = count_values(mask.cu_seqlens_q) - 1
+    mask = read_mask(flat)
+    batch = q_shape[0] if mask.cu_seqlens_q is None else count_values(mask.cu_seqlens_q) - 1
     sides = (q_shape, mask.max_seqlen_q), (k_shape, mask.max_seqlen_k)
     return [(batch, heads, padded_length(limit, tokens)) for (_, heads, tokens), limit in sides]
 

@@ -36,9 +36,9 @@ MULTIPLYING = "attend_to_latents", "segment_gemm"
 COMBINE = combine_program("bfloat16", Features(masked=True, block_means=True))
 PORTABLE = [SUPPORT, COMBINE, *(program for dim in DIMS for program in portable_programs(dim))]
 QUANTIZERS = [
-    *(quantize_program(DTYPES[dim], DTYPES[dim], dim, dim) for dim in DIMS),
-    quantize_program("float8_e4m3fn", "bfloat16", 128, 256),
-    quantize_program("float8_e5m2", "float16", 192, 64),
+    *(quantize_program(DTYPES[dim], dim, dim) for dim in DIMS),
+    quantize_program("float8_e4m3fn", 128, 256),
+    quantize_program("float8_e5m2", 192, 64),
 ]
 
 # Every variant at the usual size, and the two that are furthest from plain at the others

@@ -42,9 +42,7 @@ def matrix_instruction(target):
 
 
 def programs(dim):
-    quantizer = quantize_program(
-        DTYPES[dim], DTYPES[dim], dim, dim, fp8_pv=False, key_lists=dim > 128
-    )
+    quantizer = quantize_program(DTYPES[dim], dim, dim, fp8_pv=False, key_lists=dim > 128)
     return *portable_programs(dim), SUPPORT, combine_program("float16", EVERYTHING), quantizer
 
 

@@ -26,8 +26,14 @@ def _capped(logits, softcap):
     return softcap * torch.tanh(logits / softcap) if softcap else logits
 
 
-def _softmax(logits):
-    return logits.softmax(-1).masked_fill(logits.isneginf(), 0)
+def _softmax(logits, sinks=None):
+    """P and the LSE."""
+    whole = logits
+    if sinks is not None:
+        column = torch.as_tensor(sinks).to(logits).view(-1, 1, 1).expand(*logits.shape[:3], 1)
+        whole = torch.cat([logits, column], 3)
+    p = whole.softmax(-1)[..., : logits.shape[3]].masked_fill(logits.isneginf(), 0)
+    return p, whole.logsumexp(-1)
 
 
 @dataclass
@@ -71,10 +77,9 @@ class _Queries:
         """The output, with each step's result rounded to `dtype`, and the LSE."""
         work = torch.promote_types(dtype, torch.float32)
         logits = self.logits(self.q.to(work) @ self.k.to(work).mT, dtype)
-        p = _softmax(logits).to(dtype).to(work)
-        return (p @ self.v.to(work)).to(dtype if rounds_out else work).double(), logits.logsumexp(
-            -1
-        )
+        p, lse = _softmax(logits, self.options.get("sinks"))
+        out = p.to(dtype).to(work) @ self.v.to(work)
+        return out.to(dtype if rounds_out else work).double(), lse
 
     def eight_bit(self, dtype):
         """The output for each kind of tile, and how far a logit may have moved."""
@@ -84,7 +89,11 @@ class _Queries:
             moved = 2 * (scores - exact).abs().masked_fill(~self.kept[:, :, None], 0).max()
         else:
             moved = HOPPER_FP8_SUM * exact.abs().max() * exact.is_cuda
-        p, v, outs = _softmax(self.logits(scores)), self.v.double(), []
+        p, v, outs = (
+            _softmax(self.logits(scores), self.options.get("sinks"))[0],
+            self.v.double(),
+            [],
+        )
         if is_int8 == "int8":
             outs = [(p.to(dtype).double() @ v).to(dtype).double(), self.plain(dtype)[0]]
         for tile, fp8 in () if outs else TILES:

@@ -8,7 +8,7 @@ from tests.truth.blockmap import assert_follows_rule, assert_same_map
 from tests.truth.keys import assert_key_lists
 from tests.truth.masks import visible_blocks
 
-NOT_FOR_MAPS = "score_mod", "precision", "pvthreshd", "scale_v", "out_dtype"
+NOT_FOR_MAPS = "score_mod", "precision", "pvthreshd", "scale_v", "out_dtype", "sinks"
 
 
 def assert_result(out, q, k, v, used, **options):

@@ -15,6 +15,18 @@ DEVICE void cp_async_word(u32 to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" : : "r"(to), "l"(from) : "memory");
 }
 
+DEVICE Vec128 load_shared(u32 from) {
+  Vec128 x;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]),
+                                                            "=r"(x[3]) : "r"(from) : "memory");
+  return x;
+}
+
+DEVICE void store_shared(u32 to, const Vec128& x) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" : : "r"(to), "r"(x[0]), "r"(x[1]),
+                                                              "r"(x[2]), "r"(x[3]) : "memory");
+}
+
 DEVICE void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 }
@@ -32,7 +44,7 @@ DEVICE void cp_async_wait_all() {
   cp_async_wait<0>();
 }
 
-// WARPS warps copy any ROWS tokens. Each takes consecutive rows, with eight lanes to a row.
+// WARPS warps copy any ROWS tokens. Each takes consecutive rows.
 template <int WARPS, int ROWS>
 struct RowGather {
   static_assert(ROWS % (4 * WARPS) == 0 && ROWS <= WAVE * WARPS);
@@ -41,24 +53,54 @@ struct RowGather {
   DEVICE static int lane_row() { return first_row() + lane_index() % (ROWS / WARPS); }
   DEVICE static bool is_first_with_row() { return lane_index() < ROWS / WARPS; }
 
-  // Token -1, and the columns from `dim` on, become zeros.
+  // Where a lane copies to, for elements of BYTES. A vector of 8-bit elements takes the first of
+  // the two places that it fills in 16 bits. The swizzle keeps both free of bank conflicts.
+  template <int BYTES>
+  struct Places {
+    static constexpr int ROW_LANES = 4 * BYTES, ROWS_AT_ONCE = WAVE / ROW_LANES;
+    static constexpr int PASSES = ROWS / WARPS / ROWS_AT_ONCE;
+    static_assert(ROWS % (ROWS_AT_ONCE * WARPS) == 0);
+    const int row = lane_index() / ROW_LANES, column = lane_index() % ROW_LANES * (16 / BYTES);
+    const u32 first;
+
+    DEVICE explicit Places(SwizzledMatrix<ROWS> to)
+        : first(to.address_of(first_row() + row, column)) {}
+
+    DEVICE u32 address(int pass, int panel, int half = 0) const {
+      return (first ^ (pass * ROWS_AT_ONCE % 8 ^ half) * sizeof(Vec128)) +
+             SwizzledMatrix<ROWS>::offset(pass * ROWS_AT_ONCE, panel);
+    }
+  };
+
+  struct Source {
+    const u8* vec;  // The copying lane's first
+    bool exists;
+  };
+
+  // `source_of(lane, offset)` is so many bytes into that lane's `lane_row`.
+  // A row that does not exist, and the columns
+  // from `dim` on, become zeros.
+  template <int DIM, int BYTES, class SourceOf>
+  DEVICE static void copy_rows(SwizzledMatrix<ROWS> to, int dim, SourceOf source_of) {
+    constexpr int PANEL = to.PANEL_COLUMNS;
+    const Places<BYTES> at(to);
+    UNROLL_FOR (int pass = 0; pass < at.PASSES; ++pass) {
+      const Source source = source_of(pass * at.ROWS_AT_ONCE + at.row, BYTES * at.column);
+      UNROLL_FOR (int panel = 0; panel < DIM; panel += PANEL)
+        cp_async(at.address(pass, panel), source.vec + BYTES * panel,
+                 source.exists && (panel + PANEL < DIM || panel + at.column < dim));
+    }
+  }
+
+  // Of 16-bit tokens, where token -1 does not exist.
   template <int DIM>
   DEVICE static void copy(SwizzledMatrix<ROWS> to, u32 stride, int dim, const u16* from,
                           int lane_token) {
-    constexpr int PANEL = to.PANEL_COLUMNS, ROW_LANES = PANEL / VEC_ELEMENTS;
-    constexpr int ROWS_AT_ONCE = WAVE / ROW_LANES;
-    const int row = lane_index() / ROW_LANES, column = lane_index() % ROW_LANES * VEC_ELEMENTS;
-    const u32 first = to.address_of(first_row() + row, column);
-    UNROLL_FOR (int pass = 0; pass < ROWS / WARPS / ROWS_AT_ONCE; ++pass) {
-      const int token = shuffle(lane_token, pass * ROWS_AT_ONCE + row);
-      // Odd passes differ in one bit of the swizzle.
-      const u32 address = first ^ pass % 2 * ROWS_AT_ONCE * sizeof(Vec128);
-      const u8* const source =
-          reinterpret_cast<const u8*>(from + column) + u64(u32(token)) * (2 * stride);
-      UNROLL_FOR (int panel = 0; panel < DIM; panel += PANEL)
-        cp_async(address + to.offset(pass * ROWS_AT_ONCE, panel), source + 2 * panel,
-                 token >= 0 && (panel + PANEL < DIM || panel + column < dim));
-    }
+    copy_rows<DIM, 2>(to, dim, [&](int lane, int offset) -> Source {
+      const int token = shuffle(lane_token, lane);
+      return {reinterpret_cast<const u8*>(from) + offset + u64(u32(token)) * (2 * stride),
+              token >= 0};
+    });
   }
 
  private:

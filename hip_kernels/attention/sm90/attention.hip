@@ -12,6 +12,7 @@ constexpr int THREADS = (Config::WARPGROUPS + 1) * WARPGROUP;
 KERNEL(attention, Loader::Params, THREADS, Config::GROUPS_PER_SM) {
   extern SHARED Pipeline<Config> pipeline[];
   if (Config::KEY_LISTS && is_idle(p.common)) return;
+  if (Config::PAGED && group_index() >= count_work<Config>(p.common)) return;
   if (thread_index() == 0) pipeline->init();
   group_barrier();
 

@@ -115,7 +115,7 @@ class Consumer {
   DEVICE void end_q_block(Work work) {
     if constexpr (Config::KEY_LISTS) {
       pipeline_.output.full.wait(output_state_.advance().phase);
-      pipeline_.list_output.store(p_, pv_.out, stats_, pipeline_.output);
+      pipeline_.list_output.store(p_, work, pv_.out, stats_, pipeline_.output);
     } else {
       store_output<Config>(p_, work, pv_.out, stats_);
     }

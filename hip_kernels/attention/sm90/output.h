@@ -27,10 +27,21 @@ DEVICE float in_column(const float* row, int i) {
   return pairs[Layout::column_of(i) / 2][i % 2];
 }
 
+template <class Config, int N, class RowStats>
+DEVICE void apply_output_factors(const AttentionParams& p, Work work, float (&out)[N],
+                                 RowStats& stats) {
+  using Layout = AccumulatorLayout;
+  if constexpr (HAS_OUTPUT_FACTOR<Config>) {
+    float factors[Layout::ROWS];
+    UNROLL_FOR (int r = 0; r < Layout::ROWS; ++r)
+      factors[r] = output_factor<Config>(p, work, Layout::query(r), stats.lse[r]);
+    UNROLL_FOR (int i = 0; i < N; ++i) out[i] *= factors[Layout::row_of(i)];
+  }
+}
+
 // Normalizes `out` in place, and stores it.
 template <class Config, int N, class RowStats>
-DEVICE void store_output(const AttentionParams& p, Work work, float (&out)[N],
-                         const RowStats& stats) {
+DEVICE void store_output(const AttentionParams& p, Work work, float (&out)[N], RowStats stats) {
   using Layout = AccumulatorLayout;
   const QBlock q_block = QBlock::at(p.geometry, work.q_block(p));
   const float* const scales = value_scales<Config>(p, q_block);
@@ -38,6 +49,7 @@ DEVICE void store_output(const AttentionParams& p, Work work, float (&out)[N],
     out[i] *= stats.inverse_sum[Layout::row_of(i)];
     if constexpr (is_byte(Config::V_ELEMENT)) out[i] *= in_column(scales, i);
   }
+  apply_output_factors<Config>(p, work, out, stats);
   const auto to = [&](int r) {
     return Output::of_split<Config>(p, work, q_block, Layout::query(r));
   };
@@ -56,7 +68,7 @@ struct alignas(16) ListOutput {
 
   // As `store_output`. It releases `barriers` once it has read all of this.
   template <int N, class RowStats>
-  DEVICE void store(const AttentionParams& p, float (&out)[N], const RowStats& stats,
+  DEVICE void store(const AttentionParams& p, Work work, float (&out)[N], RowStats stats,
                     StageBarriers& barriers) const {
     using Layout = AccumulatorLayout;
     const Output to[] = {first.at_row(p, rows[Layout::query(0)]),
@@ -65,6 +77,7 @@ struct alignas(16) ListOutput {
       out[i] = with_residual<Config::ELEMENT>(out[i] * stats.inverse_sum[Layout::row_of(i)],
                                               out_factor, in_column(residual, i));
     barriers.release();
+    apply_output_factors<Config>(p, work, out, stats);
     store_query<Config::ELEMENT, 0>(to[0], p.v_dim, out, stats.lse[0]);
     store_query<Config::ELEMENT, 1>(to[1], p.v_dim, out, stats.lse[1]);
   }

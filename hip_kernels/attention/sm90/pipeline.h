@@ -52,7 +52,7 @@ struct alignas(1024) Pipeline {
 
   DEVICE void init() {
     constexpr int CONSUMER_WARPS = Config::WARPGROUPS * WARPGROUP / WAVE;
-    constexpr int PRODUCERS = Config::KEY_LISTS ? WARPGROUP + 1 : 1;  // See gather_loader.h.
+    constexpr int PRODUCERS = GATHERS<Config> ? WARPGROUP + 1 : 1;  // See gather_loader.h.
     UNROLL_FOR (StageBarriers& stage : stages) stage.init(CONSUMER_WARPS, PRODUCERS);
     q.init(CONSUMER_WARPS, PRODUCERS);
     if (Config::KEY_LISTS) output.init(CONSUMER_WARPS, 2 * WARPGROUP);

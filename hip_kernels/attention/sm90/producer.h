@@ -6,7 +6,7 @@
 namespace sparge {
 
 template <class Config>
-using LoaderFor = conditional_t<Config::KEY_LISTS, GatherLoader<Config>, TmaLoader<Config>>;
+using LoaderFor = conditional_t<GATHERS<Config>, GatherLoader<Config>, TmaLoader<Config>>;
 
 // Loader::WARPS warps call this.
 template <class Config, class Loader = LoaderFor<Config>>
@@ -17,7 +17,7 @@ DEVICE void produce(const typename Loader::Params& params, Pipeline<Config>& pip
   typename Loader::Source previous = {};
   Work previous_work = {};
   bool has_previous = false;
-  const int count = count_work(p);
+  const int count = count_work<Config>(p);
   for (int i = group_index(); i < count; i = loader.next_work(i)) {
     const Work work = scheduled_work(p, i);
     const QBlock q_block = QBlock::at(g, work.q_block(p));
@@ -39,11 +39,12 @@ DEVICE void produce(const typename Loader::Params& params, Pipeline<Config>& pip
       if constexpr (Config::KEY_LISTS)
         if (has_previous && (flags & FIRST_TILE)) loader.describe_output(previous_work);
       previous = source, previous_work = work, has_previous = true;
-      if constexpr (Config::KEY_LISTS) {
+      if constexpr (GATHERS<Config> && !Config::HAS_SCORE_MOD)
         if (!(flags & ~FIRST_TILE)) {
           const auto keys = walk.take_plain_tiles(g);
           loader.load_plain_tiles(keys.first, keys.end, previous);
         }
+      if constexpr (Config::KEY_LISTS) {
         if (!(flags & WEIGHTED_TILE)) continue;
         loader.load_rest_of_list(tile.first_key[0], walk.end_of_list(), previous);
         break;

@@ -49,7 +49,7 @@ class MainLoop {
     Tiles tiles;
     const auto next_tile = [&] {
       const auto tile = walk.next(g_);  // Not in the call: Windows evaluates arguments backwards.
-      return Pipeline::describe(p_, tile);
+      return Pipeline::describe(p_, kv, tile);
     };
     UNROLL_FOR (int i = 0; i < LOOKAHEAD; ++i) tiles[i] = next_tile();
     Pipeline pipeline(params_, index_, kv, sequence_, tiles);

@@ -58,6 +58,7 @@ DEVICE void store_output(const AttentionParams& p, Work work, const Sums (&out)[
   const QBlock q_block = QBlock::at(p.geometry, work.q_block(p));
   const float* const residual = p.key_lists.residuals + i64(work.q_block(p)) * Config::V_DIM;
   const float out_factor = Config::KEY_LISTS ? p.key_lists.lists[work.q_block(p)].out_factor : 1;
+  float last_factor;
   const auto finish = [&](u32 column, Floats& values) {
     if constexpr (is_byte(Config::V_ELEMENT)) {
       const Floats scales =
@@ -69,12 +70,16 @@ DEVICE void store_output(const AttentionParams& p, Work work, const Sums (&out)[
       UNROLL_FOR (int i = 0; i < N; ++i)
         values[i] = with_residual<Config::ELEMENT>(values[i], out_factor, residuals[i]);
     }
+    if constexpr (HAS_OUTPUT_FACTOR<Config>)
+      UNROLL_FOR (int i = 0; i < N; ++i) values[i] *= last_factor;
   };
   UNROLL_FOR (int row = 0; row < Layout::ROWS; ++row) {
     const auto to = Output::of_split<Config>(p, work, q_block, Layout::query(row));
+    float lse = stats.lse[row];
+    last_factor = output_factor<Config>(p, work, Layout::query(row), lse);
     store_row<Config::ELEMENT, Layout, Columns>(to, p.v_dim, out, row, stats.inverse_sum[row],
                                                 finish);
-    if (to.exists && to.lse && Layout::first_column() == 0) *to.lse = stats.lse[row];
+    if (to.exists && to.lse && Layout::first_column() == 0) *to.lse = lse;
   }
 }
 

@@ -1,5 +1,6 @@
 // Copies Q, K and V into their new order, and takes each block's mean on the way.
 #pragma once
+#include "select/budget/tile_mma.h"
 #include "select/ranges.h"
 #include "select/rows.h"
 
@@ -37,6 +38,30 @@ DEVICE Vec128 pack_means(const Float8& means) {
   return vec;
 }
 
+// A head of K or V in the order of the blocks. That is its copy, or its pages if it is IN_PLACE.
+template <class Config>
+class ArrangedHead {
+ public:
+  DEVICE ArrangedHead(const Geometry& g, const Arrangement& x, const QBlock& head, int column = 0)
+      : dim_(x.dim), kept_(KeptTokens::keys<Config::IN_PLACE>(g, head.batch, head.kv_head(g))),
+        source_(kv_tokens<Config>(g, x.source, head, column)),
+        copy_(token_address(x.copy, head.batch, head.kv_head(g), 0) + column) {}
+
+  // Vector `vec` of a key's first `columns`. A masked key is zeros.
+  DEVICE Vec128 load(int block, int key, int vec, int columns) const {
+    if (!Config::IN_PLACE)
+      return load_vec(copy_ + i64(block) * SPAN * dim_ + key * dim_, vec, columns);
+    key += block * SPAN;
+    return load_vec(source_.address(key), vec, kept_.has(key) ? columns : 0);
+  }
+
+ private:
+  const int dim_;
+  const KeptTokens kept_;
+  const HeadTokens<Config::PAGED> source_;
+  const u16* const copy_;
+};
+
 // One workgroup arranges one block. Those of Q come first, then those of K and of V.
 template <class Config>
 DEVICE void arrange_block(const BudgetParams& p) {
@@ -64,10 +89,10 @@ DEVICE void arrange_block(const BudgetParams& p) {
   const int first = block * block_rows, end = min(first + block_rows, tokens);
   const int group = row_group(), start_token = which ? sequence.k_start : sequence.q_start;
   const int* const order = x.order ? x.order + i64(batch_head) * (which ? g.sk : g.sq) : nullptr;
-  const u64* const bits = p.source_key_bits ? p.source_key_bits + i64(batch) * g.nk : nullptr;
+  const u64* const bits = sequence.has_key_bits ? p.source_key_bits + i64(batch) * g.nk : nullptr;
   const KeptTokens kept = which ? KeptTokens{bits, sequence.first_key, sequence.end_key}
                                 : KeptTokens{nullptr, 0, tokens};
-  const u16* const source = token_address(x.source, batch, head, 0, start_token);
+  const HeadTokens<Config::PAGED> source(g, x.source, batch, head, start_token, 0, which);
 
   Slice sum = {};
   float squares = 0;
@@ -85,7 +110,7 @@ DEVICE void arrange_block(const BudgetParams& p) {
     UNROLL_FOR (int i = 0; i < ROWS_IN_FLIGHT; ++i)
       is_kept[i] = position(i) < end && kept.has(token[i]);
     UNROLL_FOR (int i = 0; i < ROWS_IN_FLIGHT; ++i)
-      raw[i] = Raw::load(source + token[i] * x.source.token_stride, is_kept[i] ? x.dim : 0);
+      raw[i] = Raw::load(source.address(token[i]), is_kept[i] ? x.dim : 0);
     UNROLL_FOR (int i = 0; i < ROWS_IN_FLIGHT; ++i) {
       if (x.copy.data) raw[i].store(token_address(x.copy, batch, head, position(i)), x.dim);
       const Slice row = raw[i].to_float();

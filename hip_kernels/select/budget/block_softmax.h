@@ -1,6 +1,6 @@
 // The softmax within each K block, for a few queries. Mirrors host_ref/budget/blocks.py.
 #pragma once
-#include "select/budget/tile_mma.h"
+#include "select/budget/arrange.h"
 
 namespace sparge {
 
@@ -54,12 +54,12 @@ class KeyLoop {
     if (!visible) return;
     const int first = first_block_ + highest_lane(visible & -visible);
     const int end = first_block_ + highest_lane(visible) + 1;
-    const u16* const keys = token_address(p_.sides[1].copy, head.batch, head.kv_head(g), 0);
+    const ArrangedHead<Config> keys(g, p_.sides[1], head);
     StagedRows<Config::DIM> staged;
     const auto load_keys = [&](int block) {
-      const u16* const start = keys + i64(min(block, end - 1)) * BLKK * dim;
       // Hoisted offsets would spill on RDNA.
-      staged.load(dim, [&](int key) { return start + opaque(key) * dim; });
+      staged.load(
+          [&](int key, int vec) { return keys.load(min(block, end - 1), opaque(key), vec, dim); });
     };
     load_keys(first);
     // Q takes the scale's sign, since a positive factor keeps the order of S and a mask's -inf.

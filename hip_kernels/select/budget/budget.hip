@@ -1,4 +1,5 @@
-// The kernels of Budget and Within, in launch order. Config is as for blockmap.hip, with V_DIM.
+// The kernels of Budget and Within, in launch order. Config is as for blockmap.hip, with V_DIM,
+// and IN_PLACE if K and V are not copied.
 #include "select/budget/choose.h"
 
 using namespace sparge;

@@ -1,6 +1,7 @@
 // A token's features: its logits against a few probe tokens, keys for a query and vice versa.
 // Mirrors host_ref/budget/order.py.
 #pragma once
+#include "attention/pages.h"
 #include "select/budget/stages.h"
 
 namespace sparge {
@@ -92,16 +93,18 @@ DEVICE void describe_tokens(const OrderParams& p) {
   const int side_start = run.is_k ? sequence.k_start : sequence.q_start;
   const int other_start = run.is_k ? sequence.q_start : sequence.k_start;
   const int other_count = run.is_k ? sequence.sq : sequence.kept_keys;
+  using Tokens = HeadTokens<Config::PAGED>;
   const auto address_of = [&](int free_token) {
     const int token = listed_token(side, batch, run.fixed + free_token);
-    return token_address(side.tokens, batch, head, token, side_start);
+    return Tokens(p.geometry, side.tokens, batch, head, side_start, 0, run.is_k).address(token);
   };
 
   StagedRows<Config::DIM> probes;
-  probes.load(p.dim, [&](u32 probe) {
+  probes.load([&](u32 probe, int vec) {
     const int probe_head = run.is_k ? head * group + probe % group : head / group;
     const int token = listed_token(other, batch, stratified_sample<PROBES>(probe, other_count));
-    return token_address(other.tokens, batch, probe_head, token, other_start);
+    const Tokens tokens(p.geometry, other.tokens, batch, probe_head, other_start, 0, !run.is_k);
+    return load_vec(tokens.address(token), vec, p.dim);
   });
   using Rows = RegisterRows<Config, DESCRIBED_ROWS>;
   const Rows sample(p.dim, false, [&](int r) {

@@ -71,7 +71,7 @@ DEVICE void attend_to_pilot(const BudgetParams& p, const QBlock& head, const Wei
   const BlockInfo info = BlockInfo::of_several<false>(g, head, g.nq);
   const Sequence sequence = sequence_of(g, head.batch);
   const int dim = p.sides[1].dim;
-  const u16* const keys = token_address(p.sides[1].copy, head.batch, head.kv_head(g), 0);
+  const ArrangedHead<Config> keys(g, p.sides[1], head);
   const auto query = [&](int r) { return min(first + Rows::in_group(r), sequence.sq - 1); };
   const Rows rows(dim, false, [&](int r) {
     return token_address(p.queries, head.batch, head.head, query(r), sequence.q_start);
@@ -86,7 +86,10 @@ DEVICE void attend_to_pilot(const BudgetParams& p, const QBlock& head, const Wei
   UNROLL_1_FOR (int are_sample = 0; are_sample < 2; ++are_sample) {
     const WeightedIndex* const tile = pilot + are_sample * PILOT_KEYS;
     StagedRows<Config::DIM> staged;
-    staged.load(dim, [&](int row) { return keys + i64(max(tile[row].index, 0)) * dim; });
+    staged.load([&](int row, int vec) {
+      const u32 key = max(tile[row].index, 0);
+      return keys.load(key / SPAN, key % SPAN, vec, dim);
+    });
     staged.publish();
     typename Rows::Scores scores;
     rows.multiply_with_staged(scores);

@@ -30,9 +30,9 @@ DEVICE WeightedIndex sampled_vec(const BudgetParams& p, const QBlock& head, u32 
 
 // Stages each wave's 8 columns of a V block, through registers into shared memory. Adjacent lanes
 // load the four waves' vectors of one key, since those lie close together.
+template <class Config>
 struct StagedValues {
-  const u16* first;  // The columns of `served_wave`
-  int dim;
+  ArrangedHead<Config> columns;  // Those of `served_wave`
   Vec128 staged[BLKK / WAVE];
 
   DEVICE static auto& vecs(u32 wave) {
@@ -45,7 +45,7 @@ struct StagedValues {
 
   DEVICE void load(int block) {
     UNROLL_FOR (int i = 0; i < BLKK / WAVE; ++i)
-      staged[i] = load_vec(first + i64(block) * BLKK * dim + key(i) * dim, 0, VEC_ELEMENTS);
+      staged[i] = columns.load(block, key(i), 0, VEC_ELEMENTS);
   }
 
   DEVICE void store() const {
@@ -67,11 +67,9 @@ DEVICE void compute_samples(const BudgetParams& p, const KeyLoop<Config>& loop) 
   const QBlock& head = loop.head;
   const BlockInfo info = BlockInfo::of_several<Config::TOKEN_MASK>(g, head, g.nq);
   const int start = sequence_of(g, head.batch).q_start;
-  const Arrangement& v = p.sides[2];
-  const u32 served = StagedValues::served_wave() * KeyLoop<Config>::Rows::IN_WAVE;
+  const u32 served = StagedValues<Config>::served_wave() * KeyLoop<Config>::Rows::IN_WAVE;
   const u32 column = sampled_vec(p, head, loop.first_row_of_group() + served).index * VEC_ELEMENTS;
-  const StagedValues values = {token_address(v.copy, head.batch, head.kv_head(g), 0) + column,
-                               v.dim};
+  const StagedValues<Config> values = {{g, p.sides[2], head, int(column)}};
   SampledBlock* const sampled = p.sampled + (i64(loop.batch_head) * SAMPLES + loop.row(0)) * g.nk;
   int queries[LANE_ROWS];
   UNROLL_FOR (int r = 0; r < LANE_ROWS; ++r)

@@ -110,10 +110,10 @@ class StagedRows {
   static constexpr int VECS = DIM / VEC_ELEMENTS, PER_THREAD = STAGED_ROWS * VECS / MMA_THREADS;
 
  public:
-  template <class AddressOf>
-  DEVICE void load(int dim, AddressOf address_of) {
-    UNROLL_FOR (int i = 0; i < PER_THREAD; ++i)
-      staged_[i] = load_vec(address_of(row(i)), vec(i), dim);
+  // `vec_of(row, vec)` loads one vector.
+  template <class VecOf>
+  DEVICE void load(VecOf vec_of) {
+    UNROLL_FOR (int i = 0; i < PER_THREAD; ++i) staged_[i] = vec_of(row(i), vec(i));
   }
 
   // Replaces the rows in shared memory, with a barrier before and after.

@@ -59,10 +59,8 @@ class Drawer {
 
  public:
   DEVICE Drawer(const KeyParams& p, const SegmentPart<DRAWN_Q_BLOCKS>& part)
-      : p_(p), g_(p.geometry), part_(part), info_(part.template info<Config>(g_)) {
-    const QBlock& head = part.first;
-    values_ =
-        token_address(p.v, head.batch, head.kv_head(g_), 0, sequence_of(g_, head.batch).k_start);
+      : p_(p), g_(p.geometry), part_(part), info_(part.template info<Config>(g_)),
+        values_(kv_tokens<Config>(p.geometry, p.v, part.first)) {
     UNROLL_FOR (int r = 0; r < 2; ++r) {
       const BlockInfo own = info_of<Config>(g_, part.q_block(in_part(r)));
       sampled_[r] = sampled_keys(g_, own), entries_[r] = own.entries;
@@ -106,7 +104,7 @@ class Drawer {
   DEVICE u32 run_in_slab(int r, int span) const { return first_runs_[r] + span * (SPAN / RUN); }
 
   DEVICE void copy_span(int span, Stage& stage, typename Loop::Copier& copier) const {
-    Copies::copy(copier, stage.values, values_, p_.v.token_stride, p_.v_dim, info_.kept,
+    Copies::copy(copier, stage.values, values_, p_.v_dim, info_.kept,
                  [&](int i) { return span * SPAN + i; });
     UNROLL_FOR (int r = 0; r < 2; ++r)
       copier(Copies::COUNT + r, stage.scores[r][thread_index()],
@@ -168,7 +166,7 @@ class Drawer {
   const Geometry& g_;
   const SegmentPart<DRAWN_Q_BLOCKS> part_;
   const BlockInfo info_;
-  const u16* values_;
+  const HeadTokens<Config::PAGED> values_;
   KeyInterval sampled_[2];
   const int* entries_[2];
   SpanRange plain_;  // Each of their keys is sampled for all Q blocks.

@@ -156,13 +156,13 @@ class LevelProducts {
 constexpr int GROUP_PAIRS = MMA_WAVES * STRIP_ROWS;  // Of a workgroup: one in each row of a strip
 
 // What the pairs need of a span beside its keys: their scores, and their columns of V.
-template <Element ELEMENT>
+template <class Config>
 struct PairExtras {
+  static constexpr Element ELEMENT = Config::ELEMENT;
   static constexpr int VECS = GROUP_PAIRS / VEC_ELEMENTS, VALUE_COPIES = SPAN * VECS / MMA_THREADS;
   static constexpr int COPIES = VALUE_COPIES + 2;
-  const KeyParams& p;
   KeptTokens kept;
-  const u16* columns;  // Those that this thread copies, of key 0
+  HeadTokens<Config::PAGED> columns;  // Those that this thread copies
   const Vec128 *scores, *value_scores;
 
   struct Stage {
@@ -192,7 +192,7 @@ struct PairExtras {
     UNROLL_FOR (int i = 0; i < VALUE_COPIES; ++i) {
       const int row = (i * MMA_THREADS + thread_index()) / VECS, key = key_in_row(row);
       copier(first + i, to.values[thread_index() % VECS][row],
-             columns + u32(span * SPAN + key) * p.v.token_stride, bits >> key & 1);
+             columns.address(u32(span * SPAN + key)), bits >> key & 1);
     }
     copier(first + VALUE_COPIES, to.scores[thread_index()], scores + lane_run(span), true);
     copier(first + VALUE_COPIES + 1, to.value_scores[thread_index()], value_scores + lane_run(span),
@@ -217,7 +217,7 @@ struct PairPlace {
 // A workgroup takes some pairs of a segment, and a split of the keys.
 template <class Config>
 DEVICE void compute_pairs(const KeyParams& p) {
-  using Extras = PairExtras<Config::ELEMENT>;
+  using Extras = PairExtras<Config>;
   const Geometry& g = p.geometry;
   const auto [segment_index, first_pair, pair_index, split] = PairPlace::of_thread(p);
   const u32 splits = p.estimate_splits;
@@ -237,9 +237,8 @@ DEVICE void compute_pairs(const KeyParams& p) {
   const u32 group = first_pair / VEC_ELEMENTS + thread_index() % Extras::VECS;
   const int column =
       p.pairs[i64(segment_index) * PAIRS + group * VEC_ELEMENTS].columns.index * VEC_ELEMENTS;
-  const Extras extras = {
-      p, info.kept, token_address(p.v, head.batch, head.kv_head(g), 0, sequence.k_start) + column,
-      score_runs(p, segment.start + pair.q_block), value_score_runs(p, head)};
+  const Extras extras = {info.kept, kv_tokens<Config>(g, p.v, head, column),
+                         score_runs(p, segment.start + pair.q_block), value_score_runs(p, head)};
 
   LevelProducts<Config> products(p.summaries[segment.start + pair.q_block],
                                  p.level_scales + segment_index * LEVELS, p.shrinkage);

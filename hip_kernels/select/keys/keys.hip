@@ -1,5 +1,5 @@
 // The kernels that choose single keys, in launch order. Config gives ELEMENT, DIM, V_DIM, PROBES,
-// and POSITIONAL for a causal mask or a window.
+// PAGED, and POSITIONAL for a causal mask or a window.
 #include "select/keys/choose.h"
 #include "select/keys/lists.h"
 #include "select/keys/prepare.h"

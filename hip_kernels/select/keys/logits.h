@@ -33,9 +33,9 @@ DEVICE void for_each_span(const KeyParams& p, const QBlock& head, SpanRange span
   if (spans.first >= spans.end) return;
   const Geometry& g = p.geometry;
   const Sequence sequence = sequence_of(g, head.batch);
-  const u16* const keys = token_address(p.k, head.batch, head.kv_head(g), 0, sequence.k_start);
+  const auto keys = kv_tokens<Config>(g, p.k, head);
   const auto copy = [&](int span, Stage& stage, typename Loop::Copier& copier) {
-    Copies::copy(copier, stage.keys, keys, p.k.token_stride, p.dim, {nullptr, 0, sequence.end_key},
+    Copies::copy(copier, stage.keys, keys, p.dim, {nullptr, 0, sequence.end_key},
                  [&](int i) { return key_of(span * SPAN + i); });
     extras.copy(span, stage, copier, Copies::COUNT);
   };

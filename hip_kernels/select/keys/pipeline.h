@@ -8,6 +8,7 @@
 // add_product(sums, x, tile) is sums += x V, for x[half of the lane's run][row]. Row n of a strip
 // of the sums is column product_column(strip, n) of V.
 #pragma once
+#include "attention/pages.h"
 #include "select/keys/chances.h"
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "select/keys/sm90/pipeline.h"
@@ -37,12 +38,12 @@ struct TileCopies {
   DEVICE static int vec(int i) { return i % LINES * 8 + thread_index() % 8; }
 
   // Copies the keys `key_of(i)` of `head`. Hidden keys and columns from `dim` on become zeros.
-  template <class Copier, class KeyOf>
-  DEVICE static void copy(Copier& copier, SharedTile<DIM>& to, const u16* head, i64 stride, int dim,
+  template <class Copier, class Head, class KeyOf>
+  DEVICE static void copy(Copier& copier, SharedTile<DIM>& to, const Head& head, int dim,
                           const KeptTokens& kept, KeyOf key_of) {
     UNROLL_FOR (int first = 0; first < COUNT; first += LINES) {
       const u32 key = key_of(key_in_row(row(first)));
-      const u16* const line = head + vec(0) * VEC_ELEMENTS + key * stride;
+      const u16* const line = head.address(key) + vec(0) * VEC_ELEMENTS;
       const bool is_kept = kept.has(key);
       UNROLL_FOR (int i = 0; i < LINES; ++i)
         copier(first + i, to.at(row(first), vec(i)), line + 64 * i,

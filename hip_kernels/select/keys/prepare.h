@@ -81,9 +81,9 @@ DEVICE void score_values(const KeyParams& p, u32 index) {
     return;
   }
   const KeptTokens kept = KeptTokens::keys(g, batch, head);
-  const u16* const values = token_address(p.v, batch, head, 0, sequence_of(g, batch).k_start);
+  const HeadTokens<Config::PAGED> values(g, p.v, batch, head, sequence_of(g, batch).k_start);
   const auto load = [&](int key) {
-    return Raw::load(values + key * p.v.token_stride, kept.has(key) ? p.v_dim : 0);
+    return Raw::load(values.address(key), kept.has(key) ? p.v_dim : 0);
   };
   const auto square = [](const Raw& raw) { return raw.to_float().dot(raw.to_float()); };
   const int sample = stratified_sample<PARTIAL_SUMS>(row_group(), max(kept.end - kept.first, 0));

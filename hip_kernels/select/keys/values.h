@@ -1,6 +1,7 @@
 // Within: what the outliers among V's columns and tokens mean for the estimate.
 // Mirrors host_ref/keys/values.py, which gives the reasons.
 #pragma once
+#include "attention/pages.h"
 #include "select/budget/tile_mma.h"
 #include "select/columns.h"
 #include "select/keys/choose.h"
@@ -18,8 +19,7 @@ DEVICE const float* column_magnitudes(const KeyParams& p, const QBlock& head) {
   const int vec = thread_index() / SAMPLED_VALUES, stratum = thread_index() % SAMPLED_VALUES;
   const int key =
       kept.first + stratified_sample<SAMPLED_VALUES>(stratum, max(kept.end - kept.first, 0));
-  const u16* const value =
-      token_address(p.v, head.batch, head.kv_head(g), key, sequence_of(g, head.batch).k_start);
+  const u16* const value = kv_tokens<Config>(g, p.v, head).address(key);
   float sum = 0;
   if (kept.has(key) && vec * VEC_ELEMENTS < p.v_dim) {
     const Vec128 pairs = reinterpret_cast<const Vec128*>(value)[vec];

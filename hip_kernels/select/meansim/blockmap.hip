@@ -1,5 +1,5 @@
-// The block-map kernels, in launch order. Config gives ELEMENT, and DIM: the head size rounded up
-// to a multiple of 64. Compile without FMA contraction, or the host's bits will differ.
+// The block-map kernels, in launch order. Config gives ELEMENT, PAGED, and DIM: the head size
+// rounded up to a multiple of 64. Compile without FMA contraction, or the host's bits will differ.
 #include "select/meansim/select.h"
 #include "select/pool.h"
 

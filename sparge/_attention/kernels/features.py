@@ -30,6 +30,8 @@ class Features:
     key_lists: bool = False
     token_mask: bool = False
     bias_dtype: str | None = None
+    paged: bool = False
+    cache_element: str | None = None  # Of an FP8 cache, which is paged
 
     @classmethod
     def of(cls, problem: Problem) -> "Features":
@@ -37,9 +39,9 @@ class Features:
         qk, v = (fp8, fp8) if problem.is_fp8 else ROUNDED[problem.options.get("precision")]
         least, most = SCALES_FOR_LISTS if problem.kv.has_lists else (SMALLEST_SCALE, math.inf)
         return cls(
-            scale_is_usual=least < problem.scale < most,
+            scale_is_usual=least < problem.scale < most and not problem.kv.fp8_dtype,
             block_means=problem.kv.has_means,
-            masked=problem.has_lengths or problem.window != NO_WINDOW,
+            masked=problem.has_lengths or problem.window != NO_WINDOW or problem.kv.is_paged,
             options=tuple(name for name in FLAGS if name in problem.options),
             score_mod=problem.options.get("score_mod"),
             qk_element=qk,
@@ -47,7 +49,13 @@ class Features:
             key_lists=problem.kv.has_lists,
             token_mask=bool(problem.token_mask),
             bias_dtype=problem.token_mask.bias_dtype if problem.token_mask else None,
+            paged=problem.kv.is_paged,
+            cache_element=problem.kv.fp8_dtype,
         )
+
+    @property
+    def gathers(self) -> bool:
+        return self.key_lists or self.paged
 
     @property
     def has_weights(self) -> bool:
@@ -77,6 +85,7 @@ class Features:
         constants = {name: value for name, value in given if isinstance(value, int)} | more
         named: dict[str, int | str] = {f"has_{name}": name in self.options for name in FLAGS}
         named |= {"has_score_mod": self.score_mod is not None, "qk_element": qk, "v_element": v}
+        named["cache_element"] = self.cache_element or out_dtype
         named["bias_dtype"] = MASK_DTYPES.index(self.bias_dtype)
         preamble = self.score_mod.source() if self.score_mod else ""
         return Program(file, out_dtype, (*constants.items(), *named.items()), preamble=preamble)

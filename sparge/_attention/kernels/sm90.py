@@ -76,12 +76,12 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
     qk_dim, v_dim = padded_dim(dim), padded_dim(v_dim)
     warpgroups, size = blkq // 64, features.v_bytes
     # Two 64-row workgroups share an SM where each still has room for three tiles.
-    groups_per_sm = 2 if warpgroups == 1 and max(qk_dim, v_dim) <= 192 else 1
+    groups_per_sm = 2 if warpgroups == 1 and max(qk_dim, v_dim) <= 192 - 64 * features.paged else 1
     pv_width = 128 if v_dim % 128 == 0 and size == 2 else 64
     # An 8-bit softmax needs spare registers to overlap its steps, and a producer more for masks.
     producer = (24 if groups_per_sm == 2 or size == 1 else 40) + 16 * features.masked
     producer = max(producer, 40 * features.token_mask)
-    producer = GATHER_REGISTERS if features.key_lists else producer
+    producer = GATHER_REGISTERS if features.gathers else producer
     limit = 240 if size == 1 else 232
     consumer = min((512 // groups_per_sm - producer) // warpgroups // 8 * 8, limit)
     spare = SPARE_REGISTERS + SPARE_FOR_SCORE_MOD * bool(features.score_mod)
@@ -91,6 +91,7 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
         spare += pv_width // 2 + 8 * (1 + skips)  # A tile's own PV accumulator, and more state
     # A lone warpgroup has no partner to hide its softmax, so Q's registers are better spent on P.
     keeps_q_shared = warpgroups == 1 and features.qk_bytes == 2 and qk_dim == v_dim == 128
+    keeps_q_shared &= not features.paged
     early_exps = 16 if qk_dim == v_dim == 64 else _count_early_exps(features, keeps_q_shared)
 
     def config(tile_keys: int, stages: int) -> Sm90Config:
@@ -112,7 +113,8 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
             features=features,
         )
 
-    tiles = (128, 64) if v_dim <= 128 else (64,)
+    is_crowded = features.paged and groups_per_sm == 2
+    tiles = (128, 64) if v_dim <= 128 and not is_crowded else (64,)
     configs = (config(keys, stages) for keys in tiles for stages in range(MAX_STAGES, 2, -1))
     return next(filter(Sm90Config.fits, configs))
 
@@ -133,7 +135,7 @@ class Sm90Loop(Kernel):
         )
         self._program = config.program(problem.out_dtype)
         self.workers = device.compute_units * config.groups_per_sm
-        loads = StridedLoop(problem) if config.features.key_lists else _TmaLoads(problem)
+        loads = StridedLoop(problem) if config.features.gathers else _TmaLoads(problem)
         self.whole, self.params, self.point_at = loads.whole, loads.params, loads.point_at
 
     def bind(self, work_items: int) -> Launch:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sparge._attention.fields import set_strides
+from sparge._attention.fields import set_source
 from sparge._attention.problem import Problem
 from sparge._runtime.arch import Kernel
 from sparge._runtime.params import field_writer, new_params
@@ -17,8 +17,8 @@ class StridedLoop(Kernel):
         self.whole = new_params(PARAMS)
         self.params, operands = self.whole.common, self.whole.operands
         operands.dim, operands.chiplets = problem.dim, chiplets
-        for name, strides in zip("qkv", problem.strides, strict=True):
-            set_strides(getattr(operands, name), strides)
+        for side, name in enumerate("qkv"):
+            set_source(getattr(operands, name), problem, side)
         self._write = field_writer(operands, "q.data", "k.data", "v.data")
 
     def point_at(self, operands: Sequence[int]) -> None:

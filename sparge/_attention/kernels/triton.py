@@ -105,10 +105,12 @@ class TritonLoop(StridedLoop):
         lacking = [name for name in problem.options if name != "softcap"]
         lacking += ["single keys"] * problem.kv.has_lists
         lacking += ["a token mask (mask_mod, attn_mask or key_ranges)"] * bool(problem.token_mask)
-        if not lacking and not problem.is_fp8:
+        lacking += ["block_table"] * bool(problem.kv.table_entries)
+        is_fp8 = problem.is_fp8 or problem.kv.fp8_dtype
+        if not lacking and not is_fp8:
             return True
-        what = "FP8" if problem.is_fp8 else lacking[0]
-        cure = "Cast the inputs to 16 bits" if problem.is_fp8 else "Leave it out"
+        what = "FP8" if is_fp8 else lacking[0]
+        cure = "Cast the inputs to 16 bits" if is_fp8 else "Leave it out"
         return Refusal(
             f"The Triton back end does not take {what} on {arch}. {cure}, or pass "
             f'backend="{other_backend}", which takes it.'

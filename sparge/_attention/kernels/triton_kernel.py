@@ -157,7 +157,7 @@ def attention(
     key_bits = g.key_bits
     if MASKED:
         if _is_set(g.sequences):
-            sequence = g.sequences + 6 * batch
+            sequence = g.sequences + 7 * batch
             q_start, k_start = tl.load(sequence), tl.load(sequence + 1)
             sq = tl.load(sequence + 2, g.is_varlen != 0, sq)
             if g.keys_are_ordered == 0:

@@ -63,7 +63,7 @@ class WarpConfig:
     @property
     def loads_to_lds(self) -> bool:
         """Whether K and V load straight into LDS, which then holds two tiles of each."""
-        return self.arch.target == "gfx950"
+        return self.arch.target == "gfx950" and not self.features.paged
 
     @property
     def operand_bytes(self) -> int:
@@ -101,8 +101,8 @@ class WarpConfig:
         held = in_step * self.q_register_steps + (self.v_dim + self.tile_keys) // lanes  # Q, O, S
         variants = [features.score_mod, "pvthreshd" in features.options, features.v_bytes == 1]
         if self.is_amd:
-            variants += [features.qk_bytes < features.v_bytes, features.key_lists]
-            variants += [features.key_lists and features.masked]
+            variants += [features.qk_bytes < features.v_bytes, features.gathers]
+            variants += [features.gathers and features.masked]
             staged = self.tile_bytes // 4 // (self.waves * self.arch.wave)
             held += operand * self.operand_bytes // 32 * self.prefetch_depth
             held += staged * (not self.loads_to_lds) + staged // 4  # With their addresses
@@ -121,7 +121,8 @@ class WarpConfig:
         if features.qk_bytes == 1 and not features.key_lists and self.tile_keys != SPAN:
             return False
         if not self.is_amd:
-            return self.tile_keys % (4 * self.waves) == 0 and self.tile_keys <= threads
+            in_pass = 8 if features.cache_element else 4  # The keys that a warp copies at once
+            return self.tile_keys % (in_pass * self.waves) == 0 and self.tile_keys <= threads
         k_bytes, v_bytes = features.row_bytes(self.qk_dim, self.v_dim)
         groups = self.tile_keys // (self.arch.wave // 2)
         steps = (groups * x // self.operand_bytes for x in (32 * self.q_steps, v_bytes))

@@ -30,8 +30,10 @@ LISTED_TOKENS = constant("LISTED_TOKENS")
 DESCRIBING_GROUPS, MAX_DESCRIBED_TOKENS = 4, 1024  # On a compute unit, and for each of those
 
 
-def order_program(dtype: str, dim: int) -> Program:
-    return Program("select/budget/order.hip", dtype, (("dim", padded_dim(dim)),), exact=True)
+def order_program(dtype: str, dim: int, paged: bool = False) -> Program:
+    return Program(
+        "select/budget/order.hip", dtype, (("dim", padded_dim(dim)), ("paged", paged)), exact=True
+    )
 
 
 class OrderPlan:
@@ -63,7 +65,7 @@ class OrderPlan:
         given = (f"sides.{i}.{name}" for name in ("tokens.data", "order") for i in range(2))
         self._launcher = Launcher(p, (*given, *MASK_FIELDS), space)
 
-        bind = partial(device.bind, order_program(problem.dtype, problem.dim))
+        bind = partial(device.bind, order_program(problem.dtype, problem.dim, problem.kv.is_paged))
         self._launches = []
         if lists:
             groups = problem.batch * sum(count_blocks(x.length, LISTED_TOKENS) for x in p.sides)

@@ -11,11 +11,11 @@ from host_ref.budget.outliers import PILOT_KEYS
 from host_ref.geometry import count_blocks
 from sparge._attention import fields
 from sparge._attention.blocks import BlockLayout, SelectPlan, SparseBlocks
+from sparge._attention.copies import CopyPlan
 from sparge._attention.fields import MASK_FIELDS, POOL_THREADS, means_pitch, padded_dim
 from sparge._attention.inputs import DeviceInputs
 from sparge._attention.kv import KvLayout
 from sparge._attention.problem import Problem
-from sparge._attention.quantize import DequantizePlan
 from sparge._core.checks import DenseRanges
 from sparge._core.shapes import contiguous_strides
 from sparge._runtime.device import Device
@@ -33,13 +33,22 @@ MAX_BLOCKS_IN_HEAD = 2**30  # One workgroup counts them, in 32 bits.
 GROUPS_PER_UNIT, MAX_BLOCKS_PER_SPLIT = 2, 32  # Of `score_keys`
 
 
-def budget_program(dtype: str, dim: int, v_dim: int, token_mask: bool = False) -> Program:
+def budget_program(
+    dtype: str,
+    dim: int,
+    v_dim: int,
+    token_mask: bool = False,
+    paged: bool = False,
+    in_place: bool = False,
+) -> Program:
     dims = ("dim", padded_dim(dim)), ("v_dim", padded_dim(v_dim))
-    return Program("select/budget/budget.hip", dtype, (*dims, ("token_mask", token_mask)))
+    forms = ("token_mask", token_mask), ("paged", paged), ("in_place", in_place)
+    return Program("select/budget/budget.hip", dtype, (*dims, *forms))
 
 
 class BudgetPlan(SelectPlan):
-    """Tokens are copied into their order. If they keep theirs, K and V are copied as they are."""
+    """Tokens are copied into their order. If they keep theirs, K and V are copied as they are,
+    unless they are paged."""
 
     def __init__(
         self,
@@ -51,7 +60,7 @@ class BudgetPlan(SelectPlan):
         finds_order: bool,
     ) -> None:
         # Block means need more bits than FP8 has.
-        self._dequantizer = DequantizePlan(device, problem) if problem.is_fp8 else None
+        self._dequantizer = CopyPlan(device, problem) if problem.is_fp8 else None
         problem = self._dequantizer.problem if self._dequantizer else problem
         self._map_shape = batch, heads, nq, nk = problem.map_shape(BLKQ, BLKK)
         q_blocks, pitch = batch * heads * nq, means_pitch(nk)
@@ -68,6 +77,7 @@ class BudgetPlan(SelectPlan):
         space = Workspace()
         arranged = _lay_out_tokens(p, problem, space)
         fields.set_geometry(p.geometry, arranged, BLKQ, BLKK)
+        fields.set_pages(p.geometry.pages, problem.kv)
         sizes = {
             "sides.0.log_deviation": 4 * q_blocks,
             "sides.1.log_deviation": 4 * batch * problem.kv_heads * nk,
@@ -108,9 +118,8 @@ class BudgetPlan(SelectPlan):
             *("source_key_bits", "queries.data", "goal", "given_map", "block_map"),
         )
         self._offsets, self._launcher = space.offsets, Launcher(p, given, space)
-        program = budget_program(
-            problem.dtype, problem.dim, problem.v_dim, bool(problem.token_mask)
-        )
+        forms = bool(problem.token_mask), problem.kv.is_paged, arranged.kv.is_paged
+        program = budget_program(problem.dtype, problem.dim, problem.v_dim, *forms)
         self._launches = bind_all(device, program, p, steps)
 
     def launch(
@@ -140,16 +149,19 @@ class BudgetPlan(SelectPlan):
         self._launcher.run(self._launches, session.stream, values, workspace)
         arrays = at["lut"], at["valid_block_num"], at["log_weights"], order[0], order[1]
         inputs = DeviceInputs(copies, mask, options=inputs.options)
-        return SparseBlocks(self.layout, inputs, *arrays, buffers)
+        means = at["sides.1.means.data"], at["sides.2.means.data"]
+        return SparseBlocks(self.layout, inputs, *arrays, buffers, means=means)
 
 
 def _lay_out_tokens(p: Any, problem: Problem, space: Workspace) -> Problem:
     """Places the copies and their means. Returns the problem as the forward pass finds it."""
     batch, q_heads, nq, nk = problem.map_shape(BLKQ, BLKK)
+    in_place = problem.kv.is_paged and problem.is_positional
+    keys = 0 if in_place else nk * BLKK
     shapes = (
         (q_heads, nq, 0 if problem.is_positional else nq * BLKQ, problem.dim),
-        (problem.kv_heads, nk, nk * BLKK, problem.dim),
-        (problem.kv_heads, nk, nk * BLKK, problem.v_dim),
+        (problem.kv_heads, nk, keys, problem.dim),
+        (problem.kv_heads, nk, keys, problem.v_dim),
     )
     offsets = space.offsets
     for i, (side, (heads, blocks, copied, dim)) in enumerate(zip(p.sides, shapes, strict=True)):
@@ -166,6 +178,8 @@ def _lay_out_tokens(p: Any, problem: Problem, space: Workspace) -> Problem:
     if not problem.is_positional:
         q_strides = contiguous_strides((batch, q_heads, nq * (BLKQ + 1), problem.dim), "BHSD")
     fields.set_strides(p.queries, q_strides)
+    if in_place:
+        return replace(problem, kv=problem.kv._replace(has_means=True))
     kv_shape = batch, problem.kv_heads, nk * (BLKK + 1)
     kv = KvLayout.contiguous(kv_shape, problem.dim, problem.v_dim, has_means=True)
     return replace(problem, q_strides=q_strides, kv=kv)

@@ -41,12 +41,18 @@ class Task(NamedTuple):
 
 
 def keys_program(
-    file: str, dtype: str, dim: int, v_dim: int, is_positional: bool, token_mask: bool = False
+    file: str,
+    dtype: str,
+    dim: int,
+    v_dim: int,
+    is_positional: bool,
+    token_mask: bool = False,
+    paged: bool = False,
 ) -> Program:
     dims = ("dim", padded_dim(dim)), ("v_dim", padded_dim(v_dim))
     probes = count_probes(is_positional, dim)
     masks = ("probes", probes), ("positional", is_positional), ("token_mask", token_mask)
-    return Program(f"select/keys/{file}.hip", dtype, (*dims, *masks))
+    return Program(f"select/keys/{file}.hip", dtype, (*dims, *masks, ("paged", paged)))
 
 
 class KeyKernels:
@@ -79,7 +85,7 @@ class KeyKernels:
         p.shrinkage = CAUSAL_SHRINKAGE if problem.is_causal else 1
         p.segment_q_blocks = size = self.segment_q_blocks
         p.piece_spans = nk = p.geometry.nk
-        if problem.backend == "hip":  # A buffer load reaches 2 GiB.
+        if problem.backend == "hip" and not problem.kv.is_paged:  # A buffer load reaches 2 GiB.
             stride = max(problem.kv.k.token, problem.kv.v.token, 1)
             p.piece_spans = min(2**30 // (stride * BLKK), nk)
 
@@ -170,7 +176,8 @@ class KeyKernels:
             ("keys", "write_lists", q_blocks, LIST_THREADS),
         ]
         shape = problem.dtype, problem.dim, problem.v_dim, problem.is_positional
+        forms = bool(problem.token_mask), problem.kv.is_paged
         return [
-            device.bind(keys_program(file, *shape, bool(problem.token_mask)), kernel, p, *grid)
+            device.bind(keys_program(file, *shape, *forms), kernel, p, *grid)
             for file, kernel, *grid in choosing[self._task.aim] + drawing
         ]

@@ -32,8 +32,10 @@ SHORT_ROW, FEW_PRODUCTS = 128, 2**16
 POOLED_FIELDS = [f"pooled_{side}.{name}" for side in "qk" for name in ("rows", "similarity")]
 
 
-def blockmap_program(dtype: str, dim: int, token_mask: bool = False) -> Program:
-    constants = ("dim", padded_dim(dim)), ("token_mask", token_mask)
+def blockmap_program(
+    dtype: str, dim: int, token_mask: bool = False, paged: bool = False
+) -> Program:
+    constants = ("dim", padded_dim(dim)), ("token_mask", token_mask), ("paged", paged)
     return Program("select/meansim/blockmap.hip", dtype, constants, exact=True)
 
 
@@ -105,7 +107,9 @@ class BlockMapPlan(SelectPlan):
         if as_spargeattn or not is_small:
             select = "select_as_spargeattn" if as_spargeattn else "select_blocks"
             choosing = [_scoring(device, *shape), (select, *selecting)]
-        program = blockmap_program(problem.dtype, problem.dim, bool(problem.token_mask))
+        program = blockmap_program(
+            problem.dtype, problem.dim, bool(problem.token_mask), problem.kv.is_paged
+        )
         # In 8 bits, the pass that quantizes Q and K also pools them.
         is_fused = problem.v_dim and not smooth_k
         self._quantizer = plan_quantize(device, problem, blkq, blkk) if is_fused else None

@@ -7,7 +7,7 @@
 #pragma once
 #include "attention/warp/amd/tile_loads.h"
 
-namespace sparge {
+namespace sparge::direct {
 
 // Waits until at most PENDING of this wave's loads are incomplete.
 template <int PENDING>
@@ -163,4 +163,4 @@ class ByteTile : public ByteSteps<Config, HEIGHT, ROW_BYTES> {
   Stages<ByteTile, Steps::THREADS, Steps::COPY_STEPS> stages_;
 };
 
-}  // namespace sparge
+}  // namespace sparge::direct

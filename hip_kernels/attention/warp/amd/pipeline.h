@@ -27,16 +27,18 @@ class KvPipeline {
   using Columns = typename V::Columns;
 
   struct KvTile : TileOf<Config> {
-    int lane_keys[KEYS_IN_LANE<Config>];  // With KEY_LISTS: the keys in the lane's columns
-    u16 lane_weight;                      // With HAS_WEIGHT_PRODUCT
+    KeyPlace<Config> lane_keys[KEYS_IN_LANE<Config>];  // If it GATHERS: the lane's columns
+    u16 lane_weight;                                   // With HAS_WEIGHT_PRODUCT
   };
   using Tiles = KvTile[1 + LOOKAHEAD];
 
-  DEVICE static KvTile describe(const AttentionParams& p, const TileOf<Config>& given) {
+  DEVICE static KvTile describe(const AttentionParams& p, KvLayout kv,
+                                const TileOf<Config>& given) {
     KvTile tile = {given};
-    if constexpr (Config::KEY_LISTS)
+    if constexpr (GATHERS<Config>)
       UNROLL_FOR (int i = 0; i < KEYS_IN_LANE<Config>; ++i)
-        tile.lane_keys[i] = key_in_column<Config>(p, tile, (i * WAVE + lane_index()) % KEYS);
+        tile.lane_keys[i] = kv.find<Config>(
+            p.geometry, key_in_column<Config>(p, tile, (i * WAVE + lane_index()) % KEYS));
     if (HAS_WEIGHT_PRODUCT && (tile.flags & WEIGHTED_TILE))
       tile.lane_weight = log_weights_of<Config>(p, 0, tile)[lane_index() % KEYS];
     return tile;
@@ -45,8 +47,8 @@ class KvPipeline {
   DEVICE KvPipeline(const StridedAttentionParams& params, int q_block, KvLayout kv,
                     const Sequence& sequence, const Tiles& tiles)
       : p_(params.common), q_block_(q_block), kv_(kv),
-        keys_(buffer<K_IN_SPANS>(kv.keys<Config>(params, sequence), sequence)),
-        values_(buffer<V_IN_SPANS>(kv.values<Config>(params, sequence), sequence)),
+        keys_(head<K_IN_SPANS>(params, kv.keys<Config>(params, sequence), sequence)),
+        values_(head<V_IN_SPANS>(params, kv.values<Config>(params, sequence), sequence)),
         k_(keys_, keys_of(tiles[0])), v_(values_, values_of(tiles[0])) {
     products_.start(k_, keys_of(tiles[1]));
   }
@@ -56,7 +58,8 @@ class KvPipeline {
     constexpr int VECTOR_OPS = 4;  // The vector instructions in one copy step of V
     constexpr int SCALES = IN_QUANTIZED_ROWS<Config> ? KEYS_IN_LANE<Config> : 0;
     float scales[KEYS_IN_LANE<Config>];
-    UNROLL_FOR (int i = 0; i < SCALES; ++i) scales[i] = *kv_.key_scale(p_, tiles[0].lane_keys[i]);
+    if constexpr (SCALES > 0)
+      UNROLL_FOR (int i = 0; i < SCALES; ++i) scales[i] = *kv_.key_scale(p_, tiles[0].lane_keys[i]);
     products_.template multiply_and_copy<VECTOR_OPS>(k_, v_, values_of(tiles[1]), multiply);
     UNROLL_FOR (int i = 0; i < SCALES; ++i) key_scales()[i * WAVE + lane_index()] = scales[i];
   }
@@ -99,7 +102,14 @@ class KvPipeline {
 
  private:
   template <bool IN_SPANS>
-  DEVICE HeadBuffer buffer(const HeadRows& rows, const Sequence& sequence) const {
+  DEVICE static PagedHead<Config> head(const StridedAttentionParams& params,
+                                       const PagedRows<Config>& rows, const Sequence&) {
+    return {rows, reload_params(params).operands.zeros};
+  }
+
+  template <bool IN_SPANS>
+  DEVICE HeadBuffer head(const StridedAttentionParams&, const HeadRows& rows,
+                         const Sequence& sequence) const {
     const int keys =
         IN_SPANS ? p_.quantized.spans * SPAN : KvLayout::end_key<Config>(p_.geometry, sequence);
     return {rows.first, rows.stride, keys, rows.columns};
@@ -109,9 +119,14 @@ class KvPipeline {
   DEVICE Slice values_of(const KvTile& tile) const { return slice<V_IN_SPANS>(values_, tile); }
 
   template <bool IN_SPANS>
-  DEVICE static Slice slice(const HeadBuffer& head, const KvTile& tile) {
+  DEVICE static Slice slice(const HeadOf<Config>& head, const KvTile& tile) {
     const int first = IN_SPANS ? tile.first_key[0] & -SPAN : tile.first_key[0];
-    if constexpr (Config::KEY_LISTS)
+    if constexpr (Config::PAGED) {
+      Slice keys = {{}, head.zeros};
+      UNROLL_FOR (int i = 0; i < KEYS_IN_LANE<Config>; ++i)
+        keys.lane_rows[i] = u64(head.rows.address(tile.lane_keys[i]));
+      return keys;
+    } else if constexpr (Config::KEY_LISTS)
       return head.gather(tile.flags & WEIGHTED_TILE ? uniform(tile.lane_keys[0]) : first,
                          tile.lane_keys);
     else if constexpr (Config::MASKED) return head.slice(first, KEYS, tile.kept[0]);
@@ -121,7 +136,7 @@ class KvPipeline {
   const AttentionParams& p_;
   const int q_block_;
   const KvLayout kv_;
-  const HeadBuffer keys_, values_;
+  const HeadOf<Config> keys_, values_;
   K k_;
   V v_;
   OverlappedProducts<Config, K::COPY_STEPS + V::COPY_STEPS> products_;

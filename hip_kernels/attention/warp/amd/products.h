@@ -6,13 +6,26 @@
 //   operand(step)            each of STEPS in turn reads the oldest from LDS
 #pragma once
 #include "arch/amd_main_loop.h"
+#include "attention/warp/amd/staging.h"
 #ifdef __gfx950__
 #include "attention/warp/amd/direct.h"
-#else
-#include "attention/warp/amd/staging.h"
 #endif
 
 namespace sparge {
+
+#ifdef __gfx950__
+namespace buffered = direct;  // The tiles of buffer loads
+#else
+namespace buffered = staged;
+#endif
+
+template <class Config, bool ZERO_MASKED = false>
+using KeyTile = conditional_t<Config::PAGED, staged::KeyTile<Config, ZERO_MASKED>,
+                              buffered::KeyTile<Config, ZERO_MASKED>>;
+template <class Config>
+using ValueTile =
+    conditional_t<Config::PAGED, staged::ValueTile<Config>, buffered::ValueTile<Config>>;
+using buffered::ByteTile;
 
 // The tiles of the cycle have ALL_COPY_STEPS together.
 template <class Config, int ALL_COPY_STEPS>
@@ -56,7 +69,9 @@ class OverlappedProducts {
  private:
   // After it the oldest tile is in LDS, while a whole cycle's loads may still be in flight.
   DEVICE static void barrier() {
-    wait_for_loads_to_lds<ALL_COPY_STEPS>();
+#ifdef __gfx950__  // For a staged load, the compiler waits where its registers are used.
+    if (!Config::PAGED) direct::wait_for_loads_to_lds<ALL_COPY_STEPS>();
+#endif
     lds_barrier();
   }
 

@@ -5,26 +5,35 @@
 #pragma once
 #include "attention/warp/amd/tile_loads.h"
 
-namespace sparge {
-
-// The compiler waits for a load where its registers are used.
-template <int>
-DEVICE void wait_for_loads_to_lds() {}
+namespace sparge::staged {
 
 template <class Config, int DIM, int ROWS, bool ZERO_MASKED = false>
 struct TileCopy : TileLoads<Config, DIM, ROWS, ZERO_MASKED> {
   using Loads = TileLoads<Config, DIM, ROWS, ZERO_MASKED>;
-  Fragment vecs[Loads::COPIES][ROWS];
+  conditional_t<WIDENS<Config>, Registers<u32, 2>, Fragment> loaded[Loads::COPIES][ROWS];
 
   template <class KeyOfRow>
-  DEVICE TileCopy(const HeadBuffer& head, const SliceOf<Config>& first, KeyOfRow key_of_row)
+  DEVICE TileCopy(const HeadOf<Config>& head, const SliceOf<Config>& first, KeyOfRow key_of_row)
       : Loads(head,
               [&](u32 row, u32 vec) { return typename Loads::Source{key_of_row(row), vec}; }) {
     UNROLL_FOR (int copy = 0; copy < Loads::COPIES; ++copy) load(copy, first);
   }
 
   DEVICE void load(int copy, const SliceOf<Config>& keys) {
-    UNROLL_FOR (int i = 0; i < ROWS; ++i) vecs[copy][i] = keys.load(Loads::offset(copy, i, keys));
+    UNROLL_FOR (int i = 0; i < ROWS; ++i) loaded[copy][i] = keys.load(Loads::offset(copy, i, keys));
+  }
+
+  // Two elements of a row's vector, in 16 bits.
+  DEVICE u32 pair(int copy, int row, int i) const {
+    if constexpr (WIDENS<Config>)
+      return widen_pair<Config::CACHE_ELEMENT, Config::ELEMENT>(loaded[copy][row][i / 2], i % 2);
+    else return loaded[copy][row][i];
+  }
+
+  DEVICE Fragment vec(int copy) const {
+    if constexpr (WIDENS<Config>)
+      return {pair(copy, 0, 0), pair(copy, 0, 1), pair(copy, 0, 2), pair(copy, 0, 3)};
+    else return loaded[copy][0];
   }
 };
 
@@ -36,12 +45,12 @@ class KeyTile : public TileSteps<Config, Config::TILE_KEYS, 2 * QK_COLUMNS<Confi
  public:
   static constexpr int COPY_STEPS = Copy::COPIES;
 
-  DEVICE KeyTile(const HeadBuffer& head, const SliceOf<Config>& first)
+  DEVICE KeyTile(const HeadOf<Config>& head, const SliceOf<Config>& first)
       : copy_(head, first, [](u32 row) { return row; }) {}
 
   DEVICE void copy_step(int copy, const SliceOf<Config>& next) {
     panels()[copy_.panel(copy)][swizzled(copy_.first_row(copy), copy_.vec_in_panel())] =
-        copy_.vecs[copy][0];
+        copy_.vec(copy);
     copy_.load(copy, next);
   }
 
@@ -77,20 +86,19 @@ class ValueTile : public TileSteps<Config, Config::V_DIM, 2 * Config::TILE_KEYS>
   static constexpr int COPY_STEPS = Copy::COPIES * WORDS;
 
   // The keys are permuted into the order of P in registers, so that P needs no shuffle.
-  DEVICE ValueTile(const HeadBuffer& head, const SliceOf<Config>& first)
+  DEVICE ValueTile(const HeadOf<Config>& head, const SliceOf<Config>& first)
       : copy_(head, first, [](u32 row) { return key_in_operand<VEC_ELEMENTS>(row); }) {}
 
   // Stores two columns: one word of each vector of a copy.
   DEVICE void copy_step(int step, const SliceOf<Config>& next) {
     const int copy = step / WORDS, word = step % WORDS;
     const u32 row = copy_.first_row(copy);
-    const Fragment* vecs = copy_.vecs[copy];
     Fragment* first =
         &columns()[row / VEC_ELEMENTS][copy_.panel(copy) * PANEL + copy_.vec_in_panel()];
     UNROLL_FOR (int half = 0; half < 2; ++half) {
       Vector<u32, ROWS / 2> keys;
       UNROLL_FOR (int i = 0; i < ROWS; i += 2)
-        keys[i / 2] = join_halves(vecs[i][word], vecs[i + 1][word], half);
+        keys[i / 2] = join_halves(copy_.pair(copy, i, word), copy_.pair(copy, i + 1, word), half);
       Fragment* to = first + place_of(2 * word + half);
       reinterpret_cast<decltype(keys)*>(to)[row % VEC_ELEMENTS / ROWS] = keys;
     }
@@ -166,4 +174,4 @@ class ByteTile : public ByteSteps<Config, HEIGHT, ROW_BYTES> {
   Fragment staged_[Steps::COPY_STEPS];
 };
 
-}  // namespace sparge
+}  // namespace sparge::staged

@@ -13,8 +13,46 @@ constexpr int PANEL_VECS = PANEL / VEC_ELEMENTS;
 template <class Config>
 constexpr int KEYS_IN_LANE = (Config::TILE_KEYS + WAVE - 1) / WAVE;
 
+// A head of a paged K or V. Its pages may lie too far apart for buffer loads.
 template <class Config>
-using SliceOf = conditional_t<Config::KEY_LISTS, GatheredSlice<KEYS_IN_LANE<Config>>, BufferSlice>;
+struct PagedHead {
+  PagedRows<Config> rows;
+  const void* zeros;
+
+  // As `HeadBuffer::offset`, for a gather.
+  DEVICE u32 offset(u32, u32 column) const {
+    return column < rows.columns ? column * BYTES_IN<Config::CACHE_ELEMENT>
+                                 : HeadBuffer::OUT_OF_RANGE;
+  }
+};
+
+// As a GatheredSlice, with whole addresses.
+template <class Config>
+struct PagedSlice {
+  static constexpr int IN_LANE = KEYS_IN_LANE<Config>;
+  using Words = Registers<u32, 2 * BYTES_IN<Config::CACHE_ELEMENT>>;  // Of VEC_ELEMENTS
+  u64 lane_rows[IN_LANE];
+  const void* zeros;
+
+  DEVICE u64 offset(u32 row, u32 column_offset) const {
+    const u64 start = shuffle_64(row < WAVE ? lane_rows[0] : lane_rows[IN_LANE - 1], row);
+    return start && column_offset != HeadBuffer::OUT_OF_RANGE ? start + column_offset : u64(zeros);
+  }
+
+  DEVICE static Words load(u64 address) {
+    return *reinterpret_cast<const __attribute__((address_space(1))) Words*>(address);
+  }
+};
+
+template <class Config>
+using HeadOf = conditional_t<Config::PAGED, PagedHead<Config>, HeadBuffer>;
+
+template <class Config>
+using GatheredSliceOf =
+    conditional_t<Config::PAGED, PagedSlice<Config>, GatheredSlice<KEYS_IN_LANE<Config>>>;
+
+template <class Config>
+using SliceOf = conditional_t<GATHERS<Config>, GatheredSliceOf<Config>, BufferSlice>;
 
 // A thread loads COPIES times ROWS keys x 16 bytes. ZERO_MASKED zeros masked keys.
 template <class Config, int DIM, int ROWS, bool ZERO_MASKED>
@@ -34,12 +72,12 @@ class TileLoads {
 
   // `source(row, vec)` says what belongs at a place in a panel.
   template <class SourceOf>
-  DEVICE TileLoads(const HeadBuffer& head, SourceOf source) {
+  DEVICE TileLoads(const HeadOf<Config>& head, SourceOf source) {
     UNROLL_FOR (int copy = 0; copy < COPIES; ++copy) {
       const Source from = source(first_row(copy), vec_in_panel());
       first_key_[copy] = from.key;
       UNROLL_FOR (int i = 0; i < ROWS; ++i)
-        offsets_[copy][i] = head.offset(Config::KEY_LISTS ? 0 : from.key + i,
+        offsets_[copy][i] = head.offset(GATHERS<Config> ? 0 : from.key + i,
                                         panel(copy) * PANEL + from.vec * VEC_ELEMENTS);
     }
   }
@@ -49,7 +87,7 @@ class TileLoads {
     return offsets_[copy][i] | (masked >> i & 1) * HeadBuffer::OUT_OF_RANGE;
   }
 
-  DEVICE u32 offset(int copy, int i, const GatheredSlice<KEYS_IN_LANE<Config>>& keys) const {
+  DEVICE auto offset(int copy, int i, const GatheredSliceOf<Config>& keys) const {
     return keys.offset(first_key_[copy] + i, offsets_[copy][i]);
   }
 

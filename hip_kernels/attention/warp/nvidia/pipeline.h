@@ -1,9 +1,8 @@
 // NVIDIA's KvPipeline. Shared memory holds one tile of K and one of V. While ldmatrix reads one,
 // cp_async replaces the other.
 #pragma once
-#include "arch/bytes.h"
-#include "arch/copy/cp_async.h"
 #include "arch/mma.h"
+#include "attention/gather.h"
 #include "attention/mask.h"
 #include "attention/weight_product.h"
 
@@ -27,12 +26,13 @@ DEVICE u8* dynamic_shared() {
 template <class Config, int COLUMNS, bool IS_V>
 class GatheredTile {
   static constexpr int KEYS = Config::TILE_KEYS;
+  using Gather = KvGather<Config, Config::WAVES>;
 
  public:
   static constexpr int BYTES = 2 * KEYS * ceil_div(COLUMNS, 64) * 64;
   static constexpr int GROUPS = (IS_V ? COLUMNS : KEYS) / 16, STEPS = KEYS * COLUMNS / (16 * 16);
 
-  DEVICE GatheredTile(u32 address, const AttentionParams&, const HeadRows& head)
+  DEVICE GatheredTile(u32 address, const AttentionParams&, const RowsOf<Config>& head)
       : address_(address), head_(head) {}
 
   template <class KvTile>
@@ -42,9 +42,13 @@ class GatheredTile {
 
   DEVICE Vec128 operand(int step) const { return operand(address_, step); }
 
-  DEVICE static void copy(u32 address, const HeadRows& head, int lane_key) {
-    RowGather<Config::WAVES, KEYS>::template copy<BYTES / KEYS / 2>(
-        {address}, head.stride, head.columns, head.first, lane_key);
+  // Once its copy has arrived
+  DEVICE void finish() const {
+    if constexpr (WIDENS<Config>) Gather::template widen<BYTES / KEYS / 2>({address_});
+  }
+
+  DEVICE static void copy(u32 address, const RowsOf<Config>& head, KeyPlace<Config> lane_key) {
+    Gather::template copy<BYTES / KEYS / 2>({address}, head, lane_key);
   }
 
   // V is transposed, so there the lanes' rows and vectors change places.
@@ -59,7 +63,7 @@ class GatheredTile {
 
  private:
   const u32 address_;
-  const HeadRows head_;
+  const RowsOf<Config> head_;
 };
 
 // A span of an 8-bit K or V, which has the same layout in memory and in shared memory.
@@ -82,6 +86,8 @@ class ByteTile {
       cp_async(address_ + (i + thread_index()) * VEC_BYTES,
                head_ + u64(span) * (BYTES / VEC_BYTES) + i, true);
   }
+
+  DEVICE void finish() const {}
 
   DEVICE Vec128 operand(int step) const {
     const u32 vec = core_matrix_index<ROW_BYTES>(step % GROUPS * 16, step / GROUPS * 2) +
@@ -113,12 +119,12 @@ class KvPipeline {
   using Columns = Layout;
 
   struct KvTile : TileOf<Config> {
-    int lane_key;  // That of RowGather's `lane_row`, or -1
+    KeyPlace<Config> lane_key;  // That of RowGather's `lane_row`
   };
   using Tiles = KvTile[1 + LOOKAHEAD];
 
-  DEVICE static KvTile describe(const AttentionParams& p, const TileOf<Config>& tile) {
-    return {tile, key_in_column<Config>(p, tile, Gather::lane_row())};
+  DEVICE static KvTile describe(const AttentionParams& p, KvLayout kv, const TileOf<Config>& tile) {
+    return {tile, kv.find<Config>(p.geometry, key_in_column<Config>(p, tile, Gather::lane_row()))};
   }
 
   DEVICE KvPipeline(const StridedAttentionParams& params, int q_block, KvLayout kv,
@@ -178,9 +184,10 @@ class KvPipeline {
     if (HAS_WEIGHTS<Config> && (tile.flags & WEIGHTED_TILE) && first < Config::TILE_KEYS)
       cp_async(shared_address(log_weights() + first),
                log_weights_of<Config>(p_, q_block_, tile) + first, true);
-    if (IN_QUANTIZED_ROWS<Config> && Gather::is_first_with_row())
-      cp_async_word(shared_address(key_scales() + Gather::lane_row()),
-                    kv_.key_scale(p_, tile.lane_key));
+    if constexpr (IN_QUANTIZED_ROWS<Config>)
+      if (Gather::is_first_with_row())
+        cp_async_word(shared_address(key_scales() + Gather::lane_row()),
+                      kv_.key_scale(p_, tile.lane_key));
   }
 
   // After the barrier the current tile has arrived, and no warp still reads the other.
@@ -188,6 +195,7 @@ class KvPipeline {
   DEVICE static void multiply_and_copy(const Current& current, Multiply multiply,
                                        CopyOther copy_other) {
     cp_async_wait_all();
+    current.finish();
     group_barrier();
     copy_other();
     UNROLL_FOR (int step = 0; step < Current::STEPS; ++step) multiply(step, current.operand(step));
