@@ -10,6 +10,7 @@ from benchmarks.targets.long_context import mla, segment_gemm
 from benchmarks.targets.masks import mask_costs, masks
 from benchmarks.targets.mma import mma
 from benchmarks.targets.models import patch, wan, wan_memory, wan_training
+from benchmarks.targets.paged import paged_chunks, paged_decoding, paged_mixed, paged_prefill
 from benchmarks.targets.plain import blockmap, budget, dense, host, python, rates, whole
 from benchmarks.targets.reuse import reuse, reuse_speed
 from benchmarks.targets.variants import decoding, eight_bit, triton, variants
@@ -20,7 +21,9 @@ from sparge.bench.machine import find_machine
 _ATTENTION = python, blockmap, whole, budget, dense, rates, eight_bit, variants, decoding
 _OTHERS = masks, mask_costs, mla, segment_gemm, mma, triton, patch, wan, wan_memory, host
 _TRAINING = backward, backward_kinds, backward_uneven, backward_mma, wan_training
-GROUPS = {x.__name__: x for x in (*_ATTENTION, *_OTHERS, *_TRAINING, frontier, reuse, reuse_speed)}
+_SERVING = paged_prefill, paged_chunks, paged_decoding, paged_mixed
+_ON_CAPTURES = frontier, reuse, reuse_speed
+GROUPS = {x.__name__: x for x in (*_ATTENTION, *_OTHERS, *_TRAINING, *_SERVING, *_ON_CAPTURES)}
 ON_THE_HOST = {"host", "reuse"}
 
 

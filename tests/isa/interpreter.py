@@ -14,7 +14,7 @@ from tests.isa import dot, matrix, scalar_float, waits  # noqa: F401  They add d
 from tests.isa.code_object import EXEC, TTMP, Fault, parse_text
 from tests.isa.dpp import decode_dpp
 from tests.isa.load_to_lds import decode_load_to_lds, is_load_to_lds
-from tests.isa.memory import Lds
+from tests.isa.memory import Arguments, Lds
 from tests.isa.mnemonics import decoder_of
 from tests.isa.operands import signed
 from tests.isa.scalar import BRANCHES
@@ -47,7 +47,7 @@ def launch(kernel, memory, arguments, groups, threads, shared=0, tracing=False):
         raise Fault(f"{kernel.name} takes {kernel.descriptor['kernarg_size']} bytes of arguments")
     program, target = decode(kernel), kernel.target
     segment = np.frombuffer(bytearray(arguments + b"\xff" * (-len(arguments) % 16)), np.uint8)
-    handle, traces = memory.add_array(segment), []
+    handle, traces = memory.add_array(segment.view(Arguments)), []
     try:
         with np.errstate(all="ignore"):
             for group in reversed(range(groups)):  # Nothing may depend on their order.

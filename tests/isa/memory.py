@@ -9,6 +9,10 @@ from tests.isa.code_object import Fault
 _WORDS = np.arange(4)[:, None]  # Of the widest access
 
 
+class Arguments(np.ndarray):
+    """The bytes of a kernel's arguments."""
+
+
 class Memory:
     """Ranges of the host's own memory, so that a device address is a host address."""
 
@@ -43,6 +47,21 @@ class Memory:
         first = int(addresses.min())
         words = self.span(first, int(addresses.max()) + size).view(f"u{unit}")
         return words, (addresses - first) // unit + _WORDS[: size // unit]
+
+    def load(self, addresses, size):
+        """The words as [word, lane]. Some lanes may read a kernel's arguments, for their zeros."""
+        try:
+            words, index = self.locate(addresses, size)
+        except Fault:
+            segments = [x[:2] for x in self._ranges.values() if isinstance(x[3], Arguments)]
+            inside = (
+                sum(((a <= addresses) & (addresses < b) for a, b in segments), 0 * addresses) > 0
+            )
+            if inside.all() or not inside.any():
+                raise
+            parts = np.hstack([self.load(addresses[x], size) for x in (inside, ~inside)])
+            return parts.take(np.argsort(np.argsort(~inside, kind="stable")), axis=1)
+        return words[index]
 
 
 READ, WRITE, ATOMIC, UNWRITTEN, FILLING = 1, 2, 4, 8, 16

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from sparge._attention import checks as attention_checks
-from sparge._attention import problem
+from sparge._attention import out, problem
 from sparge._core import arrays, checks
 from sparge._core.files import write_atomically
 from sparge._gemm import problem as gemm_problem
@@ -84,7 +84,7 @@ def treat_cpu_tensors_as_gpu_tensors(monkeypatch):
     def native_backend(place):
         return "hip" if is_gpu(place) else arrays.native_backend(place)
 
-    for module in (operands, checks, session):
+    for module in (operands, checks, out, session):
         monkeypatch.setattr(module, "is_gpu", is_gpu)
     for module in (attention_checks, checks, forward, operands, selector):
         monkeypatch.setattr(module, "native_backend", native_backend)

@@ -72,8 +72,8 @@ def define_load(name, addressing, data):
             memory, lanes, addresses = locate(w)
             values = np.zeros((to.count, w.size), np.uint32)  # For lanes past a buffer's end
             if len(addresses):
-                words, index = memory.locate(addresses, size)
-                values[:, lanes] = words[index].view(f"i{size}") if kind == "i" else words[index]
+                words = memory.load(addresses, size)
+                values[:, lanes] = words.view(f"i{size}") if kind == "i" else words
             w.write(rows(w, to), values)
             w.start("memory", to.mask)
 

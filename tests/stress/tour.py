@@ -16,6 +16,7 @@ import sparge
 from sparge._runtime.device import open_device
 from sparge._runtime.jit.source import kernel_files
 from tests.inputs import make_qkv, random_map
+from tests.paged import as_fp8_cache, as_pages, mixed_batch
 from tests.sparge.gemm.cases import FP8, inside_nan, operands
 from tests.sparge.mla.cases import Decoding
 from tests.stress.spy import gpu_of, watching
@@ -136,6 +137,21 @@ def backward(device):
     yield from gradients(make_qkv(device, 70, 200, heads=1, dim=256), **mask)
 
 
+def paged(device):
+    def attend(qkv, *blocks, **options):
+        *pools, table = as_pages(*qkv[1:], lengths["kv_lens"], 5, "apart")
+        table[0, 1] = -1
+        return sparge.attention(qkv[0], *pools, *blocks, block_table=table, **lengths, **options)
+
+    qkv, lengths, offsets = mixed_batch(device, [513, 1, 1], [520, 700, 9], heads=2, kv_heads=1)
+    causal, (fp8, scales) = {"is_causal": True, "q_offset": offsets}, as_fp8_cache(qkv)
+    yield attend(qkv, **causal)
+    yield attend(fp8, sinks=[1, 2], **causal, **scales)
+    yield attend(fp8, sparge.MeanSim(topk=0.5), **scales)
+    for granularity in ("key", "block"):
+        yield attend(qkv, sparge.Within(0.5, granularity=granularity), **causal)
+
+
 def mla(device):
     yield Decoding(device, [400], "dense", causal=True, sq=2).run()[0]
     yield Decoding(device, [200, 0, 33], "positions", "fp8", topk=200, sinks=True).run()[0]
@@ -181,6 +197,7 @@ FAMILIES = {
         keys,
         token_masks,
         backward,
+        paged,
         mla,
         gemm,
         triton,

@@ -34,6 +34,8 @@ def attention_backward(
     if is_rounded:  # With the LSE of 8-bit logits, P would not sum to 1.
         out, lse, _ = forward.attention(operands, selector, args, True, False)
         results = results._replace(out=out, lse=lse)
+    if args.sinks is not None:  # The kernels need no more of them than the LSE holds.
+        problem = describe_call(operands, args := args.without("sinks"))
 
     with open_session(problem.backend, problem.place) as session:
         if session.device.arch.state != MEASURED:

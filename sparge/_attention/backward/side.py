@@ -54,6 +54,4 @@ def is_masked(problem: Problem) -> bool:
 
 
 def features_of(problem: Problem) -> Features:
-    features = Features.of(problem)
-    options = tuple(x for x in features.options if x != "sinks")  # The LSE has those.
-    return replace(features, masked=is_masked(problem), scale_is_usual=True, options=options)
+    return replace(Features.of(problem), masked=is_masked(problem), scale_is_usual=True)

@@ -49,7 +49,7 @@ def test_each_selector(device, kind, name):
 @pytest.mark.parametrize("is_causal", [True, False])
 @pytest.mark.parametrize("granularity", ["key", "block"])
 def test_within_chooses_as_on_contiguous_keys(device, granularity, is_causal):
-    sq, sk = sized(device, (700, 1500), (260, 330))
+    sq, sk = sized(device, (700, 1500), (513, 530))
     q, k, v = make_qkv(device, sq, sk, heads=sized(device, 2, 1), kv_heads=1)
     options = {"kv_lens": sk - 9, "return_stats": True, "is_causal": is_causal}
     options["q_offset"] = (sk - 9 - sq) * is_causal
