@@ -17,39 +17,45 @@ struct KvGather : RowGather<WARPS, Config::TILE_KEYS> {
     Rows::template copy<COLUMNS>(to, head.stride, head.columns, head.first, lane_key);
   }
 
-  // A tile of an FP8 cache then needs `widen`.
+  // FP8 rows fill the first half of the tile's columns, and then need `widen`.
   template <int COLUMNS>
   DEVICE static void copy(Matrix to, const PagedRows<Config>& head, PagedKey lane_key) {
     const u64 lane_address = u64(head.address(lane_key));
-    Rows::template copy_rows<COLUMNS, BYTES_IN<Config::CACHE_ELEMENT>>(
-        to, head.columns, [&](int lane, int offset) -> typename Rows::Source {
+    constexpr int IN_WORD = WIDENS<Config> ? 2 : 1;
+    Rows::template copy_rows<COLUMNS / IN_WORD>(
+        to, head.columns / IN_WORD, [&](int lane, int offset) -> typename Rows::Source {
           const u64 address = shuffle_64(lane_address, lane);
           return {reinterpret_cast<const u8*>(address) + offset, address != 0};
         });
   }
 
-  // Turns the FP8 vectors that this thread has copied into two of 16 bits each, in place.
+  // Turns each FP8 vector that this thread has copied into two of 16 bits. The last four lanes of a
+  // row store those in the other order, which avoids bank conflicts.
   template <int COLUMNS>
   DEVICE static void widen(Matrix tile) {
-    using Places = typename Rows::template Places<1>;
-    constexpr int PANELS = COLUMNS / Matrix::PANEL_COLUMNS, VECS = Places::PASSES * PANELS;
-    constexpr int AT_ONCE = VECS % 4 ? PANELS : 4;
-    const Places places(tile);
-    UNROLL_FOR (int first = 0; first < VECS; first += AT_ONCE) {
-      const auto address = [&](int i, int half) {
-        return places.address((first + i) / PANELS, (first + i) % PANELS * Matrix::PANEL_COLUMNS,
-                              half);
-      };
-      Vec128 bytes[AT_ONCE];
-      UNROLL_FOR (int i = 0; i < AT_ONCE; ++i) bytes[i] = load_shared(address(i, 0));
-      UNROLL_FOR (int i = 0; i < AT_ONCE; ++i)
+    constexpr int PANEL = Matrix::PANEL_COLUMNS, VECS = ceil_div(COLUMNS, 2 * PANEL);
+    constexpr int PASSES = min(4 / VECS, Rows::PASSES);  // At once
+    const int lane = lane_index() % Rows::LANES_IN_ROW, swaps = lane / 4;
+    const u32 from = Rows::first_address(tile, lane * VEC_ELEMENTS);
+    const u32 to = Rows::first_address(tile, (2 * lane + swaps) * VEC_ELEMENTS);
+    UNROLL_FOR (int first = 0; first < Rows::PASSES; first += PASSES) {
+      Vec128 bytes[PASSES * VECS];
+      UNROLL_FOR (int i = 0; i < PASSES * VECS; ++i)
+        bytes[i] = load_shared(Rows::address(from, first + i / VECS, i % VECS * PANEL));
+      __syncwarp();
+      UNROLL_FOR (int i = 0; i < PASSES * VECS; ++i) {
+        const int column = i % VECS * 2 * PANEL;
+        if (column + PANEL >= COLUMNS && swaps) continue;
         UNROLL_FOR (int half = 0; half < 2; ++half) {
           Vec128 pairs;
-          UNROLL_FOR (int j = 0; j < 4; ++j)
+          UNROLL_FOR (int j = 0; j < 4; ++j) {
+            const int word = 2 * half + j / 2;
             pairs[j] = widen_pair<Config::CACHE_ELEMENT, Config::ELEMENT>(
-                bytes[i][2 * half + j / 2], j % 2);
-          store_shared(address(i, half), pairs);
+                swaps ? bytes[i][word ^ 2] : bytes[i][word], j % 2);
+          }
+          store_shared(Rows::address(to ^ half * VEC_BYTES, first + i / VECS, column), pairs);
         }
+      }
     }
   }
 };

@@ -44,7 +44,7 @@ DEVICE void cp_async_wait_all() {
   cp_async_wait<0>();
 }
 
-// WARPS warps copy any ROWS tokens. Each takes consecutive rows.
+// WARPS warps copy any ROWS tokens. Each takes consecutive rows, with eight lanes to a row.
 template <int WARPS, int ROWS>
 struct RowGather {
   static_assert(ROWS % (4 * WARPS) == 0 && ROWS <= WAVE * WARPS);
@@ -53,50 +53,46 @@ struct RowGather {
   DEVICE static int lane_row() { return first_row() + lane_index() % (ROWS / WARPS); }
   DEVICE static bool is_first_with_row() { return lane_index() < ROWS / WARPS; }
 
-  // Where a lane copies to, for elements of BYTES. A vector of 8-bit elements takes the first of
-  // the two places that it fills in 16 bits. The swizzle keeps both free of bank conflicts.
-  template <int BYTES>
-  struct Places {
-    static constexpr int ROW_LANES = 4 * BYTES, ROWS_AT_ONCE = WAVE / ROW_LANES;
-    static constexpr int PASSES = ROWS / WARPS / ROWS_AT_ONCE;
-    static_assert(ROWS % (ROWS_AT_ONCE * WARPS) == 0);
-    const int row = lane_index() / ROW_LANES, column = lane_index() % ROW_LANES * (16 / BYTES);
-    const u32 first;
+  static constexpr int LANES_IN_ROW = 8, ROWS_AT_ONCE = WAVE / LANES_IN_ROW;
+  static constexpr int PASSES = ROWS / WARPS / ROWS_AT_ONCE;
 
-    DEVICE explicit Places(SwizzledMatrix<ROWS> to)
-        : first(to.address_of(first_row() + row, column)) {}
+  // Of a vector of the lane's row in the first pass
+  DEVICE static u32 first_address(SwizzledMatrix<ROWS> x, int column) {
+    return x.address_of(first_row() + lane_index() / LANES_IN_ROW, column);
+  }
 
-    DEVICE u32 address(int pass, int panel, int half = 0) const {
-      return (first ^ (pass * ROWS_AT_ONCE % 8 ^ half) * sizeof(Vec128)) +
-             SwizzledMatrix<ROWS>::offset(pass * ROWS_AT_ONCE, panel);
-    }
-  };
+  // The same vector in a later pass, and whole panels further. Odd passes differ in the swizzle.
+  DEVICE static u32 address(u32 first, int pass, int columns) {
+    return (first ^ pass % 2 * ROWS_AT_ONCE * sizeof(Vec128)) +
+           SwizzledMatrix<ROWS>::offset(pass * ROWS_AT_ONCE, columns);
+  }
 
   struct Source {
-    const u8* vec;  // The copying lane's first
+    const u8* vec;
     bool exists;
   };
 
-  // `source_of(lane, offset)` is so many bytes into that lane's `lane_row`.
-  // A row that does not exist, and the columns
-  // from `dim` on, become zeros.
-  template <int DIM, int BYTES, class SourceOf>
+  // `source_of(lane, offset)` is so many bytes into that lane's `lane_row`. A row that does not
+  // exist, and the 16-bit columns from `dim` on, become zeros.
+  template <int DIM, class SourceOf>
   DEVICE static void copy_rows(SwizzledMatrix<ROWS> to, int dim, SourceOf source_of) {
     constexpr int PANEL = to.PANEL_COLUMNS;
-    const Places<BYTES> at(to);
-    UNROLL_FOR (int pass = 0; pass < at.PASSES; ++pass) {
-      const Source source = source_of(pass * at.ROWS_AT_ONCE + at.row, BYTES * at.column);
+    const int row = lane_index() / LANES_IN_ROW,
+              column = lane_index() % LANES_IN_ROW * VEC_ELEMENTS;
+    const u32 first = first_address(to, column);
+    UNROLL_FOR (int pass = 0; pass < PASSES; ++pass) {
+      const Source source = source_of(pass * ROWS_AT_ONCE + row, 2 * column);
       UNROLL_FOR (int panel = 0; panel < DIM; panel += PANEL)
-        cp_async(at.address(pass, panel), source.vec + BYTES * panel,
-                 source.exists && (panel + PANEL < DIM || panel + at.column < dim));
+        cp_async(address(first, pass, panel), source.vec + 2 * panel,
+                 source.exists && (panel + PANEL < DIM || panel + column < dim));
     }
   }
 
-  // Of 16-bit tokens, where token -1 does not exist.
+  // Token -1 does not exist.
   template <int DIM>
   DEVICE static void copy(SwizzledMatrix<ROWS> to, u32 stride, int dim, const u16* from,
                           int lane_token) {
-    copy_rows<DIM, 2>(to, dim, [&](int lane, int offset) -> Source {
+    copy_rows<DIM>(to, dim, [&](int lane, int offset) -> Source {
       const int token = shuffle(lane_token, lane);
       return {reinterpret_cast<const u8*>(from) + offset + u64(u32(token)) * (2 * stride),
               token >= 0};

@@ -55,7 +55,8 @@ class Consumer {
       else if (needs_pv) pv_.rescale(softmax_);
     }
 
-    v_ = next_stage();
+    if (WIDENS<Config>) wait_for_widened(true);
+    else v_ = next_stage();
     if (needs_pv) {
       pv_.start(values());
       pv_.resume(values());
@@ -97,6 +98,13 @@ class Consumer {
   }
 
   DEVICE int next_stage() { return state_.consumer_wait(pipeline_.stages); }
+
+  // wgmma sees the producer's stores only after a proxy fence. In the producer, that would wait for
+  // all its copies in flight.
+  DEVICE void wait_for_widened(bool has_values) {
+    if (has_values) v_ = next_stage();
+    fence_proxy_async();
+  }
 
   DEVICE u32 values() const { return pipeline_.values(v_).address; }
 
@@ -153,10 +161,11 @@ class Consumer {
     RawScores& raw = raw_storage(int_scores, scores);
     const KeyScales<Config, Layout> key_scales(pipeline_.key_scales[k]);
     const WeightOperands<Config> weights(pipeline_, k, p_.scale);
+    if (WIDENS<Config>) wait_for_widened(!IS_FIRST);
     if (!IS_FIRST && !FP8_PV) pingpong_wait();
     issue_qk(raw, k, weights);
     const KvTile tile = pipeline_.tiles[k];  // Read late, so that QK need not wait for it.
-    if (!IS_FIRST) v_ = next_stage();
+    if (!IS_FIRST && !WIDENS<Config>) v_ = next_stage();
     if (HAS_PV) pv_.start(values());
     if (!IS_FIRST) FP8_PV ? pingpong_wait() : pingpong_arrive();
 

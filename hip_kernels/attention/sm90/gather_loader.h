@@ -190,7 +190,6 @@ class GatherLoader {
       UNROLL_1_FOR (; unfinished_ > LEFT; --unfinished_) {
         const int stage = finished_.advance().stage;
         KvRows::template widen<max(QK_WIDTH, Config::V_DIM)>(pipeline_.values(stage));
-        fence_proxy_async();
         pipeline_.stages[stage].full.arrive();
       }
     }

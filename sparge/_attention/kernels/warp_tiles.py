@@ -121,8 +121,7 @@ class WarpConfig:
         if features.qk_bytes == 1 and not features.key_lists and self.tile_keys != SPAN:
             return False
         if not self.is_amd:
-            in_pass = 8 if features.cache_element else 4  # The keys that a warp copies at once
-            return self.tile_keys % (in_pass * self.waves) == 0 and self.tile_keys <= threads
+            return self.tile_keys % (4 * self.waves) == 0 and self.tile_keys <= threads
         k_bytes, v_bytes = features.row_bytes(self.qk_dim, self.v_dim)
         groups = self.tile_keys // (self.arch.wave // 2)
         steps = (groups * x // self.operand_bytes for x in (32 * self.q_steps, v_bytes))

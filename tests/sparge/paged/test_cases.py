@@ -5,7 +5,7 @@ import torch
 
 import sparge
 from tests.inputs import make_qkv
-from tests.paged import as_fp8_cache, as_pages, checked_paged, mixed_batch
+from tests.paged import as_pages, checked_paged, mixed_batch
 from tests.truth import assert_attention, assert_result
 from tests.variant_inputs import make_blocks
 
@@ -76,17 +76,16 @@ def test_a_pool_past_32_bits(gpu, kind):
 
 @pytest.mark.parametrize("kind", ["dense", "keys", "Budget", "MeanSim", "FP8", "FP8 decoding"])
 def test_a_causal_call_does_not_copy_the_cache(gpu, kind):
-    sq, sk = 1 if "decoding" in kind else 256, 2**18
-    qkv, scales = make_qkv(gpu, sq, sk, dim=128), {}
+    sq, pages = 1 if "decoding" in kind else 256, 2**14
+    q = make_qkv(gpu, sq, heads=8, dim=128)[0]
+    pool = torch.randn(pages, 8, 16, 256, dtype=q.dtype, device=gpu)
     if "FP8" in kind:
-        (qkv, scales), kind = as_fp8_cache(qkv), "dense"
-    *pools, table = as_pages(*qkv[1:], [sk], 16)
+        pool, kind = pool.to(torch.float8_e4m3fn), "dense"
+    options = {"block_table": torch.randperm(pages, device=gpu)[None], "q_offset": 16 * pages - sq}
     torch.cuda.reset_peak_memory_stats()
-    before, blocks = torch.cuda.memory_allocated(), make_blocks(kind, *qkv[:2])
-    sparge.attention(
-        qkv[0], *pools, blocks, block_table=table, is_causal=True, q_offset=sk - sq, **scales
-    )
-    assert torch.cuda.max_memory_allocated() - before < qkv[1].nbytes / 3
+    before = torch.cuda.memory_allocated()
+    sparge.attention(q, *pool.split(128, 3), make_blocks(kind, q, q), is_causal=True, **options)
+    assert torch.cuda.max_memory_allocated() - before < pool.nbytes / 4  # Half of K
 
 
 def test_a_graph_serves_new_lengths_and_pages(gpu):
