@@ -3,7 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
-__all__ = ["comfyui", "diffusers", "distributed", "transformers", "tvm_ffi", "xdit"]
+__all__ = ["comfyui", "diffusers", "distributed", "transformers", "tvm_ffi", "vllm", "xdit"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from sparge._attention.copies import copy_program
 from sparge._attention.kernels import sm90, warp
 from sparge._attention.kernels.features import Features
 from sparge._attention.plan import combine_program
@@ -39,6 +40,7 @@ QUANTIZERS = [
     *(quantize_program(DTYPES[dim], dim, dim) for dim in DIMS),
     quantize_program("float8_e4m3fn", 128, 256),
     quantize_program("float8_e5m2", 192, 64),
+    copy_program("float8_e4m3fn", "bfloat16", 256, paged=True),
 ]
 
 # Every variant at the usual size, and the two that are furthest from plain at the others
