@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sparge._core.torch_modes import is_in_graph
+
 
 def rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """The rotary embedding of x's first channels. `cos` and `sin` are `[positions, pairs]`."""
@@ -27,11 +29,19 @@ def rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: 
 def append(
     caches: Sequence[Tensor], news: Sequence[Tensor], positions: Tensor, table: Tensor | None
 ) -> None:
-    """Without a table, each sequence is one page. torch's indexing refuses a place past the end."""
+    """Without a table, each sequence is one page. Outside a graph, this waits for the device."""
     count, page_size = caches[0].shape[:2]
     if table is None:
         table = torch.arange(count, device=positions.device)[:, None]
-    pages = table.long().gather(1, positions // page_size)
-    pages = pages.where(pages >= 0, count)  # Or it would count from the end.
+    entries = positions // page_size
+    in_table = entries.clamp(0, table.shape[1] - 1)
+    pages = table.long().gather(1, in_table)
+    fits = (entries == in_table) & (pages >= 0) & (pages < count)
+    if not is_in_graph(fits) and not fits.all():
+        raise RuntimeError(
+            "A new key lies outside the cache or its block_table. Check cache_seqlens, and give "
+            "the sequence more room."
+        )
+    pages = pages.where(fits, count)  # In a graph, torch's index check then fails.
     for cache, new in zip(caches, news, strict=True):
         cache[pages, positions % page_size] = new

@@ -141,6 +141,6 @@ def test_what_raises():
         flash_attn_with_kvcache(q, k, v, rotary_cos=q, rotary_sin=q)
     before = k.clone()
     for place in ({"cache_seqlens": 8}, {"cache_seqlens": 0, "block_table": torch.tensor([[-1]])}):
-        with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        with pytest.raises(RuntimeError, match="outside the cache or its block_table"):
             flash_attn_with_kvcache(q, k, v, q, q, **place)
     assert torch.equal(k, before)
