@@ -14,6 +14,7 @@ from sparge._attention import first_use
 from sparge._attention.backward import first_use as backward_first_use
 from sparge._attention.kernels import TritonLoop
 from sparge._attention.problem import describe
+from sparge._core.arrays import numpy_dtype
 from sparge._runtime.arch import COMPILED, MEASURED, arch_of
 from sparge._runtime.device import open_device
 from sparge._runtime.jit import cache
@@ -94,6 +95,16 @@ def test_it_runs_once_and_its_result_outlasts_the_process(hip_runtime, checks, t
         forget()
     assert len(checks) == len([*tmp_path.iterdir()]) == 1
     assert [x.kernel for x in hip_runtime.launches].count("attention") == 3
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn"])
+def test_a_paged_call_checks_the_kernel_that_reads_pages(hip_runtime, checks, dtype):
+    pool, table = X.astype(numpy_dtype(dtype)), np.zeros((1, 2), np.int32)
+    out = sparge.attention(X[:, :, :1], pool, pool, block_table=table, sinks=-99, backend="hip")
+    assert (out == 1).all()
+    (sample,) = checks
+    assert sample.problem.kv.table_entries
+    assert (sample.problem.kv.fp8_dtype or "float16") == dtype
 
 
 def test_another_runtime_is_checked_again(hip_runtime, monkeypatch, checks):
