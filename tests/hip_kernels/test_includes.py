@@ -69,11 +69,11 @@ def test_includes_form_no_cycle():
     TopologicalSorter(INCLUDES).prepare()
 
 
-def test_the_selectors_share_only_masks_and_the_lut_with_attention():
+def test_the_selectors_share_only_masks_pages_and_the_lut_with_attention():
     """So a change to a main loop or to its parameters does not recompile them."""
     source = "".join(CODE[name] for name in CODE if folder(name) == "select")
     shared = {name for name in included_files(source) if folder(name) == "attention"}
-    assert shared == {"attention/block_info.h", "attention/lut.h", "attention/token_mask.h"}
+    assert shared == {f"attention/{x}.h" for x in ("block_info", "lut", "pages", "token_mask")}
 
 
 def test_only_logits_h_knows_the_options_of_the_logits():

@@ -67,7 +67,7 @@ def test_hip_kernels_for_rdna(compiler, target, dim):
 
 
 @pytest.mark.parametrize("dim", FEWER_DIMS)
-@pytest.mark.parametrize("target", NVIDIAS)
+@pytest.mark.parametrize("target", ["sm_80", *full(["sm_86", "sm_89"]), "sm_120"])
 def test_hip_kernels_for_nvidia(target, dim):
     for program in programs(dim):
         report = nvrtc.build(program, target)[1]

@@ -20,7 +20,6 @@ def assert_written(*inputs, **options):
     assert (~out._base.isnan()).sum() == out.numel()
 
 
-@pytest.mark.every_entry
 @pytest.mark.parametrize("kind", ["dense", "keys", "Budget"])
 def test_with_any_strides(device, kind):
     qkv = make_qkv(device, 130, 200, batch=sized(device, 2, 1), dim=40)

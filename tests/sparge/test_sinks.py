@@ -15,7 +15,6 @@ def sinks_for(q):
     return torch.linspace(2, 7, q.shape[1]).tolist()
 
 
-@pytest.mark.every_entry
 @pytest.mark.parametrize("kind", ["dense", "Budget", "64x64", "int8_fp8"])
 def test_each_kind_of_blocks(device, kind):
     qkv = make_qkv(device, 130, 200, kv_heads=1)
@@ -23,6 +22,7 @@ def test_each_kind_of_blocks(device, kind):
     checked_attention(*qkv, sinks=sinks_for(qkv[0]), is_causal=True, q_offset=-3, **options)
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("sk", [330, 2100])  # With one split, and with several
 def test_single_keys_keep_their_share_of_the_softmax(device, sk):
     qkv = make_qkv(device, 100, sk, heads=sized(device, 2, 1))

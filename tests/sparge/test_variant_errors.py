@@ -66,7 +66,7 @@ def by_distance(score, batch, head, q_idx, kv_idx):
         ({"pvthreshd": 0}, ValueError, "pvthreshd is 0.0, but must be positive"),
         ({"pvthreshd": [9, math.nan]}, ValueError, "pvthreshd is NaN"),
         ({"pvthreshd": [9] * 3}, ValueError, "3 values.*2 query heads"),
-        ({"scale_v": 2.0}, TypeError, "scale_v is for fp8 inputs, but q is bfloat16"),
+        ({"scale_v": 2.0}, TypeError, "scale_v is for fp8 inputs, but v is bfloat16"),
         ({"out_dtype": torch.float16}, TypeError, "float16, but q is bfloat16"),
         ({"out_dtype": "half"}, TypeError, "'half', but must be float16 or bfloat16"),
         ({"blocks": sparge.Within(), "pvthreshd": 9}, ValueError, "Within .* use Budget"),

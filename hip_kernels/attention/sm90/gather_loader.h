@@ -4,7 +4,7 @@
 // description. Of an FP8 cache, a thread widens its copies IN_FLIGHT stages later, and then
 // arrives.
 #pragma once
-#include "attention/gather.h"
+#include "attention/nvidia/gather.h"
 #include "attention/sm90/pipeline.h"
 
 namespace sparge {

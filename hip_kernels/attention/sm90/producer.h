@@ -1,5 +1,6 @@
 // The producer takes Q blocks from the queue, walks their tiles, and has a Loader fill the ring.
 #pragma once
+#include "attention/logits.h"
 #include "attention/sm90/gather_loader.h"
 #include "attention/sm90/tma_loader.h"
 
@@ -39,7 +40,7 @@ DEVICE void produce(const typename Loader::Params& params, Pipeline<Config>& pip
       if constexpr (Config::KEY_LISTS)
         if (has_previous && (flags & FIRST_TILE)) loader.describe_output(previous_work);
       previous = source, previous_work = work, has_previous = true;
-      if constexpr (GATHERS<Config> && !Config::HAS_SCORE_MOD)
+      if constexpr (GATHERS<Config> && !READS_POSITIONS<Config>)
         if (!(flags & ~FIRST_TILE)) {
           const auto keys = walk.take_plain_tiles(g);
           loader.load_plain_tiles(keys.first, keys.end, previous);

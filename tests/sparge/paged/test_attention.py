@@ -6,6 +6,7 @@ import torch
 import sparge
 from tests.inputs import make_qkv, random_map, sized
 from tests.paged import POOLS, as_pages, checked_paged, mixed_batch
+from tests.tiers import full
 from tests.truth import assert_attention, assert_result
 from tests.variant_inputs import alibi, make_blocks
 
@@ -24,6 +25,7 @@ def test_a_mixed_batch(device, page_size, kind, name):
     checked_paged(qkv, None, lengths, page_size, kind, **position(name, offsets))
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize(
     ("dim", "v_dim", "dtype"),
     [
@@ -39,13 +41,14 @@ def test_head_sizes(device, dim, v_dim, dtype):
 
 
 @pytest.mark.every_entry
-@pytest.mark.parametrize("name", ["causal", "all"])
+@pytest.mark.parametrize("name", ["causal", *full(["all"])])
 @pytest.mark.parametrize("kind", ["keys", "MeanSim", "Budget"])
 def test_each_selector(device, kind, name):
     qkv, lengths, offsets = mixed_batch(device)
     checked_paged(qkv, make_blocks(kind, *qkv[:2]), lengths, 5, **position(name, offsets))
 
 
+@pytest.mark.full("is slow")
 @pytest.mark.parametrize("is_causal", [True, False])
 @pytest.mark.parametrize("granularity", ["key", "block"])
 def test_within_chooses_as_on_contiguous_keys(device, granularity, is_causal):
@@ -63,6 +66,7 @@ def test_within_chooses_as_on_contiguous_keys(device, granularity, is_causal):
     assert_result(out, q, k, v, stats.blocks, **options)
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize(
     "name", ["128x64", "64x128", "softcap", "score_mod", "mask_mod", "int8", "pvthreshd"]
 )
@@ -81,7 +85,7 @@ def test_options_on_a_padded_batch(device, name):
     assert_attention(out, q, k, v, blocks, lse=lse, **options)
 
 
-@pytest.mark.every_entry
+@pytest.mark.one_case
 @pytest.mark.parametrize(("heads", "kv_heads"), [(4, 2), (1, 1), (71, 1)])
 @pytest.mark.parametrize("name", ["all", "window"])
 def test_decoding_with_split_keys(device, name, heads, kv_heads):

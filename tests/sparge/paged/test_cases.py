@@ -108,6 +108,7 @@ def test_a_graph_serves_new_lengths_and_pages(gpu):
 
 
 @pytest.mark.slow
+@pytest.mark.one_case
 @pytest.mark.parametrize("kind", ["dense", "keys", "MeanSim"])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiled_with_no_graph_break(device, dynamic, kind):

@@ -14,6 +14,7 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 FP8_DTYPES = [E4M3, torch.float8_e4m3fnuz, E5M2, torch.float8_e5m2fnuz]
 
 
+@pytest.mark.one_case
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("dim", "v_dim"), [(128, 128), (48, 80), (256, 192)])
 def test_a_mixed_batch(device, dim, v_dim, dtype):
@@ -34,7 +35,6 @@ def test_every_value_is_widened_exactly(device, fp8, dtype):
     torch.testing.assert_close(out, v.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.every_entry
 @pytest.mark.parametrize("name", ["decoding", "a map", "softcap"])
 def test_without_a_table(device, name):
     sq, sk = (1, sized(device, 30000, 2100)) if name == "decoding" else (130, 330)

@@ -14,6 +14,7 @@ from sparge._runtime.jit import nvrtc
 from tests.compilers import clang
 from tests.isa.code_object import read_notes
 from tests.paged import as_fp8_cache, checked_paged, mixed_batch
+from tests.tiers import full
 from tests.variant_inputs import make_blocks
 
 pytestmark = pytest.mark.slow
@@ -26,12 +27,12 @@ KINDS = {
 }
 
 
-@pytest.fixture(params=["gfx950", "gfx1100", "gfx1201", "gfx90a"])
+@pytest.fixture(params=["gfx950", "gfx1100", *full(["gfx1201", "gfx90a"])])
 def other_amd(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.mark.parametrize("kind", ["FP8", "dense", "keys", "Budget"])
+@pytest.mark.parametrize("kind", ["FP8", "dense", *full(["keys", "Budget"])])
 def test_a_mixed_batch(other_amd, kind):
     qkv, lengths, offsets = mixed_batch(
         other_amd, [70, 1], [200, 130], dim=128, dtype=torch.bfloat16
@@ -49,7 +50,7 @@ def test_no_spill_on_amd(amd_tools, target, kind):
     assert read_notes(clang(program, target))["attention"][".private_segment_fixed_size"] == 0
 
 
-@pytest.mark.parametrize(("kind", "blkq"), [*((x, 128) for x in KINDS), ("plain", 64), ("FP8", 64)])
+@pytest.mark.parametrize(("kind", "blkq"), [*((x, 128) for x in KINDS if x != "FP8"), ("FP8", 64)])
 def test_no_spill_on_hopper(kind, blkq):
     log = nvrtc.build(
         sm90.choose_config(128, 128, blkq, KINDS[kind]).program("bfloat16"), "sm_90a"

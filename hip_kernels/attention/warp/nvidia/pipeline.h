@@ -2,8 +2,8 @@
 // cp_async replaces the other.
 #pragma once
 #include "arch/mma.h"
-#include "attention/gather.h"
 #include "attention/mask.h"
+#include "attention/nvidia/gather.h"
 #include "attention/weight_product.h"
 
 #define MAIN_LOOP_KERNEL(NAME, PARAMS) \
