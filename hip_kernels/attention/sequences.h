@@ -64,16 +64,18 @@ DEVICE void write_sequence(const SequenceParams& p, int batch) {
     const u8* const mask = p.key_mask + batch * p.mask_stride;
     const int spans = ceil_div(g.sk, SPAN), keys = spans * SPAN;
     auto* const bits = reinterpret_cast<LaneMask*>(p.key_bits + i64(batch) * spans);
-    constexpr int IN_FLIGHT = 8;
+    constexpr int IN_FLIGHT = 256 / WAVE;  // A wave takes 256 keys at once.
     first = g.sk, end = count = 0;
     for (int start = thread_index(); start < keys; start += IN_FLIGHT * SEQUENCE_THREADS) {
       const auto key = [&](int i) { return start + i * SEQUENCE_THREADS; };
       u32 flags[IN_FLIGHT];
       UNROLL_FOR (int i = 0; i < IN_FLIGHT; ++i)
         flags[i] = p.key_mask ? mask[min(key(i), g.sk - 1)] : 1;
-      if (checks_pages)
+      if (checks_pages) {
+        const Geometry& paged = reload_params(p).geometry;
         UNROLL_FOR (int i = 0; i < IN_FLIGHT; ++i)
-          flags[i] *= is_in_pool(g.pages, PagedKey::find(g, batch, key(i)).page);
+          flags[i] *= is_in_pool(paged.pages, PagedKey::find(paged, batch, key(i)).page);
+      }
       UNROLL_FOR (int i = 0; i < IN_FLIGHT; ++i) {
         const bool kept = key(i) < k.length && flags[i];
         const LaneMask of_wave = ballot(kept);

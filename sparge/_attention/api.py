@@ -11,7 +11,7 @@ from sparge._attention.blocks import Blocks
 from sparge._attention.given import DENSE
 from sparge._attention.out import copy_to
 from sparge._attention.pages import as_block_table, as_pools, most_keys
-from sparge._core.arrays import Array, check_strided, is_tensor
+from sparge._core.arrays import Array, check_strided, is_tensor, refuse_proxy
 from sparge._core.checks import ScalarOrArray, as_flag, as_real
 from sparge._core.stored import Stored
 from sparge._core.torch_modes import autocast, needs_dispatcher
@@ -136,7 +136,9 @@ def attention(
         `AttentionStats`. A query with no key gives zeros and an LSE of minus infinity.
         `[tokens, heads, dim]` inputs give `[tokens, Hq, Dv]` and an LSE of `[Hq, tokens]`.
     """
-    is_flat = cu_seqlens_q is not None and getattr(q, "ndim", 0) == 3
+    if is_flat := cu_seqlens_q is not None:
+        refuse_proxy("q", q)
+        is_flat = getattr(q, "ndim", 0) == 3
     if is_paged := block_table is not None:
         block_table = as_block_table(block_table)
         k, v = as_pools((k, v), layout, "BSHD" if is_flat else layout)
