@@ -75,7 +75,7 @@ class _Plans(SelectPlan):
 
 
 class OnCopies(NamedTuple):
-    """A `GpuSelector` that gives another copies of K and V."""
+    """A `GpuSelector` that copies K and V, and runs `selector` on the copies."""
 
     selector: Selector
 

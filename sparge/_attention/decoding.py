@@ -33,7 +33,7 @@ def _every_block(problem: Problem) -> BlockLayout:
 
 
 class DecodingPlan(SelectPlan):
-    """In that launch, the heads that share K and V share a Q block, and the keys are split."""
+    """In the decoding launch, a GQA group's heads share a Q block, and the keys are split."""
 
     def __init__(self, device: Device, problem: Problem) -> None:
         is_mixed = bool(problem.total_q) and problem.batch > 1 and problem.sq > 1

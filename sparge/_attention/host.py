@@ -19,7 +19,7 @@ from sparge._core.arrays import Array, from_numpy, numpy_dtype, to_numpy
 from sparge._core.checks import read_values
 from sparge._core.memory import require_host_memory
 from sparge._core.shapes import as_bhsd
-from sparge._masks.visibility import SubBatch, Visibility
+from sparge._masks.visibility import SubBatch
 
 
 def require_memory(problem: Problem) -> None:
@@ -49,9 +49,7 @@ def forward(blocks: SparseBlocks, want_lse: bool) -> tuple[Array, Array | None]:
     out = np.zeros(problem.out_shape, options["out_dtype"])  # For a query outside all sequences
     lse = np.full(problem.lse_shape, -np.inf, np.float32)
     if "sinks" in options:  # They are all that a sequence with no keys has.
-        for sub_batch in Visibility.of(
-            inputs.operands[0], inputs.operands[1], "BHSD", inputs.mask
-        ).sub_batches():
+        for sub_batch in inputs.visibility.sub_batches():
             lse[:, :, sub_batch.queries] = options["sinks"].reshape(-1, 1)
     for sub_batch, (q, k, v) in inputs.sub_batches():
         queries = sub_batch.queries

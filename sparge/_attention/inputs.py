@@ -23,10 +23,14 @@ class HostInputs(NamedTuple):
     mask: MaskSpec
     options: dict[str, Any]  # Those that are on, as arguments of `host_ref.attention`
 
+    @property
+    def visibility(self) -> Visibility:
+        return Visibility.of(self.operands[0], self.operands[1], "BHSD", self.mask)
+
     def sub_batches(self) -> Iterator[tuple[SubBatch, list[NDArray]]]:
         """Those that have both queries and keys, each with its operands."""
         q, *kv = self.operands
-        for sub_batch in Visibility.of(q, kv[0], "BHSD", self.mask).sub_batches():
+        for sub_batch in self.visibility.sub_batches():
             rows = sub_batch.sequences if self.mask.is_paged else slice(None)
             arrays = [q[:, :, sub_batch.queries], *(x[rows, :, sub_batch.keys] for x in kv)]
             if all(x.size for x in arrays):

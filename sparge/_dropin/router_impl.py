@@ -146,9 +146,8 @@ class RouterImpl:
         return self.compute(call, parsed, blocks, layer, want_lse)
 
     def _checked(self, blocks: Any, what: str) -> Any:
-        return (
-            for_training(check_blocks(blocks, what)) if self.trains else check_blocks(blocks, what)
-        )
+        blocks = check_blocks(blocks, what)
+        return for_training(blocks) if self.trains else blocks
 
     def _fallback_reason(self, call: SdpaCall) -> str | None:
         if not self.trains:

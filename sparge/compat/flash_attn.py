@@ -1,6 +1,6 @@
 """FlashAttention 2's functions, with its bottom-right causal mask and one more keyword, `blocks`.
 
-`deterministic` and `num_splits` have no effect: sparge is always the first, and chooses the second.
+`deterministic` and `num_splits` have no effect: results always repeat, and sparge picks its splits.
 """
 
 from typing import Any
