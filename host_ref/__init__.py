@@ -3,7 +3,7 @@
 Arrays are trusted to be valid; `sparge` checks them. Attention's are `[batch, heads, tokens, dim]`.
 """
 
-from host_ref import budget, gemm, mla
+from host_ref import budget, gemm, indexer, mla
 from host_ref.attention import attention
 from host_ref.backward import attention_backward
 from host_ref.blockmap import blockmap
@@ -19,5 +19,6 @@ __all__ = [
     "decode_lut",
     "encode_lut",
     "gemm",
+    "indexer",
     "mla",
 ]

@@ -15,6 +15,7 @@ from sparge._attention.kernels.features import FLAGS
 from sparge._core.arrays import Place, is_gpu, native_backend
 from sparge._gemm import plan as gemm
 from sparge._gemm import problem as gemm_problem
+from sparge._indexer import plan as indexer
 from sparge._masks.tables import MaskLayout
 from sparge._mla import plan as mla
 from sparge._mla import problem as mla_problem
@@ -31,9 +32,9 @@ def missing_features(arch: Arch, main_loop: str = "auto") -> Sequence[str]:
     x, fp8 = np.zeros((1, 1, 1, 576), np.float16), "float8_e4m3fn"
     plain = attention_problem.describe([x[..., :64]] * 3, "BHSD", False, None, "host")
     settings = mla_problem.Settings(1.0, False, False, False, "host")
-    latents = mla_problem.describe(mla_problem.Inputs(x, x, *[None] * 5), settings)
+    latents = mla_problem.describe(mla_problem.Inputs(x, x), settings)
     segments = gemm_problem.Segments((1,), None), gemm_problem.Settings(True, True, None, "host")
-    product = gemm_problem.describe(x[0, 0], x[0], None, *segments)
+    product = gemm_problem.describe(gemm_problem.Operands(x[0, 0], x[0]), None, *segments)
 
     def lacks(kernels: Any, problem: Any) -> bool:
         kernels = [x for x in kernels if x is attention.TritonLoop or main_loop != "triton"]
@@ -53,6 +54,7 @@ def missing_features(arch: Arch, main_loop: str = "auto") -> Sequence[str]:
     elif lacks(backward.KERNELS, plain):
         missing.append(f"{BACKWARD} in {plain.dtype}")
     missing += ["MLA"] * lacks(mla.KERNELS, latents)
+    missing += ["the indexer"] * lacks(indexer.KERNELS, replace(plain, dtype=fp8))
     if lacks(gemm.KERNELS, product):
         return [*missing, "the segment GEMM"]
     return missing + ["FP8 in the segment GEMM"] * lacks(gemm.KERNELS, replace(product, dtype=fp8))

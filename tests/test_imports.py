@@ -11,7 +11,7 @@ LAYERS = [
     ("sparge._core",),
     ("sparge._runtime", "sparge._score_mod", "sparge._masks"),
     ("sparge._classify",),
-    ("sparge._attention", "sparge._mla", "sparge._gemm"),
+    ("sparge._attention", "sparge._mla", "sparge._indexer", "sparge._gemm"),
     ("sparge._select", "sparge._support"),
     ("sparge._dropin", "sparge.mla", "sparge.patterns"),
     ("sparge",),

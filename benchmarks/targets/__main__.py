@@ -6,7 +6,7 @@ import click
 
 from benchmarks.targets.backward import backward, backward_kinds, backward_mma, backward_uneven
 from benchmarks.targets.frontier import frontier
-from benchmarks.targets.long_context import mla, segment_gemm
+from benchmarks.targets.long_context import indexer, mla, segment_gemm
 from benchmarks.targets.masks import mask_costs, masks
 from benchmarks.targets.mma import mma
 from benchmarks.targets.models import patch, wan, wan_memory, wan_training
@@ -19,7 +19,7 @@ from sparge.bench.command import plain_errors
 from sparge.bench.machine import find_machine
 
 _ATTENTION = python, blockmap, whole, budget, dense, rates, eight_bit, variants, decoding
-_OTHERS = masks, mask_costs, mla, segment_gemm, mma, triton, patch, wan, wan_memory, host
+_OTHERS = masks, mask_costs, mla, indexer, segment_gemm, mma, triton, patch, wan, wan_memory, host
 _TRAINING = backward, backward_kinds, backward_uneven, backward_mma, wan_training
 _SERVING = paged_prefill, paged_chunks, paged_decoding, paged_mixed
 _ON_CAPTURES = frontier, reuse, reuse_speed

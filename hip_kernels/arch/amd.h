@@ -160,6 +160,7 @@ DEVICE T load_constant(const T* x) {
 }
 
 // Exact, or correctly rounded.
+DEVICE float magnitude(float x) { return __builtin_fabsf(x); }  // A modifier of an operand
 DEVICE float floor(float x) { return __builtin_floorf(x); }
 DEVICE float rint(float x) { return __builtin_rintf(x); }
 DEVICE float sqrt(float x) { return __builtin_sqrtf(x); }

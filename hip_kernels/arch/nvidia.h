@@ -116,6 +116,7 @@ DEVICE float half_to_float(u16 bits) {
   return x;
 }
 
+DEVICE float magnitude(float x) { return fabsf(x); }
 DEVICE float floor(float x) { return floorf(x); }
 DEVICE float rint(float x) { return rintf(x); }
 DEVICE float sqrt(float x) { return __fsqrt_rn(x); }

@@ -21,7 +21,9 @@ struct GemmParams {
   Matrices x;
   Matrices weights;  // A row for each column of the result
   Matrices out;
-  Integers bounds;  // seg_indptr or seg_lens
+  Matrices x_scales;       // Floats, with Config::BLOCK_SCALES: one for each row and step
+  Matrices weight_scales;  // One for each SCALE_BLOCK rows and step
+  Integers bounds;         // seg_indptr or seg_lens
   Integers weight_indices;
   int bounds_are_lengths;
   int clears_gaps;  // Whether the rows outside all segments get zeros

@@ -12,9 +12,16 @@ DEVICE Output output_of(const MlaParams& p, int sequence, int slot, u32 row, boo
     const i64 at = i64(slot) * rows + row;
     return {exists, true, p.split.out + at * V_DIM, p.split.lse + at};
   }
-  const i64 first = i64(sequence) * rows;
-  return {exists, false, p.out + (first + row) * V_DIM,
-          p.lse + first + row % p.heads * p.sq + row / p.heads};
+  const u32 head = row % p.heads, query = row / p.heads;
+  return {exists, false, token_address(p.out, sequence, head, query),
+          p.lse + i64(sequence) * rows + head * p.sq + query};
+}
+
+DEVICE float factor_or_one(const float* x) { return x ? load_constant(x) : 1; }
+
+// The factor from the product of the stored q and k to the logit.
+DEVICE float logit_scale(const MlaParams& p) {
+  return p.scale * factor_or_one(p.descale_q) * factor_or_one(p.descale_k);
 }
 
 // After a row's last key: out *= 1 / (1 + exp(sink - lse)), and the LSE stays as it is. With no key
@@ -23,6 +30,7 @@ DEVICE void finish_row(const MlaParams& p, u32 row, float& out_scale, float& lse
   if (out_scale == 0) lse = -minus_infinity();
   else if (p.sinks)
     out_scale *= fast_reciprocal(1 + fast_exp2((p.sinks[row % p.heads] - lse) * LOG2_E));
+  out_scale *= factor_or_one(p.descale_k);
 }
 
 // Stores a row's LSE and maximum logit, and returns the factor of its output.
@@ -31,7 +39,8 @@ DEVICE float store_stats(const MlaParams& p, int sequence, int slot, u32 row, bo
   const Output to = output_of(p, sequence, slot, row, stores);
   if (!to.is_partial) finish_row(p, row, out_scale, lse);
   if (stores) *to.lse = lse;
-  if (stores && p.max_logits) p.max_logits[to.lse - p.lse] = max_score * p.scale;  // Never split
+  // Only prefill wants these, and it never splits.
+  if (stores && p.max_logits) p.max_logits[to.lse - p.lse] = max_score * logit_scale(p);
   return out_scale;
 }
 

@@ -14,18 +14,29 @@ struct Partition {
   int splits;  // Of that sequence; 0 in the rows after the last split sequence
 };
 
-// A "row" is one head of one query. The cache's strides count bytes.
-struct MlaParams {
-  Tensor q;
-  const u8* cache;
+// A paged cache, and the lists of its tokens that the queries attend to. Its strides count bytes.
+struct LatentCache {
+  const u8* data;
   i64 page_stride;
   i64 token_stride;
-  const int* indices;      // [batch, sq, topk]; null takes every key of the sequence
-  const int* block_table;  // [batch, table_width]; null makes the indices slots of the cache
-  const int* lengths;      // [batch], with a block table
+  const int* indices;      // [batch, sq, topk]
   const int* topk_length;  // [batch], or null
+  int pages;
+  int page_size;
+  int topk;  // 0 without indices
+};
+
+// A "row" is one head of one query.
+struct MlaParams {
+  Tensor q;
+  Tensor out;
+  // Without indices, the first gives every key of a sequence, and the second gives none.
+  LatentCache caches[2];
+  const int* block_table;  // [batch, table_width], for the first cache; null makes indices slots
+  const int* lengths;      // [batch], with a block table
   const float* sinks;      // [heads], or null
-  u16* out;                // [batch, sq, heads, 512]
+  const float* descale_q;  // One factor of q, or null
+  const float* descale_k;  // Likewise, of both caches
   float* lse;              // [batch, heads, sq]
   float* max_logits;       // Likewise, or null
   Partition* schedule;     // [partitions + 1]; null assigns whole sequences round-robin
@@ -34,10 +45,7 @@ struct MlaParams {
   int batch;
   int sq;
   int heads;
-  int pages;
-  int page_size;
   int table_width;
-  int topk;  // 0 without indices
   int is_causal;
   int partitions;
   int row_groups;  // The workgroups of a partition

@@ -4,13 +4,13 @@
 // sequence in one partition. Each workgroup takes all splits of a partition, for one row group.
 #pragma once
 #include "arch/wave.h"
-#include "mla/params.h"
+#include "mla/format.h"
 
 namespace sparge::mla {
 
-// A token is its latent, which also serves as its value, and then its RoPE.
-constexpr int V_DIM = 512, ROPE_DIM = 64, QK_DIM = V_DIM + ROPE_DIM;
 constexpr int GROUP_ROWS = 64, TILE_KEYS = 64;
+
+DEVICE bool has_indices(const MlaParams& p) { return p.caches[0].topk > 0; }
 
 // Up to GROUP_ROWS of a sequence's [sq, heads], which see one list of keys.
 struct RowGroup {
@@ -18,7 +18,8 @@ struct RowGroup {
 
   // With indices each query has a list of its own.
   DEVICE static RowGroup of(const MlaParams& p, u32 group) {
-    const u32 in_list = p.topk ? p.heads : p.sq * p.heads, groups = ceil_div(in_list, GROUP_ROWS);
+    const u32 in_list = has_indices(p) ? p.heads : p.sq * p.heads;
+    const u32 groups = ceil_div(in_list, GROUP_ROWS);
     const int list = group / groups, first = group % groups * GROUP_ROWS;
     return {list, list * int(in_list) + first, min<int>(in_list - first, GROUP_ROWS)};
   }
@@ -26,12 +27,24 @@ struct RowGroup {
 
 // The tokens of a sequence, as far as its row of the block table reaches.
 DEVICE int count_tokens(const MlaParams& p, int sequence) {
-  return clamp(load_constant(p.lengths + sequence), 0, p.table_width * p.page_size);
+  return clamp(load_constant(p.lengths + sequence), 0, p.table_width * p.caches[0].page_size);
+}
+
+// How many keys a sequence's queries take from a cache.
+DEVICE int count_keys(const MlaParams& p, int cache, int sequence) {
+  if (cache == 0 && !has_indices(p)) return count_tokens(p, sequence);
+  const LatentCache& from = p.caches[cache];
+  if (!from.topk_length) return from.topk;
+  return clamp(load_constant(from.topk_length + sequence), 0, from.topk);
+}
+
+// A list has the first cache's keys, and from the next tile on those of the second.
+DEVICE int second_cache_start(int first_keys) {
+  return ceil_div(first_keys, TILE_KEYS) * TILE_KEYS;
 }
 
 DEVICE int list_length(const MlaParams& p, int sequence) {
-  if (!p.topk) return count_tokens(p, sequence);
-  return p.topk_length ? clamp(load_constant(p.topk_length + sequence), 0, p.topk) : p.topk;
+  return second_cache_start(count_keys(p, 0, sequence)) + count_keys(p, 1, sequence);
 }
 
 constexpr int NO_SLOT = -1;  // The slot of a sequence that is not split
@@ -55,7 +68,7 @@ class SplitIterator {
   }
 
   DEVICE KeySplit next() {
-    KeySplit split = {sequence_, NO_SLOT, 0, list_length(p_, sequence_)};
+    KeySplit split = {sequence_, NO_SLOT, 0, list_length(reload_params(p_), sequence_)};
     if (p_.schedule) {
       if (sequence_ == load_constant(&start()[1].sequence)) {
         split.end_key = min(split.end_key, end_tile() * TILE_KEYS);
@@ -98,12 +111,25 @@ struct RunningSum {
   }
 };
 
+// The cost of a partition. Where all sequences cost the same, it is rounded up to whole ones if
+// that adds a sixteenth at most, which is less than their splits would take to combine.
+DEVICE u32 partition_cost(const MlaParams& p) {
+  const u32 each = sequence_cost(p, 0);
+  u32 total = 0;
+  bool are_equal = true;
+  for (int first = 0; first < p.batch; first += WAVE) {
+    const u32 cost = sequence_cost(p, first + lane_index());
+    total += sum_lanes(cost);
+    are_equal &= !any_lane(cost > 0 && cost != each);
+  }
+  const u32 even = max(ceil_div(total, p.partitions), SEQUENCE_COST + 1);
+  const u32 whole = ceil_div(even, each) * each;
+  return are_equal && whole <= even + even / 16 ? whole : even;
+}
+
 // One wave cuts the sequences into partitions of equal cost, as host_ref/mla.py does.
 DEVICE void write_schedule(const MlaParams& p) {
-  u32 total = 0;
-  for (int first = 0; first < p.batch; first += WAVE)
-    total += sum_lanes(sequence_cost(p, first + lane_index()));
-  const u32 budget = max(ceil_div(total, p.partitions), SEQUENCE_COST + 1);
+  const u32 budget = partition_cost(p);
   const auto partitions_before = [&](u32 cost) { return (cost + budget - 1) / budget; };
 
   RunningSum costs, splits, split_sequences;
@@ -131,7 +157,7 @@ DEVICE void write_schedule(const MlaParams& p) {
   if (lane_index() == 0) p.num_splits[0] = 0;
   for (u32 i = lane_index(); i <= u32(p.partitions); i += WAVE) {
     Partition& row = p.schedule[i];
-    if (i >= partitions_before(total)) row.sequence = p.batch, row.tile = row.slot = 0;
+    if (i >= partitions_before(costs.total)) row.sequence = p.batch, row.tile = row.slot = 0;
     if (i >= split_sequences.total) row.split_sequence = row.first_slot = row.splits = 0;
   }
 }

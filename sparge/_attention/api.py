@@ -9,10 +9,10 @@ from sparge._attention import forward, masked
 from sparge._attention.args import AttentionArgs, as_args
 from sparge._attention.blocks import Blocks
 from sparge._attention.given import DENSE
-from sparge._attention.out import copy_to
 from sparge._attention.pages import as_block_table, as_pools, most_keys
 from sparge._core.arrays import Array, check_strided, is_tensor, refuse_proxy
 from sparge._core.checks import ScalarOrArray, as_flag, as_real
+from sparge._core.out import copy_to
 from sparge._core.stored import Stored
 from sparge._core.torch_modes import autocast, needs_dispatcher
 from sparge._masks.spec import as_mask

@@ -1,27 +1,12 @@
-"""`out=`: the caller's array for the output."""
+"""`out=`: whether attention's kernels can write to the caller's array."""
 
 import warnings
 from collections.abc import Sequence
 
 from sparge._attention.problem import Problem, describe, refined
-from sparge._core.arrays import Array, Place, check_strided, dtype_name, is_gpu, is_tensor, place_of
-from sparge._core.checks import check_place
+from sparge._core.arrays import Array, is_gpu
 from sparge._core.errors import SlowPathWarning
-
-
-def check_out(out: Array, shape: Sequence[int], dtype: str, place: Place) -> None:
-    check_strided("out", out)
-    check_place("out", "out", place_of("out", out), place)
-    if tuple(out.shape) != tuple(shape):
-        raise ValueError(
-            f"out has shape {list(out.shape)}, but the output has {list(shape)}. Check the layout."
-        )
-    if dtype_name(out.dtype) != dtype:
-        raise TypeError(f"out is {dtype_name(out.dtype)}, but the output is {dtype}.")
-    steps = out.stride() if is_tensor(out) else out.strides
-    repeats = any([step == 0 and size > 1 for step, size in zip(steps, shape, strict=True)])
-    if repeats or not (is_tensor(out) or out.flags.writeable):
-        raise ValueError("out is read-only or broadcast. Pass an array that can be written.")
+from sparge._core.out import check_out
 
 
 def with_out(problem: Problem, out: Array, operands: Sequence[Array]) -> Problem:
@@ -41,8 +26,3 @@ def with_out(problem: Problem, out: Array, operands: Sequence[Array]) -> Problem
         stacklevel=1,
     )
     return problem
-
-
-def copy_to(out: Array, result: Array) -> None:
-    check_out(out, result.shape, dtype_name(result.dtype), place_of("The output", result))
-    out[...] = result

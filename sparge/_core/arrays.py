@@ -15,6 +15,10 @@ def is_tensor(x: object) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
+def is_array(x: object) -> bool:
+    return is_tensor(x) or isinstance(x, np.ndarray)
+
+
 def is_compiling() -> bool:
     """Whether torch.compile is tracing this code."""
     torch = sys.modules.get("torch")
@@ -130,6 +134,31 @@ def moved(x: Array, device: Any) -> Array:
             return x.detach().to(device)  # A tracer would take what NumPy returns for a constant.
         device = torch.device(device)
     return from_numpy(to_numpy(x), device)
+
+
+def zeros_beside(x: Array, shape: tuple[int, ...], dtype: str) -> Array:
+    """Of x's kind and in its place, with no copy from the host."""
+    if is_tensor(x):
+        return x.new_zeros(shape, dtype=getattr(sys.modules["torch"], dtype))
+    return np.zeros(shape, dtype)
+
+
+def cast(x: Array, dtype: str) -> Array:
+    return (
+        x.to(getattr(sys.modules["torch"], dtype)) if is_tensor(x) else x.astype(numpy_dtype(dtype))
+    )
+
+
+def has_dtype(x: Array, dtype: str) -> bool:
+    """False for anything but an array."""
+    if is_tensor(x):
+        return x.dtype is getattr(sys.modules["torch"], dtype)
+    return isinstance(x, np.ndarray) and x.dtype.name == dtype
+
+
+def narrowed(x: Array) -> Array:
+    """int64 as int32, in which what was out of range still is. Anything else stays."""
+    return cast(x.clip(-(2**31), 2**31 - 1), "int32") if has_dtype(x, "int64") else x
 
 
 def like(x: Array, other: Array) -> Array:

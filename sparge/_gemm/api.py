@@ -8,15 +8,15 @@ from sparge._core.dtypes import as_out_dtype
 from sparge._core.stored import Stored
 from sparge._core.torch_modes import needs_dispatcher
 from sparge._gemm import forward
-from sparge._gemm.problem import Segments, Settings
+from sparge._gemm.problem import Operands, Segments, Settings
 from sparge._runtime.operands import check_tuned_backend
 
 FLASHINFER_BACKENDS = ("sm80", "sm90")
 
 
 def segment_gemm(
-    x: Array,
-    weights: Array,
+    x: Array | tuple[Array, Array],
+    weights: Array | tuple[Array, Array],
     *,
     seg_lens: ScalarOrArray = None,
     seg_indptr: ScalarOrArray = None,
@@ -29,10 +29,12 @@ def segment_gemm(
     """`out[segment] = x[segment] @ weight` for each segment of rows, summed in float32.
 
     Args:
-        x: `[rows, d_in]`, in float16, bfloat16, e4m3 or e5m2.
+        x: `[rows, d_in]`, in float16, bfloat16, e4m3 or e5m2. In FP8 it may be a pair
+            `(x, scales)`, with a float32 scale for each 1 x 128 block.
         weights: `[count, d_in, d_out]` in x's dtype, or with `weight_column_major`
-            `[count, d_out, d_in]`.
-        seg_lens: The rows of each segment, which may be 0.
+            `[count, d_out, d_in]`. If x is a pair, so is this, with 128 x 128 blocks.
+        seg_lens: The rows of each segment, which may be 0. Rows after the last are spare: they
+            get zeros, or stay as they are in `out`.
         seg_indptr: In its place, the first row of each segment and then the end of the last.
         weight_indices: The weight of each segment; by default its own number.
         out: `[rows, d_out]`, which is written and returned.
@@ -51,9 +53,10 @@ def segment_gemm(
     column_major = as_flag("weight_column_major", weight_column_major)
     settings = Settings(are_lengths, column_major, as_out_dtype(out_dtype), backend)
     operations: Any = forward
-    if needs_dispatcher((x, weights) if out is None else (x, weights, out)):
+    operands = _as_operands(x, weights)
+    if needs_dispatcher([array for array in (*operands, out) if array is not None]):
         from sparge._gemm import torch_ops as operations
-    return operations.segment_gemm(x, weights, out, segments, settings)
+    return operations.segment_gemm(operands, out, segments, settings)
 
 
 class SegmentGEMMWrapper(Stored):
@@ -103,6 +106,19 @@ class SegmentGEMMWrapper(Stored):
 
     def _state(self) -> dict[str, Any]:
         return {"backend": self._backend}
+
+
+def _as_operands(x: Any, weights: Any) -> Operands:
+    if not isinstance(x, tuple) and not isinstance(weights, tuple):
+        return Operands(x, weights)
+    for name, pair in (("x", x), ("weights", weights)):
+        if not isinstance(pair, tuple) or len(pair) != 2:
+            raise TypeError(
+                f"With block scales both x and weights are pairs (tensor, scales), but {name} is "
+                "not. Pass scales of 1 for a tensor that has none."
+            )
+        check_strided(f"{name}[1]", pair[1])
+    return Operands(x[0], weights[0], x[1], weights[1])
 
 
 def _as_list(name: str, value: Any) -> ScalarOrArray:

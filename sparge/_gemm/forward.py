@@ -1,6 +1,5 @@
 """A segment GEMM that runs at once, on the host or on a GPU."""
 
-import sys
 import warnings
 
 import numpy as np
@@ -9,37 +8,36 @@ from sparge._core.arrays import Array, from_numpy, is_tensor, numpy_dtype
 from sparge._core.errors import SlowPathWarning
 from sparge._gemm import host
 from sparge._gemm.plan import plan_gemm
-from sparge._gemm.problem import Segments, Settings, describe
+from sparge._gemm.problem import Operands, Segments, Settings, describe
 from sparge._runtime.sending import send_integers
 from sparge._runtime.session import open_session
 
 
 def segment_gemm(
-    x: Array, weights: Array, out: Array | None, segments: Segments, settings: Settings
+    operands: Operands, out: Array | None, segments: Segments, settings: Settings
 ) -> Array:
-    problem = describe(x, weights, out, segments, settings)
+    problem = describe(operands, out, segments, settings)
     shape = problem.rows, problem.columns
     if 0 in shape:
         empty = np.empty(shape, numpy_dtype(problem.out_dtype))
         return from_numpy(empty, problem.place) if out is None else out
     if out is not None:
-        _check_writable(out, x, weights)
+        _check_writable(out, *operands[:2])
     if problem.backend == "host":
-        return host.segment_gemm(problem, x, weights, out, segments)
+        return host.segment_gemm(problem, operands, out, segments)
 
     with open_session(problem.backend, problem.place) as session:
         bounds, indices = (send_integers(session, values) for values in segments)
         plan = plan_gemm(session.device, problem, bounds[1], indices[1])
         for reason in plan.slow_paths:
             warnings.warn(reason, SlowPathWarning, stacklevel=1)
-        if out is not None and problem.on_gpu:
-            addresses = session.operands(problem, (x, weights, out))
-            plan.launch(session.stream, addresses, bounds[0], indices[0])
-            sys.modules["torch"].autograd.graph.increment_version(out)
+        writes_out = out is not None and problem.on_gpu
+        result = session.written(out) if writes_out else session.empty(shape, problem.out_dtype)
+        x, weights, *scales = session.operands(problem, [x for x in operands if x is not None])
+        arrays = x, weights, result.data_ptr(), *(scales or (0, 0))
+        plan.launch(session.stream, arrays, bounds[0], indices[0])
+        if writes_out:
             return out
-        result = session.empty(shape, problem.out_dtype)
-        addresses = [*session.operands(problem, (x, weights)), result.data_ptr()]
-        plan.launch(session.stream, addresses, bounds[0], indices[0])
         if out is None:
             return session.deliver(result)
         out[:] = session.deliver(result)

@@ -5,20 +5,22 @@ import numpy as np
 import host_ref.gemm
 from sparge._core.arrays import Array, from_numpy, numpy_dtype, to_numpy
 from sparge._core.memory import require_host_memory
-from sparge._gemm.problem import GemmProblem, Segments
+from sparge._gemm.problem import GemmProblem, Operands, Segments
 
 
 def segment_gemm(
-    problem: GemmProblem, x: Array, weights: Array, out: Array | None, segments: Segments
+    problem: GemmProblem, operands: Operands, out: Array | None, segments: Segments
 ) -> Array:
     rows, depth, columns = problem.rows, problem.depth, problem.columns
     require_host_memory(6 * rows * columns + 4 * depth * (rows + columns), "The segment GEMM")
     bounds, indices = (None if x is None else to_numpy(x) for x in segments)
     assert bounds is not None
     indptr = host_ref.gemm.clamped_indptr(bounds, problem.are_lengths, rows)
-    matrices = to_numpy(weights).swapaxes(1, 2) if problem.column_major else to_numpy(weights)
+    x, weights, *scales = (to_numpy(array) for array in operands if array is not None)
+    if problem.column_major:
+        weights, scales[1:] = weights.swapaxes(1, 2), [y.swapaxes(1, 2) for y in scales[1:]]
     result = np.zeros((rows, columns), numpy_dtype(problem.out_dtype))
-    host_ref.gemm.segment_gemm(to_numpy(x), matrices, indptr, indices, result)
+    host_ref.gemm.segment_gemm(x, weights, indptr, indices, result, *scales)
     if out is None:
         return from_numpy(result, problem.place)
     covered = slice(indptr[0], indptr[-1])

@@ -21,6 +21,8 @@ from sparge._runtime.jit.source import Program
 from sparge._runtime.launcher import Launcher
 from sparge._runtime.params import new_params
 
+MATRICES = (*NAMES, "x_scales", "weight_scales")
+
 
 class GemmKernel(Kernel):
     """`params` is the `GemmParams` within `whole`. `maps` has a tensor map by operand number."""
@@ -66,11 +68,19 @@ KERNELS = Sm90Gemm, WarpGemm
 
 
 def gemm_program(
-    target: str, dtype: str, out_dtype: str, accesses: Sequence[Access], cluster: int = 1
+    target: str,
+    dtype: str,
+    out_dtype: str,
+    accesses: Sequence[Access],
+    cluster: int = 1,
+    block_scales: bool = False,
 ) -> Program:
     """`accesses` are those of x, the weights and the result."""
     names = "x_access", "weight_access", "out_access"
-    constants: tuple[tuple[str, int | str], ...] = (("input", dtype),)
+    constants: tuple[tuple[str, int | str], ...] = (
+        ("input", dtype),
+        ("block_scales", block_scales),
+    )
     constants += tuple(zip(names, map(int, accesses), strict=True))
     kernel = written_for(arch_of(target), KERNELS)[0]
     constants += ("cluster", cluster), ("shared_bytes", kernel.shared_bytes)
@@ -86,7 +96,7 @@ class GemmPlan:
         p = kernel.params
         for name in ("rows", "columns", "depth", "segments", "weight_count"):
             setattr(p, name, getattr(problem, name))
-        for name, (strides, _) in zip(NAMES, problem.matrices, strict=True):
+        for name, (strides, _) in zip(MATRICES, problem.matrices + problem.scales, strict=False):
             field = getattr(p, name)
             field.matrix_stride, field.row_stride, field.depth_stride = strides
         p.bounds.bytes, p.weight_indices.bytes = integer_bytes
@@ -100,10 +110,12 @@ class GemmPlan:
             for index, tensor_map in kernel.maps.items():
                 tensor_map.point_at(arrays[index])
 
-        given = (f"{x}.data" for x in (*NAMES, "bounds", "weight_indices"))
+        given = (f"{x}.data" for x in (*MATRICES, "bounds", "weight_indices"))
         self._launcher = Launcher(p, given, point_at=point_at)
         dtypes = problem.dtype, problem.out_dtype
-        program = gemm_program(device.target, *dtypes, accesses, kernel.cluster)
+        program = gemm_program(
+            device.target, *dtypes, accesses, kernel.cluster, bool(problem.scales)
+        )
         grid = p.workers * kernel.cluster, kernel.threads, kernel.shared_bytes
         self._launch = device.bind(program, "segment_gemm", kernel.whole, *grid)
 

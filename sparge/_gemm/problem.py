@@ -8,14 +8,30 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from host_ref.gemm import SCALE_BLOCK
 from host_ref.geometry import count_blocks
 from sparge._core.arrays import Array, Place, describe_place, dtype_name
 from sparge._core.checks import ScalarOrArray
 from sparge._core.dtypes import FP8_DTYPES, GPU_DTYPES, output_dtype
 from sparge._core.shapes import MAX_STRIDE, MAX_TOKENS
-from sparge._runtime.operands import ALIGNMENT, Operand, choose_backend, describe_with, named
+from sparge._runtime.operands import (
+    ALIGNMENT,
+    Operand,
+    check_lists,
+    choose_backend,
+    describe_with,
+    named,
+)
 
 NAMES = ("x", "weights", "out")
+_ALL_NAMES = (*NAMES, "x[1]", "weights[1]")
+
+
+class Operands(NamedTuple):
+    x: Array
+    weights: Array
+    x_scales: Array | None = None  # Both or neither
+    weight_scales: Array | None = None
 
 
 class Segments(NamedTuple):
@@ -61,9 +77,10 @@ class GemmProblem:
     backend: str  # Never "auto"
     on_gpu: bool  # Whether the arrays are. Otherwise `matrices` describes contiguous copies.
     matrices: tuple[Matrices, ...]  # Of x, the weights and the result
+    scales: tuple[Matrices, ...]  # Of x and the weights, or none
 
-    names = NAMES
-    in_place = (True,) * len(NAMES)
+    names = _ALL_NAMES
+    in_place = (True,) * len(names)
 
 
 def result_dtype(dtype: str, asked: str | None, of_out: str | None) -> str:
@@ -71,11 +88,12 @@ def result_dtype(dtype: str, asked: str | None, of_out: str | None) -> str:
 
 
 def describe(
-    x: Array, weights: Array, out: Array | None, segments: Segments, settings: Settings
+    operands: Operands, out: Array | None, segments: Segments, settings: Settings
 ) -> GemmProblem:
     bounds, indices = segments
     counts = len(bounds), None if indices is None else len(indices)
-    problem = describe_with(_describe, NAMES, (x, weights, out), settings, *counts, required=2)
+    arrays = *operands[:2], out, *operands[2:]
+    problem = describe_with(_describe, _ALL_NAMES, arrays, settings, *counts, required=2)
     name = "seg_lens" if settings.are_lengths else "seg_indptr"
     if isinstance(bounds, tuple):
         _check_bounds(name, bounds, problem)
@@ -92,7 +110,7 @@ def describe(
 def _describe(
     settings: Settings, bounds: int, indices: int | None, *signatures: Any
 ) -> GemmProblem:
-    given = named(NAMES, signatures)
+    given = named(_ALL_NAMES, signatures)
     x, weights, out = given["x"], given["weights"], given.get("out")
     backend = choose_backend([*given.values()], settings.backend)
     dtype, out_dtype = _check_dtypes(x, weights, out, settings.out_dtype)
@@ -127,6 +145,7 @@ def _describe(
             _as_matrices(weights, element, not settings.column_major),
             _as_matrices(result, 2, False),
         ),
+        scales=_describe_scales(given, dtype, settings.column_major) if "x[1]" in given else (),
     )
 
 
@@ -175,6 +194,21 @@ def _check_shapes(
     return rows, depth, columns
 
 
+def _describe_scales(
+    given: dict[str, Operand], dtype: str, column_major: bool
+) -> tuple[Matrices, ...]:
+    if dtype not in FP8_DTYPES:
+        raise TypeError(f"x is {dtype}, but block scales are for FP8. Multiply them in first.")
+    (rows, depth), (count, *sides) = given["x"].shape, given["weights"].shape
+    needs = {
+        "x[1]": ("float32", rows, count_blocks(depth, SCALE_BLOCK)),
+        "weights[1]": ("float32", count, *(count_blocks(side, SCALE_BLOCK) for side in sides)),
+    }
+    check_lists(given, needs)
+    x, weights = (given[name] for name in needs)
+    return _as_matrices(x, 4, False), _as_matrices(weights, 4, not column_major)
+
+
 def _check_counts(segments: int, indices: int | None, weights: int) -> None:
     if segments < 0:
         raise ValueError("seg_indptr is empty, but needs one value more than there are segments.")
@@ -202,10 +236,10 @@ def _check_bounds(name: str, bounds: Sequence[int], problem: GemmProblem) -> Non
     if min(lengths, default=0) < 0:
         raise ValueError(f"{name} gives a segment {min(lengths)} rows, but none may be negative.")
     first = 0 if problem.are_lengths else bounds[0]
-    if first or sum(lengths) != problem.rows:
+    if first or sum(lengths) > problem.rows:
         raise ValueError(
             f"{name} covers the rows from {first} to {first + sum(lengths)}, but x has "
-            f"{problem.rows}. The segments must cover them all: slice x if it has spare rows."
+            f"{problem.rows}. The segments must start at row 0, and end within x."
         )
 
 

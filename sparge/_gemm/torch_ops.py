@@ -16,26 +16,27 @@ from sparge._core.torch_ops import (
     value_parameters,
 )
 from sparge._gemm import forward
-from sparge._gemm.problem import Segments, Settings, result_dtype
+from sparge._gemm.problem import Operands, Segments, Settings, result_dtype
 
 _PARAMETERS = (
-    "Tensor x, Tensor weights, bool are_lengths, bool column_major, str? out_dtype, str backend, "
+    "Tensor x, Tensor weights, Tensor? x_scales, Tensor? weight_scales, "
+    "bool are_lengths, bool column_major, str? out_dtype, str backend, "
     + value_parameters("SymInt", *Segments._fields)
 )
 
 
 def segment_gemm(
-    x: Tensor, weights: Tensor, out: Tensor | None, segments: Segments, settings: Settings
+    operands: Operands, out: Tensor | None, segments: Segments, settings: Settings
 ) -> Tensor:
     lists = flatten_values(bounds=segments.bounds, weight_indices=segments.weight_indices)
     if out is None:
-        return _segment_gemm(x, weights, *settings, **lists)
-    if is_differentiated((x, weights, out)):
+        return _segment_gemm(*operands, *settings, **lists)
+    if is_differentiated([x for x in (*operands, out) if x is not None]):
         raise RuntimeError(
             "sparge.segment_gemm has no backward pass, and writing to out would hide that. Call it "
             "under torch.no_grad(), or detach its arguments."
         )
-    _segment_gemm_into(out, x, weights, *settings, **lists)
+    _segment_gemm_into(out, *operands, *settings, **lists)
     return out
 
 
@@ -47,7 +48,7 @@ def _read_list(flat: Flat, name: str) -> ScalarOrArray:
 
 def _run(flat: Flat, out: Tensor | None = None) -> Tensor:
     segments = Segments(*[_read_list(flat, name) for name in Segments._fields])
-    return forward.segment_gemm(flat["x"], flat["weights"], out, segments, pick(Settings, flat))
+    return forward.segment_gemm(pick(Operands, flat), out, segments, pick(Settings, flat))
 
 
 def _run_into(flat: Flat) -> None:

@@ -1,36 +1,28 @@
 """FlashMLA's functions. Arrays are torch tensors or NumPy arrays, all of one kind and place."""
 
-import sys
+import math
 from typing import Any
 
-from host_ref.mla import QK_DIM, V_DIM
-from sparge._core.arrays import Array, has_values, place_of
+from host_ref.mla_cache import V4, V32, V_DIM
+from sparge._core.arrays import (
+    Array,
+    cast,
+    check_strided,
+    dtype_name,
+    has_dtype,
+    is_array,
+    narrowed,
+    place_of,
+)
 from sparge._core.checks import as_flag, as_integer, as_real
-from sparge._core.torch_modes import is_traced, needs_dispatcher
+from sparge._core.out import check_out
+from sparge._core.torch_modes import needs_dispatcher
 from sparge._mla import forward
 from sparge._mla.problem import Inputs, Settings
+from sparge._mla.schedule import FlashMLASchedMeta, as_metadata, find_partitions
 from sparge._runtime.operands import check_tuned_backend
 
-
-class FlashMLASchedMeta:
-    """How the keys are split among workgroups. The first call that is given it fills it in."""
-
-    tile_scheduler_metadata: Array | None = None  # int32 [partitions + 1, 6]
-    num_splits: Array | None = None  # int32 [batch + 1]: the splits of the sequences before each
-    _config: tuple[Any, ...] | None = None  # What it serves: q's shape, top-k and the device
-
-    @property
-    def have_initialized(self) -> bool:
-        return self._config is not None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy is empty, since a schedule fits only the GPU that made it."""
-        return type(self), ()
-
-
-def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
-    """An empty schedule. As in FlashMLA, the arguments of its older versions are not needed."""
-    return FlashMLASchedMeta(), None
+_FORMAT_NAMES = {"V32": V32, "V4": V4}  # SGLang's
 
 
 def flash_mla_with_kvcache(
@@ -39,18 +31,24 @@ def flash_mla_with_kvcache(
     block_table: Array | None,
     cache_seqlens: Array | None,
     head_dim_v: int,
-    tile_scheduler_metadata: FlashMLASchedMeta,
-    num_splits: None = None,
+    tile_scheduler_metadata: FlashMLASchedMeta | Array,
+    num_splits: Array | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
     is_fp8_kvcache: bool = False,
     indices: Array | None = None,
     attn_sink: Array | None = None,
-    extra_k_cache: None = None,
-    extra_indices_in_kvcache: None = None,
+    extra_k_cache: Array | None = None,
+    extra_indices_in_kvcache: Array | None = None,
     topk_length: Array | None = None,
-    extra_topk_length: None = None,
+    extra_topk_length: Array | None = None,
+    out: Array | None = None,
+    enable_batch_invariant: bool = False,
     *,
+    descale_q: Array | None = None,
+    descale_k: Array | None = None,
+    kv_format: str | None = None,
+    use_legacy: bool = False,
     indices_are_positions: bool = False,
     split_keys: bool = True,
     backend: str = "auto",
@@ -58,38 +56,40 @@ def flash_mla_with_kvcache(
     """Decoding: each query attends to its indices, or else to its whole sequence.
 
     Args:
-        q: `[batch, sq, heads, 576]`, bfloat16 or float16.
-        k_cache: `[pages, page_size, 1, 576]` in q's dtype. With `is_fp8_kvcache` it has 656 bytes
-            in place of the 576, as from `pack_fp8_cache`, and q is bfloat16.
-        block_table: int32 `[batch, most pages]`. Not used where the indices are slots.
-        cache_seqlens: int32 `[batch]`. Likewise.
+        q: `[batch, sq, heads, dim]`, with a `dim` of 576 or 512, in bfloat16 or float16. e4m3
+            counts as bfloat16, and implies `is_fp8_kvcache`.
+        k_cache: `[pages, page_size, 1, dim]` in q's dtype. With `is_fp8_kvcache` q is bfloat16, and
+            a row has 656 or 584 bytes as from `pack_fp8_cache`, or 576 of plain e4m3.
+        block_table: `[batch, most pages]`. Not used where the indices are slots.
+        cache_seqlens: `[batch]`. Likewise.
         head_dim_v: 512.
         tile_scheduler_metadata: From `get_mla_metadata`. It serves all calls with these shapes.
-        softmax_scale: Positive; by default `576 ** -0.5`.
+        softmax_scale: Positive; by default `dim ** -0.5`.
         causal: The queries are their sequence's last tokens, and see none after their own.
-        indices: int32 `[batch, sq, topk]`, each a slot of the cache: `page * page_size + offset`.
+        indices: `[batch, sq, topk]`, each a slot of the cache: `page * page_size + offset`.
             One that is negative or out of range is left out.
         attn_sink: float32 `[heads]`, a logit with no value. It leaves the LSE as it is.
-        topk_length: int32 `[batch]`: only so many of a query's indices count.
+        extra_k_cache: More keys, in k_cache's format and with any page size.
+        extra_indices_in_kvcache: `[batch, sq, extra_topk]`, always slots of that cache.
+        topk_length: `[batch]`: only so many of a query's indices count.
+        extra_topk_length: The same for the extra indices.
+        out: The output's array, which is written and returned.
+        enable_batch_invariant: The same as `split_keys=False`.
+        descale_q: One positive float32, in an array. The real q is `q * descale_q`.
+        descale_k: The same for the caches.
+        kv_format: "V32" or "V4". It is only checked, since the cache's shape says as much.
+        use_legacy: Chooses among FlashMLA's kernels, so here it changes nothing.
         indices_are_positions: They are positions in the sequence, found through the block table.
         split_keys: Whether a sequence may be split among workgroups. Without that, its bits
             do not depend on the rest of the batch.
+
+    Indices, tables and lengths are int32, or int64, which is converted first.
 
     Returns:
         The output `[batch, sq, heads, 512]`, and the natural-log LSE `[batch, heads, sq]` in
         float32. A query with no key gives zeros and plus infinity.
     """
-    meta = tile_scheduler_metadata
-    if not isinstance(meta, FlashMLASchedMeta) or num_splits is not None:
-        raise TypeError(
-            f"tile_scheduler_metadata is {type(meta).__name__} and num_splits is "
-            f"{type(num_splits).__name__}. Pass the two results of sparge.mla.get_mla_metadata()."
-        )
-    if not (extra_k_cache is extra_indices_in_kvcache is extra_topk_length is None):
-        raise ValueError(
-            "extra_k_cache, extra_indices_in_kvcache and extra_topk_length belong to FlashMLA's "
-            "512-wide format, which sparge lacks. Keep one cache, and join the indices."
-        )
+    meta = as_metadata(tile_scheduler_metadata, num_splits)
     is_causal = as_flag("causal", causal)
     if not _uses_table(indices, as_flag("indices_are_positions", indices_are_positions), is_causal):
         block_table = cache_seqlens = None
@@ -97,27 +97,25 @@ def flash_mla_with_kvcache(
         cause = "Without indices" if indices is None else "With indices_are_positions"
         raise ValueError(f"{cause}, block_table and cache_seqlens are needed. Pass both.")
     _check_v_dim("head_dim_v", head_dim_v)
-    scale = QK_DIM**-0.5 if softmax_scale is None else as_real("softmax_scale", softmax_scale)
     check_tuned_backend(backend, "MLA")
+    if kv_format is not None:
+        _check_format_name(kv_format, k_cache)
     is_fp8 = as_flag("is_fp8_kvcache", is_fp8_kvcache)
+    if has_dtype(q, "float8_e4m3fn"):
+        q, is_fp8 = cast(q, "bfloat16"), True
+    scale = _default_scale(q) if softmax_scale is None else as_real("softmax_scale", softmax_scale)
     settings = Settings(scale, is_causal, is_fp8, False, backend)
-    inputs = Inputs(q, k_cache, indices, topk_length, block_table, cache_seqlens, attn_sink)
+    inputs = Inputs(
+        *(q, k_cache, *map(narrowed, (indices, topk_length, block_table, cache_seqlens))),
+        *(attn_sink, extra_k_cache, *map(narrowed, (extra_indices_in_kvcache, extra_topk_length))),
+        *map(_with_one_axis, (descale_q, descale_k)),
+    )
 
-    operations, schedule = _operations(inputs), None
-    if as_flag("split_keys", split_keys):
-        if operations is not forward and not _can_keep_results(q):
-            meta = FlashMLASchedMeta()
-        config = _config(q, indices, backend)
-        if meta._config is None:
-            meta.tile_scheduler_metadata, meta.num_splits = operations.schedule(inputs, settings)
-            meta._config = config
-        elif meta._config != config:
-            raise ValueError(
-                f"tile_scheduler_metadata was made for {meta._config}, but this call has {config}: "
-                "q's shape, top-k, the device and the back end. Call get_mla_metadata() again."
-            )
-        schedule = meta.tile_scheduler_metadata
-    return operations.attend(inputs, settings, schedule)[:2]
+    operations, partitions = _operations(inputs, out), None
+    is_invariant = as_flag("enable_batch_invariant", enable_batch_invariant)
+    if as_flag("split_keys", split_keys) and not is_invariant:
+        partitions = find_partitions(meta, operations, inputs, settings)
+    return operations.attend(inputs, settings, partitions, out)[:2]
 
 
 def flash_mla_sparse_fwd(
@@ -128,19 +126,28 @@ def flash_mla_sparse_fwd(
     d_v: int = V_DIM,
     attn_sink: Array | None = None,
     topk_length: Array | None = None,
+    out: Array | None = None,
     *,
+    extra_k_cache: Array | None = None,
+    extra_indices_in_kvcache: Array | None = None,
+    extra_topk_length: Array | None = None,
+    return_log2_lse: bool | None = None,
+    use_legacy: bool = False,
     backend: str = "auto",
 ) -> tuple[Array, Array, Array]:
     """Prefill: each query attends to its indices.
 
     Args:
-        q: `[sq, heads, 576]`, bfloat16 or float16.
-        kv: `[tokens, 1, 576]` in q's dtype, or with 656 bytes for a token as from `pack_fp8_cache`.
-        indices: int32 `[sq, 1, topk]`. One that is negative or out of range is left out.
+        q: `[sq, heads, dim]`, with a `dim` of 576 or 512, in bfloat16 or float16.
+        kv: `[tokens, 1, dim]` in q's dtype, or any cache that decoding takes. Bytes mean FP8.
+        indices: `[sq, 1, topk]`. One that is negative or out of range is left out.
         sm_scale: Positive.
         d_v: 512.
         attn_sink: float32 `[heads]`, a logit with no value. It changes only the output.
-        topk_length: int32 `[sq]`: only so many of a query's indices count.
+        topk_length: `[sq]`: only so many of a query's indices count.
+        return_log2_lse: The largest logits and the LSE are in base 2.
+
+    The other arguments are as in decoding.
 
     Returns:
         The output `[sq, heads, 512]`, the largest logits `[sq, heads]` and the natural-log LSE
@@ -149,10 +156,16 @@ def flash_mla_sparse_fwd(
     _check_v_dim("d_v", d_v)
     place_of("indices", indices)
     check_tuned_backend(backend, "MLA")
+    in_base_2 = return_log2_lse is not None and as_flag("return_log2_lse", return_log2_lse)
     settings = Settings(as_real("sm_scale", sm_scale), False, False, True, backend)
-    inputs = Inputs(q, kv, indices, topk_length, None, None, attn_sink)
-    out, lse, max_logits = _operations(inputs).attend(inputs, settings, None)
-    return out, max_logits, lse
+    inputs = Inputs(
+        *(q, kv, narrowed(indices), narrowed(topk_length), None, None, attn_sink),
+        *(extra_k_cache, narrowed(extra_indices_in_kvcache), narrowed(extra_topk_length)),
+    )
+    out, lse, max_logits = _operations(inputs, out).attend(inputs, settings, None, out)
+    return (
+        (out, max_logits / math.log(2), lse / math.log(2)) if in_base_2 else (out, max_logits, lse)
+    )
 
 
 def _uses_table(indices: Array | None, are_positions: bool, is_causal: bool) -> bool:
@@ -173,21 +186,31 @@ def _check_v_dim(name: str, value: int) -> None:
         )
 
 
-def _config(q: Array, indices: Array | None, backend: str) -> tuple[Any, ...]:
-    place = place_of("q", q)
-    if indices is not None:
-        place_of("indices", indices)
-    return tuple(q.shape), None if indices is None else tuple(indices.shape[2:]), place, backend
+def _check_format_name(name: str, cache: Array) -> None:
+    check_strided("k_cache", cache)
+    if name not in _FORMAT_NAMES or tuple(cache.shape[-1:]) != (_FORMAT_NAMES[name].width,):
+        known = " and ".join(f'"{x}" with {form.width}' for x, form in _FORMAT_NAMES.items())
+        raise ValueError(
+            f"kv_format is {name!r} and k_cache has shape {list(cache.shape)}, but sparge reads "
+            f"{known} bytes in a row. Convert a cache in any other format to bfloat16."
+        )
 
 
-def _can_keep_results(q: Array) -> bool:
-    """torch.compile stores real tensors later. Other tracers would leave their own in an object."""
-    is_dynamo = sys.modules["torch"].compiler.is_dynamo_compiling()
-    return is_dynamo or (not is_traced() and has_values(q))
+def _default_scale(q: Array) -> float:
+    """A q of any other size is refused later."""
+    is_v4 = is_array(q) and tuple(q.shape[-1:]) == (V4.qk_dim,)
+    return (V4 if is_v4 else V32).qk_dim ** -0.5
 
 
-def _operations(inputs: Inputs) -> Any:
-    if not needs_dispatcher([x for x in inputs if x is not None]):
+def _with_one_axis(x: Array | None) -> Array | None:
+    return x[None] if x is not None and is_array(x) and x.ndim == 0 else x
+
+
+def _operations(inputs: Inputs, out: Array | None) -> Any:
+    if out is not None:
+        place = place_of("q", inputs.q)
+        check_out(out, (*inputs.q.shape[:-1], V_DIM), dtype_name(inputs.q.dtype), place)
+    if not needs_dispatcher([x for x in (*inputs, out) if x is not None]):
         return forward
     from sparge._mla import torch_ops
 

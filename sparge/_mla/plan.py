@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from host_ref.geometry import count_blocks
-from host_ref.mla import V_DIM
+from host_ref.mla_cache import V_DIM, CacheFormat
 from sparge._mla.problem import MlaProblem, count_row_groups
 from sparge._runtime.arch import Kernel, arch_of, first_supported, written_for
 from sparge._runtime.device import Device
@@ -12,7 +12,13 @@ from sparge._runtime.jit.source import Program
 from sparge._runtime.launcher import Launcher, Workspace
 from sparge._runtime.params import new_params
 
-INPUTS = ("q.data", "cache", "indices", "topk_length", "block_table", "lengths", "sinks")
+# The field for each of a problem's `Inputs`
+INPUTS = (
+    *("q.data", "caches.0.data", "caches.0.indices", "caches.0.topk_length"),
+    *("block_table", "lengths", "sinks"),
+    *("caches.1.data", "caches.1.indices", "caches.1.topk_length"),
+    *("descale_q", "descale_k"),
+)
 
 
 class MlaKernel(Kernel):
@@ -32,9 +38,12 @@ class WarpMla(MlaKernel):
 KERNELS = Sm90Mla, WarpMla
 
 
-def mla_program(target: str, dtype: str, is_fp8: bool) -> Program:
+def mla_program(target: str, dtype: str, form: CacheFormat) -> Program:
     kernel = written_for(arch_of(target), KERNELS)[0]
-    constants = ("fp8_cache", is_fp8), ("shared_bytes", kernel.shared_bytes)
+    constants = (
+        *zip(form._fields, map(int, form), strict=True),
+        ("shared_bytes", kernel.shared_bytes),
+    )
     return Program(kernel.file, dtype, constants)
 
 
@@ -53,12 +62,17 @@ class MlaPlan:
     def __init__(self, device: Device, problem: MlaProblem) -> None:
         kernel = first_supported(device.arch, KERNELS, problem, "MLA")
         p = new_params("MlaParams")
-        for name in ("batch", "sq", "heads", "table_width", "topk", "is_causal", "scale"):
+        for name in ("batch", "sq", "heads", "table_width", "is_causal", "scale"):
             setattr(p, name, getattr(problem, name))
-        p.pages, p.page_size = (problem.pages, problem.page_size) if problem.page_size else (0, 1)
-        p.q.batch_stride, p.q.token_stride, p.q.head_stride = (x // 2 for x in problem.q_strides)
-        p.page_stride, p.token_stride = problem.cache_strides
-        p.row_groups = count_row_groups(problem.sq, problem.heads, problem.topk > 0)
+        for x, strides in ((p.q, problem.q_strides), (p.out, problem.out_strides)):
+            x.batch_stride, x.token_stride, x.head_stride = (step // 2 for step in strides)
+        for field, cache in zip(p.caches, problem.caches, strict=False):
+            for name, value in cache._asdict().items():
+                setattr(field, name, value)
+        for field in p.caches:
+            if not field.page_size:  # Kernels divide by it.
+                field.pages, field.page_size = 0, 1
+        p.row_groups = count_row_groups(problem.sq, problem.heads, problem.caches[0].topk > 0)
         p.partitions = self.partitions = count_partitions(device, p.row_groups)
         p.split.queries = rows = problem.sq * problem.heads
 
@@ -69,9 +83,9 @@ class MlaPlan:
         self.workspace_bytes = space.size
 
         p.chiplets = device.arch.count_chiplets(device.compute_units)
-        outputs = "out", "lse", "max_logits", "schedule", "num_splits"
+        outputs = "out.data", "lse", "max_logits", "schedule", "num_splits"
         self._launcher = Launcher(p, (*INPUTS, *outputs), space)
-        program = mla_program(device.target, problem.dtype, problem.is_fp8)
+        program = mla_program(device.target, problem.dtype, problem.form)
         self._schedule = device.bind(program, "schedule_splits", p, 1, device.wave)
         grid = p.partitions * p.row_groups, kernel.threads, kernel.shared_bytes
         self._attend = device.bind(program, "attend_to_latents", p, *grid)
@@ -79,9 +93,9 @@ class MlaPlan:
         combine, threads = ("combine_few_splits", 64) if few else ("combine_many_splits", 512)
         self._combine = device.bind(program, combine, p, most_split * rows, threads)
 
-    def schedule(self, stream: int, lists: Sequence[int], schedule: int, num_splits: int) -> None:
-        """`lists` are the addresses of all inputs but q and the cache."""
-        self._launcher.run([self._schedule], stream, (0, 0, *lists, 0, 0, 0, schedule, num_splits))
+    def schedule(self, stream: int, inputs: Sequence[int], schedule: int, num_splits: int) -> None:
+        """Of the inputs, it reads only the lengths."""
+        self._launcher.run([self._schedule], stream, (*inputs, 0, 0, 0, schedule, num_splits))
 
     def launch(
         self,

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from host_ref.mla import SCHEDULE_FIELDS
 from sparge._core.arrays import is_gpu, native_backend
+from sparge._core.out import copy_to
 from sparge._core.torch_ops import Flat, define_op, pick, refuse_backward
 from sparge._mla import forward
 from sparge._mla.plan import count_partitions
@@ -21,8 +22,14 @@ def schedule(inputs: Inputs, settings: Settings) -> tuple[Tensor, ...]:
     return _schedule(*inputs, *settings)
 
 
-def attend(inputs: Inputs, settings: Settings, partitions: Tensor | None) -> tuple[Tensor, ...]:
-    return _attend(partitions, *inputs, *settings)
+def attend(
+    inputs: Inputs, settings: Settings, partitions: Tensor | None, out: Tensor | None
+) -> tuple[Tensor, ...]:
+    result, *others = _attend(partitions, *inputs, *settings)
+    if out is None:
+        return result, *others
+    copy_to(out, result)
+    return out, *others
 
 
 def _run_schedule(flat: Flat) -> tuple[Tensor, ...]:

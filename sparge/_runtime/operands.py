@@ -1,12 +1,21 @@
 """The shapes, dtypes and strides of an operation's arrays, and the back end that it runs on."""
 
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from sparge._core.arrays import Array, Place, check_strided, describe_place, is_gpu, native_backend
+from sparge._core.arrays import (
+    Array,
+    Place,
+    check_strided,
+    describe_place,
+    dtype_name,
+    is_gpu,
+    native_backend,
+)
 from sparge._core.checks import check_choice
 from sparge._core.errors import UnsupportedError
 from sparge._runtime.device import present_backend
@@ -65,6 +74,37 @@ def describe_with(
 def named(names: Sequence[str], signatures: Sequence[Any]) -> dict[str, Operand]:
     """Those that are not None."""
     return {name: Operand(name, *x) for name, x in zip(names, signatures, strict=False) if x}
+
+
+def check_axes(x: Operand, *axes: int | str) -> list[int]:
+    """Each axis is a size, or else a name. Returns the sizes of those with a name."""
+    pairs = list(zip(x.shape, axes, strict=False))
+    if len(x.shape) != len(axes) or any(n != axis for n, axis in pairs if type(axis) is int):
+        needed = ", ".join(map(str, axes))
+        raise ValueError(f"{x.name} has shape {list(x.shape)}, but needs [{needed}].")
+    return [n for n, axis in pairs if type(axis) is str]
+
+
+def check_lists(given: Mapping[str, Operand], needs: Mapping[str, Sequence[Any]]) -> dict[str, int]:
+    """`needs` has a dtype and then the axes. Returns the size of each given array's named axis."""
+    sizes = {}
+    for name, (dtype, *axes) in needs.items():
+        if name not in given:
+            continue
+        if (found := dtype_name(given[name].dtype)) != dtype:
+            raise TypeError(f"{name} is {found}, but must be {dtype}. Cast it.")
+        for size in check_axes(given[name], *axes):
+            sizes[name] = size
+    return sizes
+
+
+def byte_strides(x: Operand, element: int) -> tuple[bool, tuple[int, ...]]:
+    """Whether it can be read in place, and its outer strides if so, or else those of a copy."""
+    if (steps := x.gpu_strides) and x.is_aligned and steps[-1] == 1:
+        outer = tuple(step * element for step in steps[:-1])
+        if not any(step % ALIGNMENT for step in outer):
+            return True, outer
+    return False, tuple(element * math.prod(x.shape[i:]) for i in range(1, len(x.shape)))
 
 
 def choose_backend(operands: Sequence[Operand], backend: str) -> str:

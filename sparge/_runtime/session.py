@@ -68,6 +68,11 @@ class Session(ABC):
     def deliver(self, buffer: Buffer) -> Array:
         """A result of `empty`, as the caller's kind of array."""
 
+    def written(self, out: Array) -> Buffer:
+        """The caller's tensor on a GPU, which a kernel writes. Autograd is told of that."""
+        sys.modules["torch"].autograd.graph.increment_version(out)
+        return out
+
     def aligned_address_of(self, x: Array) -> int:
         """The same, at a multiple of 16 bytes."""
         return self.address_of(x)

@@ -76,6 +76,7 @@ def gpu_steps(machine: Machine, vendor: str) -> list[Step]:
     lengths = [longest, *[long] * (len(variants) - 2), longest]
     second_path = f"sparge.bench --backend triton --seqlen {short} --topk 0.25 --check"
     mla = f"sparge.bench mla --backend {vendor} {latents}"
+    indexer = f"sparge.bench indexer --backend {vendor} {latents}"
     gemm = f"sparge.bench segment-gemm --backend {vendor} {product}"
     return [
         *(
@@ -94,6 +95,7 @@ def gpu_steps(machine: Machine, vendor: str) -> list[Step]:
         Step("Triton", second_path, obstacle=needs("triton")),
         Step("MLA decoding", mla, obstacle=needs("torch", "MLA")),
         Step("MLA prefill", f"{mla} --prefill", obstacle=needs("torch", "MLA")),
+        Step("Indexer", indexer, obstacle=needs("torch", "the indexer")),
         Step("Segment GEMM", gemm, obstacle=needs("torch", "the segment GEMM")),
     ]
 

@@ -41,7 +41,7 @@ def _parse_ranges(context: click.Context, option: click.Parameter, given: list[s
 
 
 @click.group(
-    commands=[subcommands.mla, subcommands.segment_gemm],
+    commands=[subcommands.mla, subcommands.indexer, subcommands.segment_gemm],
     invoke_without_command=True,
     subcommand_metavar="[COMMAND [OPTIONS]]",
     context_settings={"show_default": True, "help_option_names": ["-h", "--help"]},

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 import sparge
+from host_ref.gemm import SCALE_BLOCK
+from host_ref.geometry import count_blocks
 from sparge._core.arrays import is_gpu, to_numpy
 from sparge._core.memory import require_host_memory
 from sparge.bench.check import relative_l1
@@ -27,6 +29,18 @@ class Shape:
     d_out: int
     dtype: str = "bf16"
     column_major: bool = False
+    block_scales: bool = False
+
+
+def _random_scales(x: Any, block_rows: int) -> Any:
+    blocks = count_blocks(x.shape[-2], block_rows), count_blocks(x.shape[-1], SCALE_BLOCK)
+    return 0.5 + torch.rand(*x.shape[:-2], *blocks, device=x.device)
+
+
+def _scaled(x: Any, scales: Any) -> Any:
+    rows, columns = x.shape[-2:]
+    scales = scales.repeat_interleave(1 if x.ndim == 2 else SCALE_BLOCK, -2)[..., :rows, :]
+    return x.float() * scales.repeat_interleave(SCALE_BLOCK, -1)[..., :columns]
 
 
 class Case:
@@ -45,16 +59,19 @@ class Case:
         sides = (shape.d_in, shape.d_out)[:: -1 if shape.column_major else 1]
         x = torch.randn(shape.rows, shape.d_in, device=device).to(dtype)
         weights = torch.randn(shape.segments, *sides, device=device).to(dtype)
+        wide = dtype if x.element_size() == 2 else torch.bfloat16
+        operands: list[Any] = [x, weights]
+        if shape.block_scales:
+            operands = [(x, _random_scales(x, 1)), (weights, _random_scales(weights, SCALE_BLOCK))]
+            x, weights = (_scaled(*pair) for pair in operands)
         self.ours = partial(
             sparge.segment_gemm,
-            x,
-            weights,
+            *operands,
             seg_indptr=self.indptr,
             weight_column_major=shape.column_major,
             backend=machine.backend,
         )
         self.flop = 2 * shape.rows * shape.d_in * shape.d_out
-        wide = dtype if x.element_size() == 2 else torch.bfloat16
         self.x, self.weights = x.to(wide), (weights.mT if shape.column_major else weights).to(wide)
 
     def grouped_mm(self) -> Any:

@@ -1,4 +1,4 @@
-"""Times MLA or a segment GEMM beside its peers, and formats the result."""
+"""Times MLA, its indexer or a segment GEMM beside its peers, and formats the result."""
 
 import warnings
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""`sparge-bench mla` and `sparge-bench segment-gemm`. They import torch only when they run."""
+"""`sparge-bench mla`, `indexer` and `segment-gemm`. They import torch only when they run."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -49,6 +49,7 @@ def _run(args: Mapping[str, Any], cases: Callable[[Machine], Iterable[Any]]) -> 
 @seqlen_option("Tokens of each sequence")
 @click.option("--topk", type=click.IntRange(0), default=2048, help="0 decodes over every token.")
 @click.option("--cache", type=click.Choice(CACHES), help="[default: fp8; prefill: bf16]")
+@click.option("--dim", type=click.Choice([576, 512]), default=576, help="512 is DeepSeek-V4's.")
 @common_options
 def mla(**args: Any) -> None:  # fmt: skip
     """Measure sparse MLA beside torch, and beside FlashMLA where it is installed."""
@@ -66,7 +67,30 @@ def mla(**args: Any) -> None:  # fmt: skip
         queries = args["queries"] or (4096 if on_gpu and prefill else 2)
         cache = args["cache"] or ("bf16" if prefill else "fp8")
         for seqlen in args["seqlen"]:
-            yield Case(machine, Shape(prefill, batch, queries, args["heads"], seqlen, topk, cache))
+            sizes = batch, queries, args["heads"], seqlen, topk
+            yield Case(machine, Shape(prefill, *sizes, cache, args["dim"]))
+
+    _run(args, cases)
+
+
+@click.command("indexer")
+@click.option("--batch", type=POSITIVE, help="Decode so many sequences, from a paged cache.")
+@click.option("--queries", type=POSITIVE, help="Per sequence.  [default: 2; GPU prefill: 4096]")
+@click.option("--heads", type=click.IntRange(1, 64), default=64)
+@seqlen_option("Keys of each sequence")
+@click.option("--topk", type=click.IntRange(0), default=0, help="0 times the logits alone.")
+@common_options
+def indexer(**args: Any) -> None:  # fmt: skip
+    """Measure the indexer of sparse MLA beside torch."""
+
+    def cases(machine: Machine) -> Iterator[Any]:
+        from sparge.bench.indexer import Case, Shape
+
+        is_large = is_gpu(machine.place) and not args["batch"]
+        queries = args["queries"] or (4096 if is_large else 2)
+        for seqlen in args["seqlen"]:
+            sizes = args["batch"] or 1, queries, args["heads"], seqlen, args["topk"]
+            yield Case(machine, Shape(bool(args["batch"]), *sizes))
 
     _run(args, cases)
 
@@ -82,18 +106,21 @@ def mla(**args: Any) -> None:  # fmt: skip
     default=None,
     help="The weights' layout.  [default: row-major; FP8: column-major]",
 )
+@click.option("--block-scales", is_flag=True, help="Scale blocks of FP8, as DeepSeek's models do.")
 @common_options
 def segment_gemm(**args: Any) -> None:  # fmt: skip
     """Measure segment_gemm beside torch's grouped and plain products."""
+    is_fp8 = args["dtype"].startswith("e")
+    if args["block_scales"] and not is_fp8:
+        raise click.UsageError("--block-scales needs FP8. Pass --dtype e4m3.")
 
     def cases(machine: Machine) -> Iterator[Any]:
         from sparge.bench.gemm import Case, Shape
 
         rows, d_in = (32768, 4096) if is_gpu(machine.place) else (512, 256)
         rows, d_in, dtype = args["rows"] or rows, args["d_in"] or d_in, args["dtype"]
-        is_fp8 = dtype.startswith("e")
         column_major = is_fp8 if args["column_major"] is None else args["column_major"]
-        shape = Shape(args["segments"], rows, d_in, args["d_out"] or d_in, dtype, column_major)
-        yield Case(machine, shape)
+        sizes = args["segments"], rows, d_in, args["d_out"] or d_in
+        yield Case(machine, Shape(*sizes, dtype, column_major, args["block_scales"]))
 
     _run(args, cases)

@@ -45,15 +45,16 @@ def assert_steady_state(launch, barriers_per_iteration, mfmas, most_vector=np.in
 
 
 @on_each_toolchain
-@pytest.mark.every_case(compiler="hipRTC")
+@pytest.mark.every_case(compiler="hipRTC", device="gfx942")
 @pytest.mark.every_case(compiler="AMD LLVM 22", device="gfx942", form="bfloat16")
 @pytest.mark.every_case(compiler="AMD LLVM 23", device="gfx942", form="fp8")
-@pytest.mark.parametrize("form", ["bfloat16", "fp8"])
+@pytest.mark.parametrize("form", ["bfloat16", "fp8", "v4_fp8", "e4m3"])
 def test_mla(device, hip_runtime, compiler, form):
     """Copies of the accumulators would take over 100 more vector instructions."""
     case, hip_runtime.tracing = Decoding(device, [160], "positions", form, heads=64, topk=160), True
     case.check(case.run(split_keys=False))
-    assert_steady_state(hip_runtime.launches[-1], 3, 68, 1050 if form == "fp8" else 350)
+    mfmas = 64 if form == "v4_fp8" else 68
+    assert_steady_state(hip_runtime.launches[-1], 3, mfmas, 350 if form == "bfloat16" else 1050)
 
 
 @on_each_toolchain

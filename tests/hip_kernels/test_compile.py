@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from host_ref.mla_cache import FP8_FORMATS, PLAIN_FORMATS
 from sparge._attention.copies import copy_program
 from sparge._attention.kernels import sm90, warp
 from sparge._attention.kernels.features import Features
@@ -11,6 +12,7 @@ from sparge._attention.plan import combine_program
 from sparge._attention.quantize import quantize_program
 from sparge._gemm.plan import gemm_program
 from sparge._gemm.problem import Access
+from sparge._indexer.plan import indexer_program
 from sparge._mla.plan import mla_program
 from sparge._runtime.arch import arch_of
 from sparge._runtime.jit import hiprtc, nvrtc
@@ -33,7 +35,7 @@ from tests.isa.costs import waves_per_simd
 from tests.isa.targets import TARGETS
 
 pytestmark = pytest.mark.slow
-MULTIPLYING = "attend_to_latents", "segment_gemm"
+MULTIPLYING = "attend_to_latents", "mqa_logits", "segment_gemm"
 COMBINE = combine_program("bfloat16", Features(masked=True, block_means=True))
 PORTABLE = [SUPPORT, COMBINE, *(program for dim in DIMS for program in portable_programs(dim))]
 QUANTIZERS = [
@@ -229,13 +231,16 @@ def test_variants_for_hopper(name, dim, blkq):
 
 
 def long_context_programs(target):
-    """MLA's, and those of the segment GEMM with each way to read each width of element."""
+    """MLA's, the indexer's, and the segment GEMM's with each way to read each width of element."""
     depth, rows, one_by_one = Access
-    programs = [
-        mla_program(target, *x)
-        for x in (("bfloat16", True), ("bfloat16", False), ("float16", False))
-    ]
+    programs = [mla_program(target, "bfloat16", x) for x in (*FP8_FORMATS, PLAIN_FORMATS[0])]
+    programs += [mla_program(target, "float16", PLAIN_FORMATS[1])]
     fp8 = [] if target == "gfx90a" else [("float8_e4m3fn", "float16")]
+    if fp8:
+        programs.append(gemm_program(target, *fp8[0], (depth,) * 3, block_scales=True))
+        programs.append(gemm_program(target, *fp8[0], (one_by_one, rows, depth), block_scales=True))
+        for shape in ((4, 64, False), (4, 64, True), (1, 32, True)):
+            programs.append(indexer_program(target, "float8_e4m3fn", *shape))
     for dtypes in [("bfloat16", "bfloat16"), *fp8]:
         for accesses in (
             (depth,) * 3,
@@ -254,7 +259,9 @@ def test_mla_and_gemm_for_gfx942(compiler, program):
     (kernel,) = (
         x for name, x in read_kernels(compiler(program, "gfx942")).items() if name in MULTIPLYING
     )
-    assert sum("v_mfma" in x.text for x in kernel.instructions) >= 32
+    assert sum("v_mfma" in x.text for x in kernel.instructions) >= (
+        8 if "indexer" in program.file else 32
+    )
 
 
 @pytest.mark.parametrize("target", ["gfx90a", "gfx950"])

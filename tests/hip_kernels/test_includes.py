@@ -13,6 +13,7 @@ from tests.compilers.clang_22 import run_clang
 USES = {
     "arch": set(),
     "common": {"arch"},
+    "indexer": {"arch", "common"},
     "gemm": {"arch", "common"},
     "attention": {"arch", "common"},
     "backward": {"arch", "common", "attention"},
@@ -23,7 +24,16 @@ USES = {
 }
 # A folder or a file with one of these names is for one vendor. All others are portable.
 VENDORS = {
-    "amd": {"amd", "amd_main_loop", "mfma", "wmma", "buffer_load", "mla/warp", "gemm/warp"},
+    "amd": {
+        "amd",
+        "amd_main_loop",
+        "mfma",
+        "wmma",
+        "buffer_load",
+        "mla/warp",
+        "indexer/warp",
+        "gemm/warp",
+    },
     "nvidia": {"nvidia", "sm90", "mma_sync", "wgmma", "cp_async", "tma"},
 }
 # The only portable files that may know which target is being compiled for

@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 from sparge._attention import checks as attention_checks
-from sparge._attention import forward as attention_forward
-from sparge._attention import inputs, out, problem
+from sparge._attention import out, problem
 from sparge._core import arrays, checks
 from sparge._core.files import write_atomically
 from sparge._gemm import problem as gemm_problem
+from sparge._indexer import problem as indexer_problem
 from sparge._mla import problem as mla_problem
 from sparge._runtime import operands, session
 from sparge._runtime.device import open_device
@@ -41,7 +41,7 @@ def reset(devices):
     RUNTIME.__init__()
     RUNTIME.devices = devices
     open_device.cache_clear()
-    for module in (problem, gemm_problem, mla_problem):
+    for module in (problem, gemm_problem, indexer_problem, mla_problem):
         module._describe.cache_clear()
 
 
@@ -70,17 +70,13 @@ class _LendingSession(session.TorchSession):
     def operands(self, problem, arrays):
         return super().operands(problem, [self._lend(x) for x in arrays])
 
+    def written(self, out):
+        return super().written(self._lend(out))
+
     def _lend(self, x):
         last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
         self._handles.append(RUNTIME.memory.add(x, x.data_ptr(), (last + 1) * x.element_size()))
         return x
-
-
-def _lending_out(opened, problem, arrays, args, *results):
-    """Kernels also write to the caller's `out`, which no session has passed on."""
-    if problem.out_strides:
-        opened._lend(args.out)
-    return inputs.send_inputs(opened, problem, arrays, args, *results)
 
 
 def treat_cpu_tensors_as_gpu_tensors(monkeypatch):
@@ -97,7 +93,6 @@ def treat_cpu_tensors_as_gpu_tensors(monkeypatch):
     for module in (attention_checks, checks, forward, operands, selector):
         monkeypatch.setattr(module, "native_backend", native_backend)
     monkeypatch.setattr(session, "TorchSession", _LendingSession)
-    monkeypatch.setattr(attention_forward, "send_inputs", _lending_out)
     monkeypatch.setattr("torch._C._cuda_getCurrentRawStream", lambda index: STREAM, raising=False)
 
 

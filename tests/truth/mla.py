@@ -7,26 +7,47 @@ import torch
 from tests.truth.errors import judge
 
 
+def _as(dtype, raw):
+    return raw.contiguous().view(dtype).double()
+
+
 def real_tokens(tokens):
-    """`[..., 656]` bytes, or `[..., 576]` floats, in float64."""
-    if tokens.shape[-1] == 576:
+    """Floats, or bytes in any format, in float64. Those of 584 bytes must be whole pages."""
+    if tokens.element_size() > 1:
         return tokens.double()
     raw = tokens.view(torch.uint8)
-    values, scales, rope = (
-        field.contiguous().view(dtype).double()
-        for field, dtype in zip(
-            raw.split([512, 16, 128], -1),
-            (torch.float8_e4m3fn, torch.float32, torch.bfloat16),
-            strict=True,
-        )
-    )
-    return torch.cat([values * scales.repeat_interleave(128, -1), rope], -1)
+    if raw.shape[-1] == 576:
+        return _as(torch.float8_e4m3fn, raw)
+    if raw.shape[-1] == 656:
+        values, scales, rope = raw.split([512, 16, 128], -1)
+        scales = _as(torch.float32, scales).repeat_interleave(128, -1)
+    else:
+        pages, size = raw.shape[:2]
+        rows, exponents = raw.reshape(pages, size * 584).split([size * 576, size * 8], 1)
+        values, rope = rows.reshape(pages, size, 1, 576).split([448, 128], -1)
+        exponents = exponents.reshape(pages, size, 1, 8)[..., :7].double()
+        scales = torch.where(exponents == 255, math.nan, torch.exp2(exponents - 127))
+        scales = scales.repeat_interleave(64, -1)
+    return torch.cat([_as(torch.float8_e4m3fn, values) * scales, _as(torch.bfloat16, rope)], -1)
 
 
-def assert_mla(out, lse, q, cache, slots, scale, sinks=None, max_logits=None, errors=None):
+def in_slots(cache, slots):
+    slots = torch.as_tensor(slots, dtype=torch.long, device=cache.device)
+    page, index = slots // cache.shape[1], slots % cache.shape[1]
+    pages = cache.view(torch.uint8) if cache.element_size() == 1 else cache
+    if cache.shape[-1] != 584:
+        return real_tokens(pages[page, index, 0])
+    used, page = page.unique(return_inverse=True)
+    return real_tokens(pages[used])[page, index, 0]
+
+
+def assert_mla(
+    out, lse, q, cache, slots, scale, sinks=None, max_logits=None, errors=None, extra=None
+):
     """`slots[b][i]` lists what query i of sequence b sees. The LSE is `[batch, heads, sq]`.
 
-    `out` is at most twice as far from float64 as plain attention in q's dtype.
+    `extra` is another such cache and its slots. `out` is at most twice as far from float64 as plain
+    attention in q's dtype.
     """
     batch, sq, heads, _ = q.shape
     assert (out.shape, out.dtype, out.device) == ((batch, sq, heads, 512), q.dtype, q.device)
@@ -35,10 +56,11 @@ def assert_mla(out, lse, q, cache, slots, scale, sinks=None, max_logits=None, er
     exact, plain = torch.zeros(2, *out.shape, dtype=torch.float64, device=q.device)
     exact_lse, row_max = (torch.full_like(lse, x).double() for x in (math.inf, -math.inf))
     for b in range(batch):
-        for i in (i for i in range(sq) if len(slots[b][i])):
-            seen = torch.as_tensor(slots[b][i], device=q.device)
-            pages = cache.view(torch.uint8) if cache.element_size() == 1 else cache
-            keys = real_tokens(pages[seen // cache.shape[1], seen % cache.shape[1], 0])
+        for i in range(sq):
+            caches = [(cache, slots), *[extra] * bool(extra)]
+            keys = torch.cat([in_slots(x, seen[b][i]) for x, seen in caches])
+            if not len(keys):
+                continue
             for result, dtype in ((exact, torch.float64), (plain, q.dtype)):
                 rounded = keys.to(dtype).double()
                 logits = (q[b, i].double() @ rounded.T * scale).to(dtype).double()

@@ -1,5 +1,6 @@
 // A consumer warpgroup of the segment GEMM. It computes 64 rows of each of a worker's tiles.
 #pragma once
+#include "gemm/scales.h"
 #include "gemm/sm90/pipeline.h"
 
 namespace sparge::gemm {
@@ -26,7 +27,7 @@ class Consumer {
       const bool has_rows = any_lane(tile.rows > first_row_);
       UNROLL_FOR (float& sum : out_) sum = 0;
       if (!has_rows || !steps) skip_tile(stage, steps);
-      else if constexpr (is_byte(Config::INPUT)) multiply_fp8(stage, steps);
+      else if constexpr (is_byte(Config::INPUT)) multiply_fp8(tile, stage, steps);
       else multiply(stage, steps);
       if (has_rows) {
         pack_output(tile);
@@ -79,16 +80,22 @@ class Consumer {
   }
 
   // An FP8 wgmma accumulates with only about 14 bits. So it sums one step, for half the columns,
-  // and that is added to the result in float32 while the other warpgroup multiplies.
-  DEVICE void multiply_fp8(int stage, int steps) {
-    constexpr int WIDTH = TILE_COLUMNS / 2;
+  // and that is scaled and added to the result in float32 while the other warpgroup multiplies.
+  DEVICE void multiply_fp8(const Tile& tile, int stage, int steps) {
+    constexpr int WIDTH = SCALE_BLOCK, BLOCKS = TILE_COLUMNS / WIDTH;
+    const int row_step = Layout::query(1) - Layout::query(0);
+    BlockScales<Config, Layout::ROWS, BLOCKS> scales(p_, tile, Layout::query(0), row_step);
+    scales.load(steps == 1);
     UNROLL_1_FOR (int step = 1;; ++step) {
-      UNROLL_FOR (int column = 0; column < TILE_COLUMNS; column += WIDTH) {
+      float factors[Layout::ROWS][BLOCKS];
+      UNROLL_FOR (int block = 0; block < BLOCKS; ++block) {
         float partial[WIDTH / 2];
-        start<WIDTH, false>(partial, stage, column);
+        start<WIDTH, false>(partial, stage, block * WIDTH);
+        if (block == 0) scales.multiply(factors), scales.load(step + 1 >= steps);
         wgmma_wait<0>(partial);
-        if (column > 0) pipeline_.release(stage);
-        UNROLL_FOR (int i = 0; i < WIDTH / 2; ++i) out_[column / 2 + i] += partial[i];
+        if (block > 0) pipeline_.release(stage);
+        UNROLL_FOR (int i = 0; i < WIDTH / 2; ++i)
+          out_[block * WIDTH / 2 + i] += partial[i] * factors[Layout::row_of(i)][block];
         fence_operand(out_);
       }
       if (step == steps) return;

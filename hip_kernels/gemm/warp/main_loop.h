@@ -4,6 +4,7 @@
 // wave on the same SIMD multiplies while this one stores.
 #pragma once
 #include "arch/mma/mfma.h"
+#include "gemm/scales.h"
 #include "gemm/staging.h"
 
 namespace sparge::gemm {
@@ -17,20 +18,25 @@ class TileProduct {
   using Layout = AccumulatorLayout;
   using X = TileCopy<Config, TILE_SIDE, THREADS, Config::X_ACCESS>;
   using Weights = TileCopy<Config, TILE_SIDE, THREADS, Config::WEIGHT_ACCESS>;
-  static_assert(X::COPIES == 1);
+  using Sums = Accumulator[GROUPS][GROUPS];
+  static_assert(X::COPIES == 1 && TILE_SIDE == SCALE_BLOCK);
 
  public:
   DEVICE TileProduct(const GemmParams& params, const Tile& tile) : p_(params), tile_(tile) {}
 
   DEVICE void run() {
     const int steps = tile_.count_steps<Config>(p_);
-    if (steps) load(0);
+    BlockScales<Config, GROUPS, 1> scales(p_, tile_, first_row() + mma_row(), MMA_SIDE);
+    if (steps) load(0), scales.load(steps == 1);
     for (int step = 0; step < steps; ++step) {
       x_.store(0, x_tile<Config>(p_, tile_, step), staged()[0]);
       weights_.store(0, weight_tile<Config>(p_, tile_, step), staged()[1]);
+      float factors[GROUPS][1];
+      scales.multiply(factors);
       group_barrier();
       load(step + 1);  // Past the depth, that reads nothing.
-      if (first_row() < tile_.rows) multiply();
+      scales.load(step + 2 >= steps);
+      if (first_row() < tile_.rows) Config::BLOCK_SCALES ? add_scaled(factors) : multiply(out_);
       group_barrier();
     }
     UNROLL_FOR (int group = 0; group < GROUPS; ++group) store(group);
@@ -56,7 +62,15 @@ class TileProduct {
     });
   }
 
-  DEVICE void multiply() {
+  DEVICE void add_scaled(const float (&factors)[GROUPS][1]) {
+    Sums partial = {};
+    multiply(partial);
+    UNROLL_FOR (int down = 0; down < GROUPS; ++down)
+      UNROLL_FOR (int across = 0; across < GROUPS; ++across)
+        out_[down][across] += partial[down][across] * factors[down][0];
+  }
+
+  DEVICE static void multiply(Sums& sums) {
     constexpr Element BYTE = is_e5m2(Config::INPUT) ? Element::E5M2 : Element::E4M3;
     constexpr Element INPUT = is_byte(Config::INPUT) ? BYTE : Config::INPUT;
     UNROLL_FOR (int depth = 0; depth < ROW_VECS; depth += Mma::VECS)
@@ -64,7 +78,7 @@ class TileProduct {
         UNROLL_FOR (int across = 0; across < GROUPS; ++across) {
           const auto x = operand(0, first_row() + down * MMA_SIDE, depth);
           const auto weights = operand(1, first_column() + across * MMA_SIDE, depth);
-          Mma::template multiply<INPUT, INPUT>(out_[down][across], weights, x);
+          Mma::template multiply<INPUT, INPUT>(sums[down][across], weights, x);
         }
   }
 
@@ -93,7 +107,7 @@ class TileProduct {
   const Tile tile_;
   X x_;
   Weights weights_;
-  Accumulator out_[GROUPS][GROUPS] = {};
+  Sums out_ = {};
 };
 
 }  // namespace sparge::gemm

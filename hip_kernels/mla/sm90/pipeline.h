@@ -1,10 +1,11 @@
 // The shared memory through which MLA's warpgroups communicate.
 //
-// The producer sends a split's queries, and then its key tiles, through two rings. One holds half
-// latents, since three whole tiles would not fit. The other holds RoPE and a TileInfo. The QK
-// warpgroup computes P and overwrites the tile's RoPE with it. Each PV warpgroup multiplies P by
-// one half of the latent, and releases that half. When the producer acquires a tile's first half,
-// both have finished the third tile before it, so the RoPE ring needs no empty barriers.
+// The producer sends a split's queries, and then its key tiles, through two rings. One holds halves
+// of the first V_DIM columns, since three whole tiles would not fit. The other holds a TileInfo and
+// any further columns, which are RoPE. The QK warpgroup computes P and stores it in the place of
+// those. Each PV warpgroup multiplies P by one half, and releases that half. When the producer
+// acquires a tile's first half, both have finished the third tile before it, so the RoPE ring needs
+// no empty barriers.
 #pragma once
 #include "arch/mma/wgmma.h"
 #include "arch/sm90.h"
@@ -13,7 +14,7 @@
 namespace sparge::mla {
 
 using Matrix = SwizzledMatrix<TILE_KEYS>;
-constexpr int HALVES = 2, HALF = V_DIM / HALVES, HALF_STAGES = 5, ROPE_STAGES = 3;
+constexpr int HALVES = 2, HALF = V_DIM / HALVES, ROPE_DIM = 64, HALF_STAGES = 5, ROPE_STAGES = 3;
 constexpr int WARPS = WARPGROUP / WAVE, WARP_ROWS = MMA_ROWS / WARPS;
 static_assert(GROUP_ROWS == MMA_ROWS && TILE_KEYS == MMA_ROWS);
 

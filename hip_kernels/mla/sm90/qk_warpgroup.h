@@ -13,7 +13,8 @@ namespace sparge::mla {
 template <class Config, int REGISTER_COLUMNS>
 class QkWarpgroup {
   static constexpr Element ELEMENT = Config::ELEMENT;
-  static constexpr int HALF_STEPS = HALF / MMA_DEPTH, ROPE_STEPS = ROPE_DIM / MMA_DEPTH;
+  static constexpr int HALF_STEPS = HALF / MMA_DEPTH,
+                       ROPE_STEPS = (Config::QK_DIM - V_DIM) / MMA_DEPTH;
   static constexpr int REGISTER_STEPS = REGISTER_COLUMNS / MMA_DEPTH, NAMED_BARRIER = 1;
   // QK steps. Later signals would starve the producer, and earlier ones would slow QK down.
   static constexpr int FIRST_SIGNAL = 16, SECOND_SIGNAL = 24;
@@ -22,7 +23,7 @@ class QkWarpgroup {
 
  public:
   DEVICE QkWarpgroup(const MlaParams& params, Pipeline& pipeline)
-      : p_(params), pipeline_(pipeline), softmax_(params.scale) {}
+      : p_(params), pipeline_(pipeline), softmax_(logit_scale(params)) {}
 
   DEVICE void run() {
     for (bool more = true; more;) {
@@ -104,23 +105,23 @@ class QkWarpgroup {
   }
 
   DEVICE void issue_qk(Scores& scores, int rope) {
-    using Add = Wgmma<ELEMENT, TILE_KEYS, true, false>;
     const Matrix q = pipeline_.q(), k_rope = pipeline_.rope(rope);
+    const auto multiply = [&](bool is_first, const auto& a, u64 b) {
+      if (is_first) Wgmma<ELEMENT, TILE_KEYS, false, false>::run(scores, a, b);
+      else Wgmma<ELEMENT, TILE_KEYS, true, false>::run(scores, a, b);
+    };
     UNROLL_FOR (int half = 0; half < HALVES; ++half) {
       const Matrix k = pipeline_.half(next_half());
       wgmma_fence();
-      if (half == 0) {
-        Wgmma<ELEMENT, TILE_KEYS, false, false>::run(scores, q.descriptor(0, HALF),
-                                                     k_rope.descriptor(0, 0));
-        UNROLL_FOR (int column = MMA_DEPTH; column < ROPE_DIM; column += MMA_DEPTH)
-          Add::run(scores, q.descriptor(0, HALF + column), k_rope.descriptor(0, column));
-      }
+      UNROLL_FOR (int column = 0; column < ROPE_STEPS * MMA_DEPTH * !half; column += MMA_DEPTH)
+        multiply(column == 0, q.descriptor(0, HALF + column), k_rope.descriptor(0, column));
       UNROLL_FOR (int column = 0; column < HALF; column += MMA_DEPTH) {
         const int step = (half * HALF + column) / MMA_DEPTH;
+        const u64 keys = k.descriptor(0, column);
         if (step == FIRST_SIGNAL) signal_p(0);
         if (step == SECOND_SIGNAL) signal_p(1);
-        if (step < REGISTER_STEPS) Add::run(scores, q_[step], k.descriptor(0, column));
-        else Add::run(scores, q.descriptor(0, column), k.descriptor(0, column));
+        if (step < REGISTER_STEPS) multiply(ROPE_STEPS + step == 0, q_[step], keys);
+        else multiply(false, q.descriptor(0, column), keys);
       }
       wgmma_commit();
     }
@@ -138,7 +139,7 @@ class QkWarpgroup {
     UNROLL_FOR (int i = 0; i < TILE_KEYS / 2; ++i)
       softmax_.exp(scores[i], Layout::row_of(i), offset);
 
-    bar_sync(NAMED_BARRIER, WARPGROUP);  // Until no warp reads the keys' RoPE
+    if (ROPE_STEPS) bar_sync(NAMED_BARRIER, WARPGROUP);  // Until no warp reads the keys' RoPE
     const Operands address;
     UNROLL_FOR (int step = 0; step < TILE_KEYS / MMA_DEPTH; ++step) {
       Fragment p;

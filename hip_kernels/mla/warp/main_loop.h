@@ -18,31 +18,32 @@ struct Layout : AccumulatorLayout {
 template <class Config>
 class MainLoop {
   static constexpr Element ELEMENT = Config::ELEMENT;
-  static constexpr int Q_STEPS = QK_DIM / 2 / MMA_DEPTH;
+  static constexpr int QK_DIM = Config::QK_DIM, Q_STEPS = QK_DIM / 2 / MMA_DEPTH;
   using Tile = Tokens<Config>;
   using Scores = float[MMA_REGISTERS];
 
  public:
   DEVICE MainLoop(const MlaParams& params, const RowGroup& rows, const KeySplit& split)
-      : p_(params), rows_(rows), split_(split), softmax_(params.scale, LOG_GAIN_FOR<ELEMENT>) {}
+      : p_(params), rows_(rows), split_(split),
+        softmax_(logit_scale(params), LOG_GAIN_FOR<ELEMENT>) {}
 
   // While tile i is multiplied, three loads are in flight: the tokens of tile i + 1, the pages of
   // tile i + 2 and the entries of tile i + 3. So an iteration waits for memory only once.
   DEVICE void run() {
-    const KeyList keys(p_, split_, rows_.list);
-    const auto entry_in = [&](int first) { return keys.entry(first + Tile::lane_key()); };
+    const KeyList<CacheFormat<Config>> keys(p_, split_, rows_.list);
+    const auto entry_in = [&](int first) { return keys.entry(first, Tile::lane_key()); };
     const bool has_rows = Layout::first_row() < rows_.count;
-    const int first_entry = entry_in(split_.first_key);
-    int entry = entry_in(split_.first_key + KEYS), later = entry_in(split_.first_key + 2 * KEYS);
-    int page = keys.page(entry);
+    const int start = split_.first_key, first_entry = entry_in(start);
+    int entry = entry_in(start + KEYS), later = entry_in(start + 2 * KEYS);
+    int page = keys.page(start + KEYS, entry);
     Tile tile;
-    tile.load(keys.find(first_entry));
+    tile.load(keys.find(start, first_entry));
     load_queries();
-    for (int first = split_.first_key; first < split_.end_key; first += KEYS) {
+    for (int first = start; first < split_.end_key; first += KEYS) {
       tile.store();
-      const u8* const token = keys.token(entry, page);
+      const Token token = keys.token(first + KEYS, entry, page);
       entry = opaque(later);
-      page = keys.page(entry);
+      page = keys.page(first + 2 * KEYS, entry);
       later = entry_in(first + 3 * KEYS);
       tile.load(token);
       group_barrier();

@@ -14,36 +14,43 @@ constexpr int HALF = V_DIM / 2, GROUPS = HALF / MMA_SIDE;  // A wave's columns, 
 // One tile in LDS, and the next in registers. Eight lanes load each token.
 template <class Config>
 class Tokens {
-  static constexpr int LANES = THREADS / KEYS, VECS = QK_DIM / VEC_ELEMENTS;
-  static constexpr int LOADS = Config::FP8_CACHE ? SCALES + 2 : VECS / LANES;
+  using Format = CacheFormat<Config>;
+  using Bytes = Registers<u32, 2>;
+  static constexpr int LANES = THREADS / KEYS, VECS = Format::QK_DIM / VEC_ELEMENTS;
+  // A token is RUNS of FP8 columns, perhaps half a run, and then PANELS of 16-bit columns.
+  static constexpr int PANEL = LANES * VEC_ELEMENTS, RUNS = Format::FP8_COLUMNS / SCALE_RUN;
+  static constexpr bool HAS_HALF_RUN = Format::FP8_COLUMNS % SCALE_RUN;
+  static constexpr int PANELS = (Format::QK_DIM - Format::FP8_COLUMNS) / PANEL;
+  using Scales = conditional_t<Format::SCALES == FLOAT_SCALES, Fragment, Bytes>;
 
  public:
   DEVICE static int lane_key() { return thread_index() / LANES; }
 
-  DEVICE void load(const u8* token) {
-    is_valid_ = token;
+  DEVICE void load(Token token) {
+    is_valid_ = token.data;
     UNROLL_FOR (Fragment& words : staged_) words = Fragment{};
-    if (!token) return;
-    UNROLL_FOR (int i = 0; i < LOADS; ++i)
-      staged_[i] = *as_global(reinterpret_cast<const Fragment*>(token + offset(i)));
+    half_run_ = Bytes{}, scales_ = Scales{};
+    if (!token.data) return;
+    UNROLL_FOR (int run = 0; run < RUNS; ++run)
+      staged_[run] = read<Fragment>(token.data + run * SCALE_RUN, lane());
+    if (HAS_HALF_RUN) half_run_ = read<Bytes>(token.data + RUNS * SCALE_RUN, lane());
+    if (Format::SCALES) scales_ = read<Scales>(token.scales, 0);
+    UNROLL_FOR (int i = 0; i < PANELS; ++i)
+      staged_[RUNS + i] =
+          read<Fragment>(token.data + Format::byte_of(Format::FP8_COLUMNS + i * PANEL), lane());
   }
 
   // A barrier must follow.
   DEVICE void store() const {
     Fragment* const row = vecs()[lane_key()];
-    if constexpr (Config::FP8_CACHE) {
-      const bool is_swapped = lane() >= LANES / 2;  // Avoids bank conflicts.
-      UNROLL_FOR (int run = 0; run < SCALES; ++run)
-        UNROLL_FOR (int i = 0; i < 2; ++i) {
-          const auto bytes = i ^ is_swapped ? staged_[run].hi : staged_[run].lo;
-          const float scale = bits_to_float(staged_[SCALES][run]);
-          const Vec128 words = dequantize<Config::ELEMENT>(bytes[0], bytes[1], scale);
-          row[(run * LANES + lane()) * 2 + (i ^ is_swapped)] = __builtin_bit_cast(Fragment, words);
-        }
-      row[V_DIM / VEC_ELEMENTS + lane()] = staged_[SCALES + 1];
-    } else {
-      UNROLL_FOR (int i = 0; i < LOADS; ++i) row[i * LANES + lane()] = staged_[i];
-    }
+    const bool upper = lane() >= LANES / 2;  // These lanes swap their vectors, against conflicts.
+    UNROLL_FOR (int run = 0; run < RUNS; ++run)
+      UNROLL_FOR (int i = 0; i < 2; ++i)
+        row[(run * LANES + lane()) * 2 + (i ^ upper)] =
+            widen(i ^ upper ? staged_[run].hi : staged_[run].lo, run, upper);
+    if (HAS_HALF_RUN) row[2 * RUNS * LANES + lane()] = widen(half_run_, RUNS, false);
+    UNROLL_FOR (int i = 0; i < PANELS; ++i)
+      row[Format::FP8_COLUMNS / VEC_ELEMENTS + i * LANES + lane()] = staged_[RUNS + i];
     if (lane() == 0) flag(lane_key()) = is_valid_;
   }
 
@@ -71,9 +78,14 @@ class Tokens {
  private:
   DEVICE static int lane() { return thread_index() % LANES; }
 
-  DEVICE static u32 offset(int load) {
-    if (!Config::FP8_CACHE || load < SCALES) return (load * LANES + lane()) * sizeof(Fragment);
-    return load == SCALES ? SCALES_AT : ROPE_AT + lane() * sizeof(Fragment);
+  template <class T>
+  DEVICE static T read(const u8* from, int index) {
+    return *as_global(reinterpret_cast<const T*>(from) + index);
+  }
+
+  DEVICE Fragment widen(Bytes bytes, int run, bool upper) const {
+    const float scale = Format::scale(scales_, run, upper);
+    return __builtin_bit_cast(Fragment, dequantize<Config::ELEMENT>(bytes[0], bytes[1], scale));
   }
 
   // The extra vector in each row avoids bank conflicts, and holds the key's valid flag.
@@ -84,7 +96,9 @@ class Tokens {
 
   DEVICE static u32& flag(u32 key) { return reinterpret_cast<u32*>(&vecs()[key][VECS])[key / 8]; }
 
-  Fragment staged_[LOADS];
+  Fragment staged_[RUNS + PANELS];
+  Bytes half_run_;
+  Scales scales_;
   bool is_valid_;
 };
 

@@ -1,8 +1,8 @@
 // Chooses a head's blocks by priority, and writes the LUT. Mirrors host_ref/budget/select.py.
 #pragma once
 #include "attention/lut.h"
+#include "common/histogram.h"
 #include "select/budget/estimate.h"
-#include "select/budget/histogram.h"
 
 namespace sparge {
 

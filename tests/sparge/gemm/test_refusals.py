@@ -49,7 +49,7 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
         ({"seg_lens": [2.0, 4.0]}, TypeError, "integer"),
         ({"seg_lens": [[2, 4]]}, TypeError, "integer"),
         ({"seg_lens": [7, -1]}, ValueError, "negative"),
-        ({"seg_lens": [2, 3]}, ValueError, "from 0 to 5, but x has 6"),
+        ({"seg_lens": [2, 5]}, ValueError, "from 0 to 7, but x has 6"),
         ({"seg_lens": [2, 2**70]}, ValueError, "but x has 6"),
         ({"seg_lens": [2, 2, 2]}, ValueError, "3 segments but 2 weights"),
         ({"seg_lens": None, "seg_indptr": []}, ValueError, "seg_indptr is empty"),

@@ -49,7 +49,7 @@ def test_random_decoding(device, seed):
         device,
         [rng.choice([rng.randint(0, 70), rng.randint(1, most), 128]) for _ in range(batch)],
         mode,
-        rng.choice(FORMATS),
+        form := rng.choice(FORMATS),
         sq=rng.choice(sized(device, [1, 1, 2, 3], [1, 1, 2])),
         heads=rng.choice(sized(device, [16, 32, 64, 80, 128], [16, 32, 48])),
         topk=topk,
@@ -60,6 +60,10 @@ def test_random_decoding(device, seed):
         scale=rng.choice([None, 0.0722, 0.3]),
         seed=seed,
     )
+    if mode != "dense" and rng.random() < 0.4:
+        shape = {"sq": case.q.shape[1], "page_size": rng.choice([2, 61]), "seed": seed + 1}
+        lengths = [rng.randint(0, 100) for _ in range(batch)]
+        case.with_extra(Decoding(device, lengths, form=form, topk=rng.randint(1, 100), **shape))
     case.check(case.run(split_keys=rng.random() < 0.8))
 
 
@@ -169,6 +173,42 @@ def test_every_fp8_value_widens_as_ocp(device):
     assert out[1].isnan().all()
 
 
+def test_every_e8m0_scale_widens(device):
+    exponents = torch.tensor([[0, 1, 100, 127, 128, 200, 240, 255], [127] * 6 + [255, 0]])
+    case = Decoding(device, [1, 1], form="v4_fp8", topk=1, page_size=2)
+    case.q.zero_()
+    for row, ((slot,),) in zip(exponents, case.slots, strict=True):
+        page = case.cache[slot // 2].view(-1)
+        page[:448], page[2 * 576 :][:8] = 0x78, row  # 256 in e4m3
+    out, _ = case.run()
+    expected = torch.exp2(exponents[0, :7] + 8.0 - 127).repeat_interleave(64)
+    assert torch.equal(out[0, 0, 0, :448].cpu(), expected.bfloat16())
+    assert out[1].isnan().all()
+
+
+@pytest.mark.every_case(form="v4_fp8", mode="slots")
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("mode", ["slots", "positions"])
+def test_an_extra_cache(device, mode, form):
+    """Either list may be empty, or end within a tile. The page sizes differ."""
+    topk = sized(device, 1000, 130)
+    main = {"topk": 70, "topk_length": [70, 0, 33, 0], "causal": mode == "positions"}
+    case = Decoding(device, [90] * 4, mode, form, sinks=True, seed=1, **main)
+    extra = {"topk": topk, "topk_length": [topk, 65, 0, -1], "page_size": 2, "seed": 2}
+    case.with_extra(Decoding(device, [topk] * 4, "slots", form, **extra)).check()
+    if mode == "slots":
+        case.check_prefill()
+
+
+@pytest.mark.parametrize("page_size", [1, 3])
+def test_pages_of_584_bytes_that_are_not_aligned_are_copied(any_gpu, page_size):
+    case = Decoding(any_gpu, [20], form="v4_fp8", page_size=page_size, topk=20)
+    expected = case.check()
+    case.cache = case.cache.contiguous()
+    with pytest.warns(sparge.SlowPathWarning, match="k_cache is copied"):
+        assert all(map(torch.equal, case.run(), expected))
+
+
 def test_an_empty_batch_or_cache(device):
     case = Decoding(device, [5])
     q, kv, indices, *_ = case.prefill_arguments()
@@ -183,8 +223,9 @@ def test_an_empty_batch_or_cache(device):
     assert [x.shape for x in case.run(indices=indices[:0])] == [(0, 1, 16, 512), (0, 16, 1)]
 
 
-def test_numpy_arrays_on_the_host_and_staged(hip_runtime):
-    case = Decoding("cpu", [200], "positions", "fp8", topk=200, sinks=True)
+@pytest.mark.parametrize("form", ["fp8", "v4_fp8"])
+def test_numpy_arrays_on_the_host_and_staged(hip_runtime, form):
+    case = Decoding("cpu", [200], "positions", form, topk=200, page_size=7, sinks=True)
     arrays = [to_numpy(x) for x in (case.q, case.cache, case.table, case.lengths)]
     options = {k: to_numpy(x) if torch.is_tensor(x) else x for k, x in case.options.items()}
     for backend in ("host", "hip"):
@@ -196,8 +237,9 @@ def test_numpy_arrays_on_the_host_and_staged(hip_runtime):
     assert hip_runtime.launches[-1].kernel == "combine_few_splits"
 
 
-def test_the_size_of_deepseek(gpu):
-    case = Decoding(gpu, [2100 + 13 * b for b in range(40)], form="fp8", sq=2, heads=128, topk=2048)
+@pytest.mark.parametrize("form", ["fp8", "v4_fp8"])
+def test_the_size_of_deepseek(gpu, form):
+    case = Decoding(gpu, [2100 + 13 * b for b in range(40)], form=form, sq=2, heads=128, topk=2048)
     first = case.check()
     for _ in range(30):
         assert all(map(torch.equal, case.run(), first))

@@ -1,4 +1,4 @@
-"""The 656-byte format."""
+"""The formats of 656 and of 584 bytes."""
 
 import math
 
@@ -49,6 +49,23 @@ def test_what_is_not_finite_spoils_its_own_run_alone(device, bad):
     x[130] = bad
     for packed in (pack_fp8_cache(x), torch.from_numpy(pack_fp8_cache(to_numpy(x)))):
         assert real_tokens(packed).isnan().tolist() == [128 <= i < 256 for i in range(576)]
+
+
+@DEVICES
+@pytest.mark.parametrize("page_size", [40, 5])
+def test_deepseek_v4s_pages(device, page_size):
+    x = tokens(torch.bfloat16)[:, :page_size, :, :512].to(device)
+    x[2, 1, 0, 70] = math.inf
+    packed = pack_fp8_cache(x)
+    assert packed.shape == (3, page_size, 1, 584) and packed.stride(0) % 16 == 0
+    real = real_tokens(packed)
+    on_host = real_tokens(torch.from_numpy(pack_fp8_cache(to_numpy(x))))
+    torch.testing.assert_close(real.cpu(), on_host, rtol=0, atol=0, equal_nan=True)
+    assert real.isnan().sum() == 64 and real[2, 1, 0, 64:128].isnan().all()
+    assert torch.equal(real[..., 448:], x[..., 448:].double())
+    largest = x[:2].double().abs().unflatten(-1, (8, 64)).amax(-1).repeat_interleave(64, -1)
+    step = torch.maximum(x[:2].abs() / 8, (largest / 224).clamp(min=2.0**-100) / 512)
+    assert ((real - x)[:2].abs() <= step / 2).all()
 
 
 def test_views_and_no_tokens():

@@ -53,12 +53,18 @@ def test_the_partitions_cover_every_tile_once_and_evenly(seed):
     assert len(slots) <= min(len(lengths), partitions - 1) + partitions - 1  # The workspace's
 
 
+@pytest.mark.parametrize(("batch", "splits"), [(128, 128), (100, 132)])
+def test_equal_sequences_stay_whole_where_that_costs_little(batch, splits):
+    assert host_ref.mla.schedule([2048] * batch, 33)[1][-1] in range(splits - 3, splits + 1)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_the_device_writes_the_hosts_schedule(any_gpu, seed, request):
     rng = random.Random(seed)
     if any_gpu == INTERPRETED:
         request.getfixturevalue("hip_runtime").compute_units = rng.choice([3, 80, 304])
     lengths, heads = random_lengths(rng), rng.choice([16, 128])
+    lengths = [2048] * rng.choice([64, 128, 230]) if seed % 4 == 1 else lengths
     zeros = torch.zeros(576, dtype=torch.bfloat16, device=any_gpu)
     table = torch.zeros(len(lengths), 100, dtype=torch.int32, device=any_gpu)
     q, cache = zeros.expand(len(lengths), 1, heads, -1), zeros.expand(1, 1000, 1, -1)

@@ -29,6 +29,13 @@ def test_compile_without_a_graph_break(device, dynamic):
             *mla.flash_mla_with_kvcache(*fixed, metadata, None, 0.1, False, True, indices),
             *mla.flash_mla_with_kvcache(*fixed, *mla.get_mla_metadata(), None, True, True),
             *mla.flash_mla_sparse_fwd(q[:, 0], tokens.flatten(0, 1), indices, 0.1),
+            *mla.flash_mla_sparse_fwd(
+                q[:, 0, :, :512],
+                mla.pack_fp8_cache(tokens[..., :512].nan_to_num()),
+                indices.long(),
+                0.1,
+                out=q.new_empty(len(q), 16, 512),
+            ),
         )
 
     compiled = torch.compile(layers, fullgraph=True, dynamic=dynamic, backend="aot_eager")

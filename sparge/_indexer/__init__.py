@@ -1,0 +1,1 @@
+"""The indexer, which chooses the keys of sparse MLA. Its public names are in `sparge.mla`."""
