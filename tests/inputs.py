@@ -10,6 +10,11 @@ BACKEND = {"cpu": "host", "cuda": "hip" if torch.version.hip else "cuda", INTERP
 BLOCK_SIZES = [(128, 64), (128, 128), (64, 128), (64, 64)]
 
 
+def exact_in_fp8(normal):
+    """In quarters. Sums of 128 products are then exact, even in the 14 bits that Hopper keeps."""
+    return (4 * normal).round().clamp(-15, 15) / 4
+
+
 def sized(device, usual, interpreted):
     return interpreted if device == INTERPRETED else usual
 

@@ -37,13 +37,18 @@ struct Sequence {
   int has_key_bits;  // If not, it keeps all keys from the first to the last.
 };
 
+// Below 2**31, x / value = x * multiplier >> shift. See common/divisor.h.
+struct Divisor {
+  u64 multiplier;
+  int shift;
+  int value;
+};
+
 // In a paged cache, the batch axis of K and V counts pages. See attention/pages.h.
 struct Pages {
   const int* table;  // [batch, entries]: the page of every `size` keys; or null
   i64 table_stride;
-  u64 multiplier;  // key / size = key * multiplier >> shift
-  int shift;
-  int size;
+  Divisor size;
   int count;
 };
 

@@ -1,5 +1,6 @@
 // Finds the indexer's keys and their scales, in one array or in pages.
 #pragma once
+#include "common/divisor.h"
 #include "indexer/rows.h"
 
 namespace sparge::indexer {
@@ -27,7 +28,8 @@ class Keys {
     if (!IS_PAGED) return {p_.keys + token * p_.key_stride, p_.scales + token, true};
     const bool exists = u32(page) < u32(p_.pages);
     const u8* const start = p_.keys + (exists ? page : 0) * p_.key_stride;
-    const float* const scales = reinterpret_cast<const float*>(start + i64(p_.page_size) * p_.dim);
+    const float* const scales =
+        reinterpret_cast<const float*>(start + i64(p_.page_size.value) * p_.dim);
     const u32 index = token % p_.page_size;
     return {start + i64(index) * p_.dim, scales + index, exists};
   }

@@ -19,6 +19,7 @@ struct IndexerParams {
   int* indices;            // [rows, topk]
   u64 first_group;         // A launch takes `groups` groups of Config::QUERIES rows from here.
   i64 logits_stride;
+  Divisor page_size;
   int groups;
   int splits;  // Of each group's keys
   int batch;
@@ -27,7 +28,6 @@ struct IndexerParams {
   int dim;
   int tokens;  // With pages: what a row of the table reaches
   int pages;
-  int page_size;
   int table_width;
   int width;
   int topk;

@@ -1,5 +1,6 @@
 // The formats of a cached token. host_ref/mla_cache.py describes them.
 #pragma once
+#include "arch/bfloat16.h"
 #include "mla/params.h"
 
 namespace sparge::mla {
@@ -28,12 +29,26 @@ struct Format {
     return token + u64(page_size - index) * byte_of(QK_DIM) + u64(index) * SCALE_BYTES;
   }
 
-  // The scale of the lower (0) or the upper half of a run, from the words of a token's scales.
+  // Eight e4m3 values times their scale, each rounded once to bfloat16. They lie in the lower (0)
+  // or the upper half of a run, and `scales` has the words of their token's scales.
   template <class Words>
-  DEVICE static float scale(const Words& words, int run, int upper) {
-    if constexpr (SCALES == NO_SCALES) return 1;
-    else if constexpr (SCALES == FLOAT_SCALES) return bits_to_float(words[run]);
-    else return e8m0_to_float(words[run / 2] >> (run % 2 * 2 + upper) * 8 & 255);
+  DEVICE static Vec128 dequantize(u32 first, u32 second, const Words& scales, int run, int upper) {
+    const u32 pairs[] = {e4m3_to_halves<0>(first), e4m3_to_halves<1>(first),
+                         e4m3_to_halves<0>(second), e4m3_to_halves<1>(second)};
+    Vec128 words;
+    UNROLL_FOR (int i = 0; i < 4; ++i) {
+      const Float2 x = unpack<Element::F16>(pairs[i]);
+      if constexpr (SCALES == FLOAT_SCALES) {
+        const float scale = bits_to_float(scales[run]);
+        words[i] = pack<Element::BF16>(x[0] * scale, x[1] * scale);
+      } else if constexpr (SCALES == E8M0_SCALES) {
+        const float scale = e8m0_to_float(scales[run / 2] >> (run % 2 * 2 + upper) * 8 & 255);
+        words[i] = (BFloat16x2::of_exact(x[0], x[1]) * BFloat16x2::of_exact(scale, scale)).bits();
+      } else {
+        words[i] = join_halves(float_to_bits(x[0]), float_to_bits(x[1]), 1);
+      }
+    }
+    return words;
   }
 
  private:
@@ -46,18 +61,5 @@ struct Format {
 
 template <class Config>
 using CacheFormat = Format<Config::QK_DIM, Config::FP8_COLUMNS, Config::SCALES>;
-
-// Eight e4m3 values times their scale, each rounded once.
-template <Element ELEMENT>
-DEVICE Vec128 dequantize(u32 first, u32 second, float scale) {
-  const u32 pairs[] = {e4m3_to_halves<0>(first), e4m3_to_halves<1>(first),
-                       e4m3_to_halves<0>(second), e4m3_to_halves<1>(second)};
-  Vec128 words;
-  UNROLL_FOR (int i = 0; i < 4; ++i) {
-    const auto values = unpack<Element::F16>(pairs[i]);
-    words[i] = pack<ELEMENT>(values[0] * scale, values[1] * scale);
-  }
-  return words;
-}
 
 }  // namespace sparge::mla

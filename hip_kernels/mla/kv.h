@@ -1,6 +1,7 @@
 // Finds the tokens of a list of keys in the paged cache, and masks their scores.
 #pragma once
 #include "attention/mask.h"
+#include "common/divisor.h"
 #include "mla/scheduler.h"
 
 namespace sparge::mla {
@@ -9,9 +10,9 @@ DEVICE const u8* query_address(const MlaParams& p, int sequence, u32 row) {
   return reinterpret_cast<const u8*>(token_address(p.q, sequence, row % p.heads, row / p.heads));
 }
 
-// Both are null for an entry that is empty, masked or out of range.
 struct Token {
   const u8 *data, *scales;
+  bool exists;  // False for an entry that is empty, masked or out of range
 };
 
 // The keys of one split: key -> entry -> page -> token. Each step may be a dependent load, so they
@@ -40,18 +41,20 @@ class KeyList {
 
   DEVICE int page(int first, int entry) const {
     const bool is_position = p_.block_table && !is_in_second(first);
-    if (u32(entry) >= (is_position ? max(end_position_, 0) : 1u << 31)) return -1;
+    const bool exists = u32(entry) < (is_position ? max(end_position_, 0) : 1u << 31);
     const u32 index = u32(entry) / p_.caches[is_in_second(first)].page_size;
-    if (!is_position) return index;
-    return load_constant(p_.block_table + i64(sequence_) * p_.table_width + index);
+    int page = exists ? int(index) : -1;
+    if (exists & is_position)
+      page = load_constant(p_.block_table + i64(sequence_) * p_.table_width + index);
+    return page;
   }
 
   DEVICE Token token(int first, int entry, int page) const {
     const LatentCache& cache = p_.caches[is_in_second(first)];
-    if (u32(page) >= u32(cache.pages)) return {};
     const u32 index = u32(entry) % cache.page_size;
-    const u8* const data = cache.data + page * cache.page_stride + index * cache.token_stride;
-    return {data, Format::scales_of(data, index, cache.page_size)};
+    const u8* const data = cache.data + u32(page) * cache.page_stride + index * cache.token_stride;
+    return {data, Format::scales_of(data, index, cache.page_size.value),
+            u32(page) < u32(cache.pages)};
   }
 
   DEVICE Token find(int first, int entry) const { return token(first, entry, page(first, entry)); }

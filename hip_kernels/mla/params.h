@@ -21,8 +21,8 @@ struct LatentCache {
   i64 token_stride;
   const int* indices;      // [batch, sq, topk]
   const int* topk_length;  // [batch], or null
+  Divisor page_size;
   int pages;
-  int page_size;
   int topk;  // 0 without indices
 };
 

@@ -27,7 +27,7 @@ struct RowGroup {
 
 // The tokens of a sequence, as far as its row of the block table reaches.
 DEVICE int count_tokens(const MlaParams& p, int sequence) {
-  return clamp(load_constant(p.lengths + sequence), 0, p.table_width * p.caches[0].page_size);
+  return clamp(load_constant(p.lengths + sequence), 0, p.table_width * p.caches[0].page_size.value);
 }
 
 // How many keys a sequence's queries take from a cache.

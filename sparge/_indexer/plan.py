@@ -18,11 +18,15 @@ from sparge._runtime.arch import (
 from sparge._runtime.device import Device
 from sparge._runtime.jit.source import Program, constant
 from sparge._runtime.launcher import Launcher
-from sparge._runtime.params import new_params
+from sparge._runtime.params import new_params, set_divisor
 
 INPUTS = ("q", "keys", "weights", "ends", "starts", "scales", "block_table")
+_SIZES_AND_FLAGS = (
+    *("batch", "sq", "heads", "dim", "tokens", "pages", "table_width", "width", "topk"),
+    *("key_stride", "has_end_for_each", "starts_at_first_key", "cleans"),
+)
 SLAB_BYTES = 256 * 2**20  # The most logits that the top-k keeps at once
-ROUNDS = 16  # Splitting the keys until the workers fill the chip so often leaves a short tail.
+ROUNDS = 48  # Splitting the keys until the workers fill the chip so often leaves a short tail.
 SHORTEST_SPLIT, TOPK_THREADS, LANE_ITEMS = map(
     constant, ("SHORTEST_SPLIT", "TOPK_THREADS", "LANE_ITEMS")
 )
@@ -81,9 +85,9 @@ class IndexerPlan:
     def __init__(self, device: Device, problem: IndexerProblem) -> None:
         kernel = first_supported(device.arch, KERNELS, problem, "The indexer")
         p = new_params("IndexerParams")
-        for name, _ in p._fields_:
-            if isinstance(value := getattr(problem, name, None), int):
-                setattr(p, name, value)
+        for name in _SIZES_AND_FLAGS:
+            setattr(p, name, getattr(problem, name))
+        set_divisor(p.page_size, problem.page_size)
         p.q_strides[:] = problem.q_strides
         shape = problem.sq, problem.heads, problem.is_paged
         program = indexer_program(device.target, problem.dtype, *shape)

@@ -10,7 +10,7 @@ from sparge._runtime.arch import Kernel, arch_of, first_supported, written_for
 from sparge._runtime.device import Device
 from sparge._runtime.jit.source import Program
 from sparge._runtime.launcher import Launcher, Workspace
-from sparge._runtime.params import new_params
+from sparge._runtime.params import new_params, set_divisor
 
 # The field for each of a problem's `Inputs`
 INPUTS = (
@@ -67,11 +67,9 @@ class MlaPlan:
         for x, strides in ((p.q, problem.q_strides), (p.out, problem.out_strides)):
             x.batch_stride, x.token_stride, x.head_stride = (step // 2 for step in strides)
         for field, cache in zip(p.caches, problem.caches, strict=False):
-            for name, value in cache._asdict().items():
-                setattr(field, name, value)
-        for field in p.caches:
-            if not field.page_size:  # Kernels divide by it.
-                field.pages, field.page_size = 0, 1
+            field.pages, field.topk = cache.pages if cache.page_size else 0, cache.topk
+            field.page_stride, field.token_stride = cache.page_stride, cache.token_stride
+            set_divisor(field.page_size, max(cache.page_size, 1))
         p.row_groups = count_row_groups(problem.sq, problem.heads, problem.caches[0].topk > 0)
         p.partitions = self.partitions = count_partitions(device, p.row_groups)
         p.split.queries = rows = problem.sq * problem.heads

@@ -57,6 +57,11 @@ def new_params(name: str) -> Any:
     return kind.from_buffer(memory, -ctypes.addressof(memory) % _ALIGNMENT)
 
 
+def set_divisor(divisor: Any, value: int) -> None:
+    divisor.value, divisor.shift = value, 31 + (value - 1).bit_length()
+    divisor.multiplier = -(-(1 << divisor.shift) // value)
+
+
 def argument_list(params: Any, offsets: Sequence[int]) -> Any:
     """A launch's pointers to its arguments, which lie at these offsets. It keeps `params` alive."""
     pointers: Any = (ctypes.c_void_p * len(offsets))(

@@ -1,12 +1,31 @@
 // Copies of scattered tokens into shared memory, where FP8 columns are then dequantized.
 //
 // TMA cannot gather, so each warp copies its 16 tokens of a tile with cp_async, eight lanes to a
-// token. A lane's `lane_token` is one token's address, or null for zeros.
+// token.
 #pragma once
 #include "arch/copy/cp_async.h"
+#include "mla/kv.h"
 #include "mla/sm90/pipeline.h"
 
 namespace sparge::mla {
+
+constexpr int TOKEN_LANES = Matrix::PANEL_COLUMNS / VEC_ELEMENTS;
+constexpr int TOKENS_AT_ONCE = WAVE / TOKEN_LANES, PASSES = WARP_ROWS / TOKENS_AT_ONCE;
+
+DEVICE int lane_vec() { return lane_index() % TOKEN_LANES; }
+DEVICE int token_in_warp(int pass) { return pass * TOKENS_AT_ONCE + lane_index() / TOKEN_LANES; }
+
+// Where a lane reads in each pass. It is made from one token of each of the first 16 lanes.
+struct Sources {
+  const u8* vecs[PASSES];
+  u32 valid;  // A bit for each of the warp's tokens. The others become zeros.
+
+  DEVICE Sources(const u8* token, bool exists) : valid(ballot(exists)) {
+    UNROLL_FOR (int pass = 0; pass < PASSES; ++pass)
+      vecs[pass] = reinterpret_cast<const u8*>(shuffle_64(u64(token), token_in_warp(pass))) +
+                   lane_vec() * sizeof(Vec128);
+  }
+};
 
 // Moves COLUMNS columns of each token, from column `first` on, into a Matrix.
 //
@@ -15,54 +34,52 @@ namespace sparge::mla {
 template <class Format, int COLUMNS>
 class Gather {
   static constexpr int PANEL = Matrix::PANEL_COLUMNS, PANELS = COLUMNS / PANEL;
-  static constexpr int TOKEN_LANES = PANEL / VEC_ELEMENTS, TOKENS_AT_ONCE = WAVE / TOKEN_LANES;
-  static constexpr int PASSES = WARP_ROWS / TOKENS_AT_ONCE;
   using Bytes = Vector<u32, 2>;
 
  public:
   // Those of one HALF of a token. Lanes 16 to 31 hold the second half's.
   using Scales = Vector<u32, 2>;
 
-  DEVICE static Scales load_scales(const u8* scales) {
-    if (!Format::SCALES || !scales) return {};
+  DEVICE static Scales load_scales(const Token& token) {
+    if (!Format::SCALES || !token.exists) return {};
     const int half = lane_index() / WARP_ROWS;
     if (Format::SCALES == E8M0_SCALES)
-      return {load_constant(reinterpret_cast<const u32*>(scales) + half)};
-    const uint2 pair = load_constant(reinterpret_cast<const uint2*>(scales) + half);
+      return {load_constant(reinterpret_cast<const u32*>(token.scales) + half)};
+    const uint2 pair = load_constant(reinterpret_cast<const uint2*>(token.scales) + half);
     return {pair.x, pair.y};
   }
 
-  DEVICE static void copy(Matrix to, const u8* lane_token, int first) {
-    UNROLL_FOR (int pass = 0; pass < PASSES; ++pass) {
-      const u64 token = __shfl_sync(ALL_LANES, u64(lane_token), token_in_warp(pass));
-      UNROLL_FOR (int panel = 0; panel < PANELS; ++panel) {
-        const int column = first + panel * PANEL, offset = panel * Matrix::PANEL_BYTES;
-        const auto from = reinterpret_cast<const Vec128*>(token + Format::byte_of(column));
-        const bool is_in_run = is_fp8(column + PANEL) || lane_vec() < TOKEN_LANES / 2;
-        if (!is_fp8(column)) cp_async(lane_address(to, pass) + offset, from + lane_vec(), token);
-        else if (panel % 2 == 0)
-          cp_async(raw_address(to, pass, sizeof(Vec128)) + offset, from + lane_vec(),
-                   token && is_in_run);
-      }
+  DEVICE static void copy(Matrix to, const Sources& sources, int first, int pass) {
+    const bool exists = sources.valid >> token_in_warp(0) & 1 << pass * TOKENS_AT_ONCE;
+    UNROLL_FOR (int panel = 0; panel < PANELS; ++panel) {
+      const int column = first + panel * PANEL, offset = panel * Matrix::PANEL_BYTES;
+      const u8* const from = sources.vecs[pass] + Format::byte_of(column);
+      const bool is_in_run = is_fp8(column + PANEL) || lane_vec() < TOKEN_LANES / 2;
+      if (!is_fp8(column)) cp_async(lane_address(to, pass) + offset, from, exists);
+      else if (panel % 2 == 0)
+        cp_async(raw_address(to, pass, sizeof(Vec128)) + offset, from, exists && is_in_run);
     }
   }
 
-  // In place. The copies must be done.
-  template <Element ELEMENT>
-  DEVICE static void dequantize(Matrix matrix, Scales lane_scales, int first) {
+  // In place. `wait_for(pass)` returns once this lane's copies of that pass are done.
+  template <class Wait>
+  DEVICE static void dequantize(Matrix matrix, Scales lane_scales, int first, Wait wait_for) {
     if (!is_fp8(first)) return;
-    __syncwarp();
-    Raw next = read(matrix, 0, lane_scales, first);
+    const auto read_when_done = [&](int pass) {
+      wait_for(pass);
+      __syncwarp();
+      return read(matrix, pass, lane_scales, first);
+    };
+    Raw next = read_when_done(0);
     UNROLL_FOR (int pass = 0; pass < PASSES; ++pass) {
       const Raw raw = next;
-      if (pass + 1 < PASSES) next = read(matrix, pass + 1, lane_scales, first);
+      if (pass + 1 < PASSES) next = read_when_done(pass + 1);
       __syncwarp();
       UNROLL_FOR (int panel = 0; panel < PANELS; ++panel) {
         if (!is_fp8(first + panel * PANEL)) continue;
         const Bytes bytes = raw.bytes[panel];
-        const float scale = Format::scale(raw.scales, panel / 2, panel % 2);
         at<Vec128>(lane_address(matrix, pass) + panel * Matrix::PANEL_BYTES) =
-            mla::dequantize<ELEMENT>(bytes[0], bytes[1], scale);
+            Format::dequantize(bytes[0], bytes[1], raw.scales, panel / 2, panel % 2);
       }
     }
   }
@@ -74,10 +91,6 @@ class Gather {
   };
 
   DEVICE static constexpr bool is_fp8(int column) { return column < Format::FP8_COLUMNS; }
-  DEVICE static int lane_vec() { return lane_index() % TOKEN_LANES; }
-  DEVICE static int token_in_warp(int pass) {
-    return pass * TOKENS_AT_ONCE + lane_index() / TOKEN_LANES;
-  }
 
   template <class T>
   DEVICE static T& at(u32 address) {

@@ -20,11 +20,15 @@ static_assert(GROUP_ROWS == MMA_ROWS && TILE_KEYS == MMA_ROWS);
 
 enum TileEnd { NOT_LAST, ENDS_SPLIT, ENDS_PARTITION };
 
-struct alignas(16) TileInfo {
-  u16 valid[WARPS];  // A bit for each key
-  int causal_end;    // See KeyList
+struct alignas(16) TilePlace {
+  int causal_end;  // See KeyList
   TileEnd ends;
   int sequence, slot;
+};
+
+struct TileInfo {
+  TilePlace place;
+  u16 valid[WARPS];  // A bit for each key
   // For each pair of rows: the rescaling of the output for this tile, and its final factor
   Float2 corrections[GROUP_ROWS / 2], out_scales[GROUP_ROWS / 2];
   Mbarrier p_ready[HALVES];

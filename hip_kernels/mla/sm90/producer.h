@@ -22,29 +22,26 @@ class Producer {
       const int first_entry = keys.entry(split.first_key, lane_row());
       more = splits.has_next();
       const u8* const query = query_address(p_, split.sequence, pipeline_.rows.first + lane_row());
-      copy<Queries>(lane_row() < pipeline_.rows.count ? query : nullptr, [](TileInfo&) {});
+      copy<Queries>(Sources(query, lane_row() < pipeline_.rows.count), [](TileInfo&) {});
 
-      const auto describer = [&](int first, const u8* token) {
-        return [&, first, valid = u16(ballot(token))](TileInfo& info) {
-          if (lane_index() == 0) info.valid[lane_row() / WARP_ROWS] = valid;
-          if (thread_index() % WARPGROUP) return;
-          info.causal_end = keys.causal_end(first);
+      const auto describer = [&](int first, u32 valid) {
+        return [&, first, valid](TileInfo& info) {
           const bool has_next = first + TILE_KEYS < split.end_key;
-          info.ends = has_next ? NOT_LAST : more ? ENDS_SPLIT : ENDS_PARTITION;
-          info.sequence = split.sequence, info.slot = split.slot;
+          const TileEnd ends = has_next ? NOT_LAST : more ? ENDS_SPLIT : ENDS_PARTITION;
+          const TilePlace place = {keys.causal_end(first), ends, split.sequence, split.slot};
+          if (lane_index() == 0) info.valid[lane_row() / WARP_ROWS] = valid;
+          if (thread_index() % WARPGROUP == 0) info.place = place;
         };
       };
       const Token token = keys.find(split.first_key, first_entry);
       if constexpr (Config::FP8_COLUMNS) gather_fp8(split, keys, token, describer);
-      else gather(split, keys, token.data, describer);
+      else gather(split, keys, token, describer);
     }
     cp_async_wait_all();
   }
 
  private:
   DEVICE static int lane_row() { return Layout::first_row() + lane_index() % WARP_ROWS; }
-
-  DEVICE int acquire_half() { return halves_.producer_acquire(pipeline_.halves); }
 
   // Each thread arrives for its data, and one lane of each warp for the TileInfo.
   template <bool IS_COPYING>
@@ -55,85 +52,85 @@ class Producer {
     full.arrive_if(lane_index() == 0);
   }
 
-  template <class Format, class Describe>
-  DEVICE void copy(const u8* token, Describe describe) {
-    UNROLL_FOR (int half = 0; half < HALVES; ++half) {
-      const int stage = acquire_half();
-      Gather<Format, HALF>::copy(pipeline_.half(stage), token, half * HALF);
-      if (half == 0) copy_rope<Format>(token, describe);
-      announce<true>(stage);
-    }
+  // Where a half goes. A tile's RoPE and its TileInfo go with its first half.
+  struct Stages {
+    int half, rope;
+  };
+
+  DEVICE Stages acquire(int half) {
+    const int stage = halves_.producer_acquire(pipeline_.halves);
+    return {stage, half == 0 ? int(ropes_.advance().stage) : 0};
+  }
+
+  template <class Format>
+  DEVICE void copy_pass(Stages to, const Sources& tokens, int half, int pass) const {
+    Gather<Format, HALF>::copy(pipeline_.half(to.half), tokens, half * HALF, pass);
+    if (HAS_ROPE && half == 0)
+      Gather<Format, ROPE_DIM>::copy(pipeline_.rope(to.rope), tokens, V_DIM, pass);
   }
 
   template <class Format, class Describe>
-  DEVICE int copy_rope(const u8* token, Describe describe) {
-    const int stage = ropes_.advance().stage;
-    if (HAS_ROPE) Gather<Format, ROPE_DIM>::copy(pipeline_.rope(stage), token, V_DIM);
-    describe(pipeline_.info[stage]);
-    return stage;
+  DEVICE void copy(const Sources& tokens, Describe describe) {
+    UNROLL_FOR (int half = 0; half < HALVES; ++half) {
+      const Stages to = acquire(half);
+      UNROLL_FOR (int pass = 0; pass < PASSES; ++pass) copy_pass<Format>(to, tokens, half, pass);
+      if (half == 0) describe(pipeline_.info[to.rope]);
+      announce<true>(to.half);
+    }
   }
 
   // The next entry is loaded before the copies are issued, or it would return after them.
   template <class Describer>
-  DEVICE void gather(const KeySplit& split, const Keys& keys, const u8* token,
-                     Describer describer) {
+  DEVICE void gather(const KeySplit& split, const Keys& keys, Token token, Describer describer) {
     int first = split.first_key;
     do {
       const int next_entry = keys.entry(first + TILE_KEYS, lane_row());
-      copy<Cache>(token, describer(first, token));
-      token = keys.find(first + TILE_KEYS, next_entry).data;
+      const Sources tokens(token.data, token.exists);
+      copy<Cache>(tokens, describer(first, tokens.valid));
+      token = keys.find(first + TILE_KEYS, next_entry);
     } while ((first += TILE_KEYS) < split.end_key);
   }
 
-  // Two lanes hold a token, and each asks for every other line of it.
-  DEVICE static void prefetch(Token token) {
-    constexpr int LINE = 128, BYTES = Cache::byte_of(Config::QK_DIM - 1) + 1;
-    if (!token.data) return;
-    UNROLL_FOR (int at = 0; at < BYTES + LINE - 16; at += 2 * LINE)
-      prefetch_l2(token.data + min<int>(at + lane_index() / WARP_ROWS * LINE, BYTES - 1));
-    if (Cache::SCALES == E8M0_SCALES) prefetch_l2(token.scales);
-  }
-
-  // Each half is dequantized while the next is in flight. That would not hide the latency of DRAM,
-  // so the next tile is already on its way to L2.
+  // While a half is dequantized, the next one's copies are issued a pass at a time. All at once
+  // they would hold up the reads of shared memory.
   template <class Describer>
   DEVICE void gather_fp8(const KeySplit& split, const Keys& keys, Token token,
                          Describer describer) {
     using Half = Gather<Cache, HALF>;
-    int first = split.first_key, stages[HALVES], rope;
-    int next_entry = keys.entry(first + TILE_KEYS, lane_row());
-    Token next;
+    int first = split.first_key, next_entry;
+    Sources tokens(token.data, token.exists);
     typename Half::Scales next_scales;
-    const auto start = [&](int half) {
-      if (half == 0) {
-        next = keys.find(first + TILE_KEYS, next_entry);
-        next_entry = keys.entry(first + 2 * TILE_KEYS, lane_row());
-        next_scales = Half::load_scales(token.scales);
-      }
-      stages[half] = acquire_half();
-      Half::copy(pipeline_.half(stages[half]), token.data, half * HALF);
-      if (half == 0) rope = copy_rope<Cache>(token.data, describer(first, token.data));
-      if (half == 0) prefetch(next);
+    Stages to[HALVES];
+    const auto start_tile = [&] {
+      to[0] = acquire(0);
+      next_scales = Half::load_scales(token);
+      next_entry = keys.entry(first + TILE_KEYS, lane_row());
+      describer(first, tokens.valid)(pipeline_.info[to[0].rope]);
     };
-    const auto finish = [&](int half, typename Half::Scales scales) {
-      constexpr Element ELEMENT = Config::ELEMENT;
-      cp_async_commit();
-      cp_async_wait<1>();
-      Half::template dequantize<ELEMENT>(pipeline_.half(stages[half]), scales, half * HALF);
-      if (half == 0)
-        Gather<Cache, ROPE_DIM>::template dequantize<ELEMENT>(pipeline_.rope(rope), {}, V_DIM);
-      announce<false>(stages[half]);
+    const auto copier = [&](int half, bool exists) {
+      return [&, half, exists](int pass) {
+        if (exists) copy_pass<Cache>(to[half], tokens, half, pass);
+        cp_async_commit();
+        cp_async_wait<PASSES>();
+      };
     };
 
-    start(0);
-    cp_async_commit();
+    start_tile();
+    UNROLL_FOR (int pass = 0; pass < PASSES; ++pass) copier(0, true)(pass);
     do {
       const auto scales = next_scales;
-      start(1);
-      finish(0, scales);
-      token = next;
-      if ((first += TILE_KEYS) < split.end_key) start(0);
-      finish(1, scales);
+      to[1] = acquire(1);
+      Half::dequantize(pipeline_.half(to[0].half), scales, 0, copier(1, true));
+      Gather<Cache, ROPE_DIM>::dequantize(pipeline_.rope(to[0].rope), {}, V_DIM, [](int) {});
+      announce<false>(to[0].half);
+
+      first += TILE_KEYS;
+      token = keys.find(first, next_entry);
+      tokens = Sources(token.data, token.exists);
+      const bool has_next = any_lane(first < split.end_key);
+      if (has_next) start_tile();
+      Half::dequantize(pipeline_.half(to[1].half), scales, HALF, copier(0, has_next));
+      announce<false>(to[1].half);
     } while (first < split.end_key);
   }
 

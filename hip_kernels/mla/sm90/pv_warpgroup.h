@@ -19,7 +19,7 @@ class PvWarpgroup {
       UNROLL_FOR (float& sum : out_) sum = 0;
       ropes_.advance(), next_half();  // Skips the queries' stages.
       Float2 out_scales;
-      int sequence, slot;
+      TilePlace place;
       do {
         const auto at = ropes_.advance();
         const int values = next_half();
@@ -28,14 +28,15 @@ class PvWarpgroup {
         const auto corrections = info.corrections[Layout::pair_of_rows()];
         if (any_lane(corrections[0] != 1 || corrections[1] != 1)) scale(corrections);
         start(pipeline_.rope(at.stage), pipeline_.half(values));
-        ends = info.ends, sequence = info.sequence, slot = info.slot;
+        place = info.place;
         out_scales = info.out_scales[Layout::pair_of_rows()];  // Only the last tile's are used.
         wgmma_wait<0>(out_);
         pipeline_.halves[values].release();
-      } while (any_lane(ends == NOT_LAST));
+      } while (any_lane(place.ends == NOT_LAST));
+      ends = place.ends;
       scale(out_scales);
-      store<0>(sequence, slot);
-      store<1>(sequence, slot);
+      store<0>(place.sequence, place.slot);
+      store<1>(place.sequence, place.slot);
     }
   }
 

@@ -17,7 +17,7 @@ class QkWarpgroup {
                        ROPE_STEPS = (Config::QK_DIM - V_DIM) / MMA_DEPTH;
   static constexpr int REGISTER_STEPS = REGISTER_COLUMNS / MMA_DEPTH, NAMED_BARRIER = 1;
   // QK steps. Later signals would starve the producer, and earlier ones would slow QK down.
-  static constexpr int FIRST_SIGNAL = 16, SECOND_SIGNAL = 24;
+  static constexpr int SIGNAL_STEP = 24;
   static_assert(REGISTER_STEPS >= HALF_STEPS);
   using Scores = float[TILE_KEYS / 2];
 
@@ -33,14 +33,20 @@ class QkWarpgroup {
         Scores scores;
         issue_qk(scores, stage);
         const TileInfo& info = pipeline_.info[stage];
-        const bool needs_mask = any_lane(~info.valid_bits() || info.causal_end < TILE_KEYS);
-        is_last = any_lane(info.ends != NOT_LAST);
+        const u64 valid = info.valid_bits();
+        const TilePlace place = info.place;
+        const bool needs_mask = any_lane((~valid != 0) | (place.causal_end < TILE_KEYS));
+        is_last = any_lane(place.ends != NOT_LAST);
+        wgmma_wait<1>();
+        signal_p(0);
+        /*A*/
         wgmma_wait<0>(scores);
+        signal_p(1);
         if (needs_mask)
-          mask<Layout>(scores, info.valid_bits(), info.causal_end, pipeline_.rows.first, p_.heads);
+          mask<Layout>(scores, valid, place.causal_end, pipeline_.rows.first, p_.heads);
         softmax(scores, stage);
       }
-      more = any_lane(pipeline_.info[p_stage_].ends == ENDS_SPLIT);
+      more = any_lane(pipeline_.info[p_stage_].place.ends == ENDS_SPLIT);
       store_stats(pipeline_.info[p_stage_]);
       signal_all();
     }
@@ -56,6 +62,7 @@ class QkWarpgroup {
       full.wait(at.phase);
     }
     fence_proxy_async();
+    __syncwarp();
     return at.stage;
   }
 
@@ -64,7 +71,10 @@ class QkWarpgroup {
     pending_ &= ~(1 << half);
   }
 
+  // The fence publishes P. For the other signals, that of `next_half` does.
   DEVICE void signal_all() {
+    fence_proxy_async();
+    __syncwarp();
     UNROLL_FOR (int half = 0; half < HALVES; ++half) signal_p(half);
   }
 
@@ -104,24 +114,25 @@ class QkWarpgroup {
     UNROLL_FOR (float& x : max_score_) x = minus_infinity();
   }
 
+  template <class A>
+  DEVICE static void multiply(Scores& scores, bool is_first, const A& a, u64 b) {
+    if (is_first) Wgmma<ELEMENT, TILE_KEYS, false, false>::run(scores, a, b);
+    else Wgmma<ELEMENT, TILE_KEYS, true, false>::run(scores, a, b);
+  }
+
   DEVICE void issue_qk(Scores& scores, int rope) {
     const Matrix q = pipeline_.q(), k_rope = pipeline_.rope(rope);
-    const auto multiply = [&](bool is_first, const auto& a, u64 b) {
-      if (is_first) Wgmma<ELEMENT, TILE_KEYS, false, false>::run(scores, a, b);
-      else Wgmma<ELEMENT, TILE_KEYS, true, false>::run(scores, a, b);
-    };
     UNROLL_FOR (int half = 0; half < HALVES; ++half) {
       const Matrix k = pipeline_.half(next_half());
       wgmma_fence();
       UNROLL_FOR (int column = 0; column < ROPE_STEPS * MMA_DEPTH * !half; column += MMA_DEPTH)
-        multiply(column == 0, q.descriptor(0, HALF + column), k_rope.descriptor(0, column));
+        multiply(scores, column == 0, q.descriptor(0, HALF + column), k_rope.descriptor(0, column));
       UNROLL_FOR (int column = 0; column < HALF; column += MMA_DEPTH) {
         const int step = (half * HALF + column) / MMA_DEPTH;
         const u64 keys = k.descriptor(0, column);
-        if (step == FIRST_SIGNAL) signal_p(0);
-        if (step == SECOND_SIGNAL) signal_p(1);
-        if (step < REGISTER_STEPS) multiply(ROPE_STEPS + step == 0, q_[step], keys);
-        else multiply(false, q.descriptor(0, column), keys);
+        if (step == SIGNAL_STEP) wgmma_commit();
+        if (step < REGISTER_STEPS) multiply(scores, ROPE_STEPS + step == 0, q_[step], keys);
+        else multiply(scores, false, q.descriptor(0, column), keys);
       }
       wgmma_commit();
     }
@@ -147,8 +158,6 @@ class QkWarpgroup {
         p.pairs[i] = pack<ELEMENT>(scores[8 * step + 2 * i], scores[8 * step + 2 * i + 1]);
       p.stmatrix(address.in(pipeline_.rope(stage), step));
     }
-    fence_proxy_async();
-    __syncwarp();
     defer_signal(stage);
   }
 
@@ -158,12 +167,11 @@ class QkWarpgroup {
     UNROLL_FOR (int i = 0; i < Layout::ROWS; ++i) {
       const int row = Layout::query(i);
       const bool stores = row < pipeline_.rows.count && Layout::first_column() == 0;
-      out_scales[i] = mla::store_stats(p_, info.sequence, info.slot, pipeline_.rows.first + row,
-                                       stores, stats.inverse_sum[i], stats.lse[i],
-                                       Layout::reduce_row<FMax>(max_score_[i]));
+      out_scales[i] = mla::store_stats(p_, info.place.sequence, info.place.slot,
+                                       pipeline_.rows.first + row, stores, stats.inverse_sum[i],
+                                       stats.lse[i], Layout::reduce_row<FMax>(max_score_[i]));
     }
     info.out_scales[Layout::pair_of_rows()] = out_scales;
-    __syncwarp();
   }
 
   const MlaParams& p_;

@@ -27,10 +27,10 @@ class Tokens {
   DEVICE static int lane_key() { return thread_index() / LANES; }
 
   DEVICE void load(Token token) {
-    is_valid_ = token.data;
+    is_valid_ = token.exists;
     UNROLL_FOR (Fragment& words : staged_) words = Fragment{};
     half_run_ = Bytes{}, scales_ = Scales{};
-    if (!token.data) return;
+    if (!token.exists) return;
     UNROLL_FOR (int run = 0; run < RUNS; ++run)
       staged_[run] = read<Fragment>(token.data + run * SCALE_RUN, lane());
     if (HAS_HALF_RUN) half_run_ = read<Bytes>(token.data + RUNS * SCALE_RUN, lane());
@@ -84,8 +84,8 @@ class Tokens {
   }
 
   DEVICE Fragment widen(Bytes bytes, int run, bool upper) const {
-    const float scale = Format::scale(scales_, run, upper);
-    return __builtin_bit_cast(Fragment, dequantize<Config::ELEMENT>(bytes[0], bytes[1], scale));
+    const Vec128 words = Format::dequantize(bytes[0], bytes[1], scales_, run, upper);
+    return __builtin_bit_cast(Fragment, words);
   }
 
   // The extra vector in each row avoids bank conflicts, and holds the key's valid flag.

@@ -28,7 +28,7 @@ def inside_nan(x, before=0, after=0, step=1):
     return wide[..., 1:-1, before : before + columns * step : step].copy_(x)
 
 
-def assert_product(out, x, weights, lengths, indices=None, column_major=False, in_fp8=False):
+def assert_product(out, x, weights, lengths, indices=None, column_major=False):
     """Each element is float64's, rounded, save for what summing in the matrix unit loses.
 
     That is measured against the sum of the terms' sizes. Hopper keeps about 14 bits of a sum of FP8
@@ -36,7 +36,7 @@ def assert_product(out, x, weights, lengths, indices=None, column_major=False, i
     """
     matrices = weights.mT if column_major else weights
     assert (out.shape, out.device) == ((len(x), matrices.shape[2]), x.device)
-    lost = 2**-12 if (in_fp8 or x.element_size() == 1) and out.is_cuda else 2**-20
+    lost = 2**-12 if x.element_size() == 1 and out.is_cuda else 2**-20
     segments = zip(
         x.double().split(lengths), out.split(lengths), indices or range(len(lengths)), strict=True
     )

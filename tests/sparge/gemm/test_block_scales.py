@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sparge
-from tests.inputs import sized
+from tests.inputs import exact_in_fp8, sized
 from tests.sparge.gemm.cases import FP8, assert_product, inside_nan, operands
 
 
@@ -20,6 +20,7 @@ def scaled(device, lengths, d_in, d_out, dtype=FP8[0], column_major=True):
         )
         shape = *x.shape[:-2], rows[-1] + 1, columns[-1] + 1
         scales = torch.randn(shape, generator=generator).exp().to(device)
+        x = exact_in_fp8(x.float()).to(dtype)
         pairs.append((x, scales))
         real.append(x.double() * scales[..., rows[:, None], columns])
     return pairs, real
@@ -33,7 +34,7 @@ def test_products(device, d_in, d_out, column_major, dtype):
     lengths = sized(device, [700, 0, 1, 129], [70, 0, 1])
     pairs, real = scaled(device, lengths, d_in, d_out, dtype, column_major)
     out = sparge.segment_gemm(*pairs, seg_lens=lengths, weight_column_major=column_major)
-    assert_product(out, *real, lengths, column_major=column_major, in_fp8=True)
+    assert_product(out, *real, lengths, column_major=column_major)
 
 
 def test_scales_are_read_with_any_strides(device):
@@ -41,7 +42,7 @@ def test_scales_are_read_with_any_strides(device):
     ((x, x_scales), (weights, weight_scales)), real = scaled(device, [40, 30], 256, 256)
     pairs = (x, inside_nan(x_scales.T, 1, 2).T), (weights, inside_nan(weight_scales, 1, 1, 3))
     out = sparge.SegmentGEMMWrapper().run(*pairs, 2, True, seg_lens=[40, 30], weight_indices=[1, 0])
-    assert_product(out, *real, [40, 30], [1, 0], column_major=True, in_fp8=True)
+    assert_product(out, *real, [40, 30], [1, 0], column_major=True)
 
 
 @pytest.mark.parametrize("as_tensor", [False, True])
@@ -51,7 +52,7 @@ def test_spare_rows_get_zeros_or_stay(device, as_tensor):
     lengths = torch.tensor([30, 20], device=x.device) if as_tensor else [30, 20]
     options = {"seg_lens": lengths, "weight_column_major": True}
     fresh = sparge.segment_gemm(*pairs, **options)
-    assert_product(fresh[:50], x[:50], weights, [30, 20], column_major=True, in_fp8=True)
+    assert_product(fresh[:50], x[:50], weights, [30, 20], column_major=True)
     given = sparge.segment_gemm(*pairs, **options, out=torch.full_like(fresh, 7))
     assert torch.equal(given[:50], fresh[:50]) and (given[50:] == 7).all() and not fresh[50:].any()
 
@@ -63,7 +64,7 @@ def test_a_graph_replays_with_fewer_rows(gpu):
         out = sparge.segment_gemm(*pairs, seg_lens=lengths, weight_column_major=True)
     lengths[:] = torch.tensor([3, 200])
     graph.replay()
-    assert_product(out[:203], x[:203], weights, [3, 200], column_major=True, in_fp8=True)
+    assert_product(out[:203], x[:203], weights, [3, 200], column_major=True)
     assert not out[203:].any()
 
 

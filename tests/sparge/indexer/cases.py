@@ -5,6 +5,7 @@ import math
 import torch
 
 from sparge import mla
+from tests.inputs import exact_in_fp8
 
 E4M3 = torch.float8_e4m3fn
 
@@ -20,10 +21,8 @@ class Indexing:
         def normal(*shape):
             return torch.randn(shape, generator=self.generator).to(device)
 
-        self.q, self.keys = (
-            normal(batch, sq, heads, dim).to(dtype),
-            normal(batch, tokens, dim).to(dtype),
-        )
+        self.q = exact_in_fp8(normal(batch, sq, heads, dim)).to(dtype)
+        self.keys = exact_in_fp8(normal(batch, tokens, dim)).to(dtype)
         self.scales, self.weights = normal(batch, tokens).exp(), normal(batch, sq, heads)
 
     def flat(self):
@@ -46,18 +45,14 @@ class Indexing:
         return self.q, cache.view(-1, page_size, 1, dim + 4), self.weights.flatten(0, 1), *lists
 
     def exact(self):
-        """`[rows, tokens]`, and a bound for what summing in the matrix unit and in float32 loses.
-
-        Hopper keeps about 14 bits of a sum of FP8 products.
-        """
+        """`[rows, tokens]`, and a bound for what summing the heads in float32 loses."""
         q, keys, weights = self.q.double(), self.keys.double().mT[:, None], self.weights.double()
         scores, sizes = (q @ keys).relu(), q.abs() @ keys.abs()
         logits = torch.einsum("bqh,bqhk,bk->bqk", weights, scores, self.scales.double())
         sizes = torch.einsum("bqh,bqhk,bk->bqk", weights.abs(), sizes, self.scales.double())
         key = torch.arange(logits.shape[-1], device=logits.device)
         hidden = (key < self.ranges[..., :1]) | (key >= self.ranges[..., 1:])
-        lost = 2**-12 if q.is_cuda else 2**-20
-        return logits.masked_fill(hidden, -math.inf).flatten(0, 1), lost * sizes.flatten(0, 1)
+        return logits.masked_fill(hidden, -math.inf).flatten(0, 1), 2**-20 * sizes.flatten(0, 1)
 
     def check_logits(self, logits):
         exact, bound = self.exact()
