@@ -26,3 +26,4 @@ __all__ = [
     "pack_fp8_cache",
 ]
 publish(__name__)
+FlashMLASchedMeta.Config.__module__ = __name__

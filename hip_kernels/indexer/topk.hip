@@ -65,9 +65,12 @@ DEVICE void list_chosen(const Logits& logits, Threshold threshold, int first_key
     const u32 before = prefix_sum_over_group<TOPK_THREADS>(own, total) - own;
     int ties_left = threshold.ties - before / TIE;
     int* next = indices + before % TIE + min<int>(before / TIE, threshold.ties);
-    for (int i = 0; (above | ties) >> i; ++i)
-      if (above >> i & 1 || (ties >> i & 1 && ties_left-- > 0))
-        *next++ = first_key + step + thread_index() * LANE_ITEMS + i;
+    // With && and || in the condition, LLVM 22 loses the increment of `next`.
+    UNROLL_FOR (int i = 0; i < LANE_ITEMS; ++i) {
+      const int is_tie = ties >> i & 1, is_chosen = (above >> i & 1) | (is_tie & (ties_left > 0));
+      if (is_chosen) *next = first_key + step + thread_index() * LANE_ITEMS + i;
+      next += is_chosen, ties_left -= is_tie;
+    }
     const int ties_taken = min<int>(total / TIE, threshold.ties);
     indices += total % TIE + ties_taken, threshold.ties -= ties_taken;
     group_barrier();

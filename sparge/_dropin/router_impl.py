@@ -184,6 +184,10 @@ class RouterImpl:
             self.stats.add("passed_on", reason, work_of(call))
         warn_of_fallback(reason)
 
+    def record_dense(self, call: SdpaCall, reason: str, parsed: ParsedMask | None = None) -> None:
+        if not torch.compiler.is_compiling():
+            self.stats.add("dense", reason, work_of(call, parsed))
+
     def blocks_at(self, layer: int, step: Any) -> Any:
         if not self.is_scheduled:
             return self._blocks
@@ -198,8 +202,7 @@ class RouterImpl:
         self, call: SdpaCall, parsed: ParsedMask, reason: str, want_lse: bool = False
     ) -> SdpaResult:
         result = run_sparge(call, None, parsed, want_lse)
-        if not torch.compiler.is_compiling():
-            self.stats.add("dense", reason, work_of(call, parsed))
+        self.record_dense(call, reason, parsed)
         return result
 
     def compute(

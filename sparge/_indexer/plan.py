@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from host_ref.geometry import count_blocks
-from sparge._indexer.problem import MAX_DIM, MAX_HEADS, IndexerProblem
+from sparge._indexer.problem import MAX_HEADS, IndexerProblem
 from sparge._runtime.arch import (
     Arch,
     Kernel,
@@ -38,7 +38,6 @@ class IndexerKernel(Kernel):
     workers: int  # In a workgroup
     resident_workers: int  # On a compute unit
     columns: tuple[int, int]  # The fewest and the most pairs of a query and a head in a worker
-    stages_queries = False  # In shared memory
 
     @classmethod
     def supports(cls, arch: Arch, problem: IndexerProblem) -> Support:
@@ -49,18 +48,13 @@ class IndexerKernel(Kernel):
     @classmethod
     def count_queries(cls, sq: int, heads: int) -> int:
         """Those of one worker, a power of two."""
-        return min(
-            max(1 << (sq - 1).bit_length(), cls.columns[0] // heads), cls.columns[1] // MAX_HEADS
-        )
-
-    @classmethod
-    def shared_bytes(cls, queries: int, heads: int) -> int:
-        return cls.stages_queries * cls.workers * queries * heads * MAX_DIM
+        fewest, most = cls.columns[0] // heads, cls.columns[1] // MAX_HEADS
+        return min(max(1 << (sq - 1).bit_length(), fewest), most)
 
 
 class Sm90Indexer(IndexerKernel):
     mma, file, worker_threads = ("wgmma",), "indexer/sm90/indexer.hip", 128
-    workers, resident_workers, columns, stages_queries = 1, 2, (64, 256), True
+    workers, resident_workers, columns = 1, 2, (64, 256)
 
 
 class WarpIndexer(IndexerKernel):
@@ -77,7 +71,6 @@ def indexer_program(target: str, dtype: str, sq: int, heads: int, is_paged: bool
     queries = kernel.count_queries(sq, heads)
     constants: dict[str, int | str] = {"input": dtype, "heads": heads, "queries": queries}
     constants |= {"is_paged": is_paged, "workers": kernel.workers}
-    constants["shared_bytes"] = kernel.shared_bytes(queries, heads)
     return Program(kernel.file, constants=tuple(constants.items()))
 
 
@@ -91,9 +84,7 @@ class IndexerPlan:
         p.q_strides[:] = problem.q_strides
         shape = problem.sq, problem.heads, problem.is_paged
         program = indexer_program(device.target, problem.dtype, *shape)
-        queries, shared_bytes = (
-            int(dict(program.constants)[x]) for x in ("queries", "shared_bytes")
-        )
+        queries = int(dict(program.constants)["queries"])
 
         groups = p.groups = problem.batch * count_blocks(problem.sq, queries)
         p.logits_stride, self.workspace_bytes = problem.width, 0
@@ -109,10 +100,10 @@ class IndexerPlan:
 
         self._launcher = Launcher(p, (*INPUTS, "logits", "indices", "first_group"))
         workgroups = count_blocks(p.groups * p.splits, kernel.workers)
-        grid = workgroups, kernel.workers * kernel.worker_threads, shared_bytes
+        grid = workgroups, kernel.workers * kernel.worker_threads
         self._launches = [device.bind(program, "mqa_logits", p, *grid)]
         if problem.topk:
-            grid = p.groups * queries, TOPK_THREADS, 0
+            grid = p.groups * queries, TOPK_THREADS
             self._launches.append(device.bind(program, "top_keys", p, *grid))
 
     def launch(self, stream: int, inputs: Sequence[int], logits: int, indices: int) -> None:

@@ -130,6 +130,8 @@ def describe_mask(
         others["allow_is_causal_skip"] = False
     sizes = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
     given = {"q_offset": q_offset, "kv_offset": kv_offset, "mask_function": mask_function}
+    if hasattr(others.get("config"), "index_topk"):  # It joins its chosen keys to an additive mask.
+        return _build(False, **sizes, **given, attention_mask=attention_mask, **others)
     found = None
     if pattern is None and q_length != 1 and is_like_sdpa:
         queries = torch.arange(q_length, device=others.get("device"))[None] + q_offset

@@ -20,6 +20,7 @@ from sparge._dropin.router import MIN_TOKENS, TOO_SHORT, Router
 from sparge._dropin.router_impl import RouterImpl
 from sparge._masks.dense import ParsedMask, with_diagonal
 from sparge.integrations._transformers_masks import LazyMask, describe_mask, follows_sdpa
+from sparge.integrations._transformers_sparse import BY_MLA, attend_to_latents, keep_indices
 
 __all__ = ["register"]
 
@@ -27,7 +28,6 @@ __all__ = ["register"]
 _REFUSED = {
     "block_indices": "chooses its own blocks",
     "cache": "has a paged cache",
-    "indices": "chooses its own keys",
     "sinks": "has a sink for each token",
 }
 
@@ -89,9 +89,15 @@ class _Attention:
         if mask is None:
             mask = LazyMask.unmasked(query, key, is_causal)
         call = SdpaCall(query, key, value, None, dropout, False, scaling, True).after_autocast()
+        if (indices := others.pop("indices", None)) is not None:
+            mask = mask.build(query.device) if isinstance(mask, LazyMask) else mask
+            attention_mask = mask = keep_indices(mask, indices, key.shape[2])
         call, parsed = _with_mask(call, mask, is_causal, self._router.trains)
         if others.get("position_bias") is not None:
             parsed = "it has a position bias"
+        elif key is value and not softcap and (out := attend_to_latents(call, s_aux)) is not None:
+            self._router.record_dense(call, BY_MLA)
+            return out, None
         if not isinstance(parsed, str):
             parsed = ParsedMask({**parsed.options, "softcap": softcap}, parsed.active_queries)
             out = self._compute(module, call, parsed, mask, s_aux)

@@ -1,4 +1,4 @@
-"""CDNA's loops of MLA and of the segment GEMM, from the interpreter's trace."""
+"""CDNA's loops of MLA, the indexer and the segment GEMM, from the interpreter's trace."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,8 @@ from tests.compilers import ALL_COMPILERS
 from tests.isa.costs import bank_conflicts
 from tests.isa.loop_report import class_of
 from tests.isa.targets import chosen_target
-from tests.sparge.gemm.cases import FP8, assert_product, operands
+from tests.sparge.gemm.cases import FP8, assert_product, operands, scaled
+from tests.sparge.indexer.cases import Indexing
 from tests.sparge.mla.cases import Decoding
 
 
@@ -68,6 +69,34 @@ def test_segment_gemm(device, hip_runtime, compiler, dtype, column_major):
     assert_product(out, x, weights, [128], column_major=column_major)
     is_deeper = dtype == FP8[0] and chosen_target().name == "gfx950"  # By a factor of four
     assert_steady_state(hip_runtime.launches[-1], 2, 16 if is_deeper else 32)
+
+
+@on_each_toolchain
+@pytest.mark.every_case(compiler="hipRTC")
+def test_block_scales(device, hip_runtime, compiler):
+    pairs, real = scaled(device, [128], 512, 128)
+    hip_runtime.tracing = True
+    out = sparge.segment_gemm(*pairs, seg_lens=[128], weight_column_major=True)
+    assert_product(out, *real, [128], column_major=True)
+    assert_steady_state(hip_runtime.launches[-1], 2, 16 if chosen_target().name == "gfx950" else 32)
+
+
+@on_each_toolchain
+@pytest.mark.every_case(compiler="hipRTC")
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_the_indexer(device, hip_runtime, compiler, is_paged):
+    """The keys of the next tile are in flight during all of this tile's MFMAs."""
+    case, hip_runtime.tracing = Indexing(device, [[(0, 160)] * 2], 160), True
+    case.check_paged(20, 16) if is_paged else case.check_flat(20)
+    trace = max(hip_runtime.launches[0].traces, key=len)
+    classes = [class_of(step.instruction.name) for step in trace]
+    products = [i for i, label in enumerate(classes) if label == "MFMA"]
+    each = len(products) // 5
+    assert each == (8 if chosen_target().name == "gfx950" else 32)
+    second = range(products[each - 1], products[2 * each - 1])
+    loads = [i for i in second if "load_dwordx4" in trace[i].instruction.name]
+    assert len(loads) == 4
+    assert all(classes[i : trace[i].awaited_at].count("MFMA") == each for i in loads)
 
 
 def test_both_on_gfx90a(gfx90a):

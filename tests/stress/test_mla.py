@@ -39,6 +39,10 @@ def check_mla(case):
     split_keys = rng.random() < 0.8
     call = Decoding(device, **arguments, seed=case.data_seed)
     call.q, call.cache = scattered(rng, call.q), scattered(rng, call.cache)
+    if mode != "dense" and rng.random() < 0.3:
+        shape = {"form": arguments["form"], "sq": arguments["sq"], "page_size": rng.randint(1, 9)}
+        lengths = [rng.randint(0, 100) for _ in range(batch)]
+        call.with_extra(Decoding(device, lengths, topk=rng.randint(1, 100), **shape))
     case.note(**arguments, is_prefill=is_prefill, split_keys=split_keys, q=call.q, cache=call.cache)
     if is_prefill:
         call.check_prefill(errors=case.errors)

@@ -18,6 +18,7 @@ from sparge._runtime.jit.source import kernel_files
 from tests.inputs import make_qkv, random_map
 from tests.paged import as_fp8_cache, as_pages, mixed_batch
 from tests.sparge.gemm.cases import FP8, inside_nan, operands
+from tests.sparge.indexer.cases import Indexing
 from tests.sparge.mla.cases import Decoding
 from tests.stress.spy import gpu_of, watching
 from tests.token_masks import random_token_mask
@@ -157,6 +158,15 @@ def mla(device):
     yield Decoding(device, [200, 0, 33], "positions", "fp8", topk=200, sinks=True).run()[0]
     prefill = Decoding(device, [300, 70], topk=260, heads=65, seed=1).prefill_arguments()
     yield sparge.mla.flash_mla_sparse_fwd(*prefill)[0]
+    extra = Decoding(device, [90, 9], form="v4_fp8", page_size=2)
+    yield Decoding(device, [200, 33], form="v4_fp8", topk=200).with_extra(extra).run()[0]
+    yield Decoding(device, [200], "dense", "e4m3").run()[0]
+
+
+def indexer(device):
+    case = Indexing(device, [[(0, 300), (0, 77), (0, 1)]], 300, heads=40, dim=48)
+    yield sparge.mla.fp8_mqa_topk(*case.flat(), 50)
+    yield sparge.mla.fp8_paged_mqa_logits(*case.paged(12), None, 310, True).clamp(min=0)
 
 
 def gemm(device):
@@ -175,6 +185,10 @@ def gemm(device):
                 x, weights, seg_lens=lengths, weight_column_major=column_major
             )
         yield out
+    x, weights = operands(device, lengths, 272, 144, FP8[0], column_major=True)
+    scales = [torch.ones(shape, device=device) for shape in ((len(x), 3), (4, 2, 3))]
+    pairs = zip((x, weights), scales, strict=True)
+    yield sparge.segment_gemm(*pairs, seg_lens=lengths, weight_column_major=True)
 
 
 def triton(device):
@@ -199,6 +213,7 @@ FAMILIES = {
         backward,
         paged,
         mla,
+        indexer,
         gemm,
         triton,
     )

@@ -27,15 +27,15 @@ class TileProduct {
   DEVICE void run() {
     const int steps = tile_.count_steps<Config>(p_);
     BlockScales<Config, GROUPS, 1> scales(p_, tile_, first_row() + mma_row(), MMA_SIDE);
-    if (steps) load(0), scales.load(steps == 1);
+    if (steps) scales.load(steps == 1), load(0);
     for (int step = 0; step < steps; ++step) {
       x_.store(0, x_tile<Config>(p_, tile_, step), staged()[0]);
       weights_.store(0, weight_tile<Config>(p_, tile_, step), staged()[1]);
       float factors[GROUPS][1];
       scales.multiply(factors);
       group_barrier();
-      load(step + 1);  // Past the depth, that reads nothing.
       scales.load(step + 2 >= steps);
+      load(step + 1);  // Past the depth, that reads nothing.
       if (first_row() < tile_.rows) Config::BLOCK_SCALES ? add_scaled(factors) : multiply(out_);
       group_barrier();
     }

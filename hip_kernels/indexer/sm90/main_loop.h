@@ -19,23 +19,18 @@ class MainLoop {
   static constexpr int VECS = INDEXER_DIM / VEC_BYTES, STEPS = VECS / 2, ROWS = Layout::ROWS;
 
  public:
-  struct alignas(128) Queries {
-    Vec128 vecs[COLUMNS * VECS];
-  };
-
-  DEVICE MainLoop(const IndexerParams& p, const Work<QUERIES>& work, Queries& queries)
-      : p_(p), work_(work), queries_(queries), row_(work.row(query_of(Layout::first_column()))),
+  DEVICE MainLoop(const IndexerParams& p, const Work<QUERIES>& work)
+      : p_(p), work_(work), row_(work.row(query_of(Layout::first_column()))),
         keys_(p, row_.sequence, work.end_key) {}
 
   // While tile i is multiplied, the keys of tile i + 1 and the pages of tile i + 2 are in flight.
-  DEVICE void run(int barrier) {
+  DEVICE void run() {
     const int start = shuffle(work_.first_key, 0), end = shuffle(work_.end_key, 0);
     load_pages(start);
     Tile next = load_keys(start);
     load_pages(start + MMA_ROWS);
     load_queries();
-    if (barrier) bar_sync(1, WARPGROUP);
-    else bar_sync(0, WARPGROUP);
+    group_barrier();
     UNROLL_1_FOR (int first = start; first < end; first += MMA_ROWS) {
       const Tile tile = next;
       float scores[PRODUCTS][WIDTH / 2], sums[ROWS][2] = {};
@@ -51,7 +46,7 @@ class MainLoop {
       UNROLL_FOR (int r = 0; r < ROWS; ++r) {
         const float sum = reduce<Sum, QUERY_LANES>(sums[r][0] + sums[r][1]);
         const float logit = tile.exists[r] ? sum * tile.scales[r] : minus_infinity();
-        if (thread_index() % QUERY_LANES == 0) row_.store(p_, first + key_in_tile(r), logit);
+        if (thread_index() % QUERY_LANES == 0) row_.store(p_, first + Layout::query(r), logit);
       }
       __syncwarp();
     }
@@ -65,20 +60,24 @@ class MainLoop {
     bool exists[ROWS];
   };
 
-  DEVICE static int key_in_tile(int r) { return Layout::query(r) % MMA_ROWS; }
+  DEVICE static Vec128* queries() {
+    alignas(128) SHARED Vec128 vecs[COLUMNS * VECS];
+    return vecs;
+  }
+
   DEVICE static int query_of(u32 column) { return column % 8 / 2 / QUERY_LANES; }
   DEVICE static int head_of(u32 column) {
     return (column / 8 * QUERY_LANES + column / 2 % QUERY_LANES) * 2 + column % 2;
   }
 
   DEVICE void load_pages(int first) {
-    UNROLL_FOR (int r = 0; r < ROWS; ++r) pages_[r] = keys_.page(first + key_in_tile(r));
+    UNROLL_FOR (int r = 0; r < ROWS; ++r) pages_[r] = keys_.page(first + Layout::query(r));
   }
 
   DEVICE Tile load_keys(int first) const {
     Tile tile;
     UNROLL_FOR (int r = 0; r < ROWS; ++r) {
-      const Key key = keys_.find(first + key_in_tile(r), pages_[r]);
+      const Key key = keys_.find(first + Layout::query(r), pages_[r]);
       UNROLL_FOR (int i = 0; i < VECS / QUAD; ++i) {
         const u8* const from = keys_.vector(key, i * QUAD + thread_index() % QUAD);
         const uint4 words = load_constant(reinterpret_cast<const uint4*>(from));
@@ -92,17 +91,17 @@ class MainLoop {
   // wgmma takes word c of every vector from lane c of a quad, but that lane holds whole vectors. So
   // Q's words are transposed to match, four vectors at a time.
   DEVICE void load_queries() {
-    const u32 thread = thread_index() % WARPGROUP;
-    const Row row = work_.row(query_of(thread));
-    UNROLL_FOR (u32 item = thread; item < COLUMNS * VECS / QUAD; item += WARPGROUP) {
+    const Row row = work_.row(query_of(thread_index()));
+    UNROLL_FOR (int done = 0; done < COLUMNS * VECS / QUAD; done += WARPGROUP) {
+      const u32 item = done + thread_index();
       const int column = item % COLUMNS, first = item / COLUMNS * QUAD;
       const auto head = reinterpret_cast<const Vec128*>(row.head(p_, head_of(column)));
       Vec128 x[QUAD] = {};
       UNROLL_FOR (int c = 0; c < QUAD; ++c)
         if (head && (first + c) * VEC_BYTES < p_.dim) x[c] = head[first + c];
       UNROLL_FOR (int i = 0; i < QUAD; ++i)
-        queries_.vecs[core_matrix_index<INDEXER_DIM>(column, first + i)] = {x[0][i], x[1][i],
-                                                                            x[2][i], x[3][i]};
+        queries()[core_matrix_index<INDEXER_DIM>(column, first + i)] = {x[0][i], x[1][i], x[2][i],
+                                                                        x[3][i]};
     }
     fence_proxy_async();
     UNROLL_FOR (int i = 0; i < COLUMNS / QUAD; ++i)
@@ -110,7 +109,7 @@ class MainLoop {
   }
 
   DEVICE void multiply(float (&scores)[PRODUCTS][WIDTH / 2], const Tile& tile) const {
-    const ByteMatrix<INDEXER_DIM> q = {shared_address(&queries_)};
+    const ByteMatrix<INDEXER_DIM> q = {shared_address(queries())};
     // ptxas would put a plain move after the fence, and then serialize the wgmmas.
     const u32 zero = p_.dim % VEC_BYTES;
     Fragment keys[STEPS];
@@ -140,7 +139,6 @@ class MainLoop {
 
   const IndexerParams& p_;
   const Work<QUERIES>& work_;
-  Queries& queries_;
   const Row row_;
   const Keys<Config::IS_PAGED> keys_;
   int pages_[ROWS];

@@ -103,6 +103,9 @@ class MainLoop {
                                                              tile.words[step]);
       UNROLL_FOR (int i = 0; i < MMA_REGISTERS; ++i)
         sum = fma(twice_relu(scores[i]), weights_[product][i], sum);
+      // One accumulator at a time. The SIMD's other wave multiplies meanwhile.
+      asm volatile("" : "+v"(sum));
+      sched_barrier();
     }
     return sum;
   }

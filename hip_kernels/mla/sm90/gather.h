@@ -42,7 +42,7 @@ class Gather {
 
   DEVICE static Scales load_scales(const Token& token) {
     if (!Format::SCALES || !token.exists) return {};
-    const int half = lane_index() / WARP_ROWS;
+    const int half = u32(opaque(thread_index())) % WAVE / WARP_ROWS;  // Not kept in a register
     if (Format::SCALES == E8M0_SCALES)
       return {load_constant(reinterpret_cast<const u32*>(token.scales) + half)};
     const uint2 pair = load_constant(reinterpret_cast<const uint2*>(token.scales) + half);

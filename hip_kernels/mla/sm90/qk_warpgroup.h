@@ -1,7 +1,8 @@
 // The QK warpgroup: it holds Q, partly in registers, and computes S and P for each tile.
 //
-// It signals that a tile's P is ready only halfway through the next tile's QK. The PV warpgroups
-// then use the tensor cores while it computes the next softmax.
+// It signals that a tile's P is ready only late in the next tile: to one PV warpgroup when half of
+// the QK is done, and to the other after the row maxima. They then use the tensor cores while it
+// computes the softmax. Earlier signals would slow QK down, and later ones starve the producer.
 #pragma once
 #include "attention/softmax.h"
 #include "mla/epilogue.h"
@@ -16,8 +17,6 @@ class QkWarpgroup {
   static constexpr int HALF_STEPS = HALF / MMA_DEPTH,
                        ROPE_STEPS = (Config::QK_DIM - V_DIM) / MMA_DEPTH;
   static constexpr int REGISTER_STEPS = REGISTER_COLUMNS / MMA_DEPTH, NAMED_BARRIER = 1;
-  // QK steps. Later signals would starve the producer, and earlier ones would slow QK down.
-  static constexpr int SIGNAL_STEP = 24;
   static_assert(REGISTER_STEPS >= HALF_STEPS);
   using Scores = float[TILE_KEYS / 2];
 
@@ -39,9 +38,7 @@ class QkWarpgroup {
         is_last = any_lane(place.ends != NOT_LAST);
         wgmma_wait<1>();
         signal_p(0);
-        /*A*/
         wgmma_wait<0>(scores);
-        signal_p(1);
         if (needs_mask)
           mask<Layout>(scores, valid, place.causal_end, pipeline_.rows.first, p_.heads);
         softmax(scores, stage);
@@ -130,7 +127,6 @@ class QkWarpgroup {
       UNROLL_FOR (int column = 0; column < HALF; column += MMA_DEPTH) {
         const int step = (half * HALF + column) / MMA_DEPTH;
         const u64 keys = k.descriptor(0, column);
-        if (step == SIGNAL_STEP) wgmma_commit();
         if (step < REGISTER_STEPS) multiply(scores, ROPE_STEPS + step == 0, q_[step], keys);
         else multiply(scores, false, q.descriptor(0, column), keys);
       }
@@ -144,6 +140,7 @@ class QkWarpgroup {
     UNROLL_FOR (int row = 0; row < Layout::ROWS; ++row)
       max_score_[row] = fmax(max_score_[row], tile_max[row]);
     softmax_.update_max(scores, offset);
+    signal_p(1);
     Float2 corrections = {1, 1};
     if (softmax_.must_rescale()) corrections = {softmax_.correction(0), softmax_.correction(1)};
     pipeline_.info[stage].corrections[Layout::pair_of_rows()] = corrections;

@@ -2,6 +2,8 @@
 
 import torch
 
+from tests.inputs import exact_in_fp8
+
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
 PAIRS = [
     (torch.float16,) * 2,
@@ -18,6 +20,22 @@ def operands(
     x = torch.randn(sum(lengths), d_in, generator=generator)
     weights = torch.randn(count or len(lengths), *shape, generator=generator)
     return x.to(dtype).to(device), weights.to(dtype).to(device)
+
+
+def scaled(device, lengths, d_in, d_out, dtype=FP8[0], column_major=True):
+    """The two pairs, and the same values in float64."""
+    generator, pairs, real = torch.Generator().manual_seed(1), [], []
+    arrays = operands(device, lengths, d_in, d_out, dtype, column_major=column_major)
+    for x, block in zip(arrays, (1, 128), strict=True):
+        rows, columns = (
+            torch.arange(n) // side for n, side in zip(x.shape[-2:], (block, 128), strict=True)
+        )
+        shape = *x.shape[:-2], rows[-1] + 1, columns[-1] + 1
+        scales = torch.randn(shape, generator=generator).exp().to(device)
+        x = exact_in_fp8(x.float()).to(dtype)
+        pairs.append((x, scales))
+        real.append(x.double() * scales[..., rows[:, None], columns])
+    return pairs, real
 
 
 def inside_nan(x, before=0, after=0, step=1):

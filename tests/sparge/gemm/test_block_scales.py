@@ -6,24 +6,8 @@ import pytest
 import torch
 
 import sparge
-from tests.inputs import exact_in_fp8, sized
-from tests.sparge.gemm.cases import FP8, assert_product, inside_nan, operands
-
-
-def scaled(device, lengths, d_in, d_out, dtype=FP8[0], column_major=True):
-    """The two pairs, and the same values in float64."""
-    generator, pairs, real = torch.Generator().manual_seed(1), [], []
-    arrays = operands(device, lengths, d_in, d_out, dtype, column_major=column_major)
-    for x, block in zip(arrays, (1, 128), strict=True):
-        rows, columns = (
-            torch.arange(n) // side for n, side in zip(x.shape[-2:], (block, 128), strict=True)
-        )
-        shape = *x.shape[:-2], rows[-1] + 1, columns[-1] + 1
-        scales = torch.randn(shape, generator=generator).exp().to(device)
-        x = exact_in_fp8(x.float()).to(dtype)
-        pairs.append((x, scales))
-        real.append(x.double() * scales[..., rows[:, None], columns])
-    return pairs, real
+from tests.inputs import sized
+from tests.sparge.gemm.cases import FP8, assert_product, inside_nan, scaled
 
 
 @pytest.mark.filterwarnings("ignore::sparge.SlowPathWarning")

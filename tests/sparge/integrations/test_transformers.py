@@ -310,7 +310,7 @@ def test_refusals():
         model(ids)
     with pytest.raises(ValueError, match=r"attention weights.*eager"):
         model(ids, output_attentions=True)
-    with pytest.raises(ValueError, match="chooses its own keys"):
+    with pytest.raises(ValueError, match=r"needs \[batch, queries, topk\]"):
         model(ids, indices=ids)
     with pytest.raises(ValueError, match="sparge-2"):
         register(name="sparge-flash")
