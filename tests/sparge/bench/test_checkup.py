@@ -74,9 +74,9 @@ def test_the_file_is_up_to_date_at_each_step(hip_runtime, monkeypatch, tmp_path)
     [
         ("gfx942", "hip", "", "^$"),
         ("gfx942", "hip", "triton", "^Triton$"),
-        ("gfx942", "hip", "torch", "backward|MLA|GEMM"),
-        ("gfx90a", "hip", "", "int8_fp8"),
-        ("gfx1100", "triton", "", "int8|backward|MLA|GEMM"),
+        ("gfx942", "hip", "torch", "backward|MLA|Indexer|GEMM"),
+        ("gfx90a", "hip", "", "int8_fp8|Indexer"),
+        ("gfx1100", "triton", "", "int8|backward|MLA|Indexer|GEMM"),
     ],
 )
 def test_what_cannot_run_is_skipped(hip_runtime, monkeypatch, target, backend, missing, skipped):

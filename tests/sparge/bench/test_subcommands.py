@@ -1,4 +1,4 @@
-"""`sparge-bench mla` and `sparge-bench segment-gemm`."""
+"""`sparge-bench mla`, `indexer` and `sparge-bench segment-gemm`."""
 
 import json
 import sys
@@ -20,7 +20,9 @@ SMALL_GEMM = "segment-gemm", "--rows", 90, "--d-in", 32, "--d-out", 48, "--segme
         ((*SMALL_MLA, "--topk", 40), 1),
         ((*SMALL_MLA, "--topk", 0, "--cache", "fp16"), 1),
         ((*SMALL_MLA, "--topk", 40, "--prefill"), 1),
+        ((*SMALL_MLA, "--topk", 40, "--dim", 512), 1),
         (SMALL_GEMM, 2),
+        ((*SMALL_GEMM, "--dtype", "e4m3", "--block-scales"), 2),
         ((*SMALL_GEMM, "--dtype", "e4m3"), 2),
     ],
 )
@@ -32,6 +34,15 @@ def test_the_report(device, arguments, peers):
     assert 0 < float(dict(lines)["error"].split()[0]) < 0.005
     assert ("matmul" in dict(lines)) == (device == "cuda")
     assert dict(lines)["sparge"].endswith("[meaningless]") == (device == INTERPRETED)
+
+
+@pytest.mark.parametrize("options", [(), ("--batch", 2, "--topk", 9)], ids=["prefill", "decoding"])
+def test_the_indexers_report(device, options):
+    small = "--seqlen", 100, "--heads", 16, "--queries", 2, "--backend", BACKEND[device]
+    result = bench("indexer", *small, *options)
+    assert result.exit_code == 0, result.stderr
+    lines = {line[:15].strip(): line[15:] for line in result.stdout.splitlines()}
+    assert "peer" in lines and float(lines["error"].split()[0]) < 0.005
 
 
 def test_flash_mla_is_timed_where_it_is_installed_and_accepts_the_call(monkeypatch):
@@ -58,6 +69,7 @@ def test_flash_mla_is_timed_where_it_is_installed_and_accepts_the_call(monkeypat
     [
         (("--json", "mla"), "--json stands before mla"),
         (("mla", "--seqlen", 100), "only 100 tokens"),
+        (("segment-gemm", "--block-scales"), "needs FP8"),
         (("mla", "--prefill", "--batch", 2), "one sequence"),
         (("mla", "--batch", 2**20, "--seqlen", "1024k", "--backend", "host"), "GiB"),
         (("segment-gemm", "--rows", 2**29, "--d-in", 2**20, "--backend", "host"), "GiB"),
