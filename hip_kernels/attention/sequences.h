@@ -39,7 +39,7 @@ DEVICE bool has_missing_page(const Pages& pages, int batch, int keys) {
   if (!pages.table) return false;
   const int* const row = pages.table + batch * pages.table_stride;
   int missing = false;
-  UNROLL_4_FOR (int i = thread_index(); i < ceil_div(keys, pages.size.value); i += SEQUENCE_THREADS)
+  UNROLL_4_FOR (int i = thread_index(); i < ceil_div(keys, pages.size); i += SEQUENCE_THREADS)
     missing |= !is_in_pool(pages, row[i]);
   return reduce_over_group<Max, SEQUENCE_THREADS>(missing);
 }

@@ -48,7 +48,9 @@ struct Divisor {
 struct Pages {
   const int* table;  // [batch, entries]: the page of every `size` keys; or null
   i64 table_stride;
-  Divisor size;
+  u64 multiplier;  // key / size = key * multiplier >> shift
+  int shift;
+  int size;
   int count;
 };
 

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 from sparge._attention import checks as attention_checks
-from sparge._attention import out, problem
+from sparge._attention import forward as attention_forward
+from sparge._attention import inputs, out, problem
 from sparge._core import arrays, checks
 from sparge._core.files import write_atomically
 from sparge._gemm import problem as gemm_problem
@@ -79,6 +80,13 @@ class _LendingSession(session.TorchSession):
         return x
 
 
+def _lending_out(opened, problem, arrays, args, *results):
+    """Kernels also write to the caller's `out`, which no session has passed on."""
+    if problem.out_strides:
+        opened._lend(args.out)
+    return inputs.send_inputs(opened, problem, arrays, args, *results)
+
+
 def treat_cpu_tensors_as_gpu_tensors(monkeypatch):
     """They then take the path of a ROCm tensor: read in place, with any strides, on a stream."""
 
@@ -93,6 +101,7 @@ def treat_cpu_tensors_as_gpu_tensors(monkeypatch):
     for module in (attention_checks, checks, forward, operands, selector):
         monkeypatch.setattr(module, "native_backend", native_backend)
     monkeypatch.setattr(session, "TorchSession", _LendingSession)
+    monkeypatch.setattr(attention_forward, "send_inputs", _lending_out)
     monkeypatch.setattr("torch._C._cuda_getCurrentRawStream", lambda index: STREAM, raising=False)
 
 
