@@ -47,6 +47,8 @@ def assert_steady_state(launch, barriers_per_iteration, mfmas, most_vector=np.in
 
 @on_each_toolchain
 @pytest.mark.every_case(compiler="hipRTC", device="gfx942")
+@pytest.mark.every_case(compiler="hipRTC", form="bfloat16")
+@pytest.mark.every_case(compiler="hipRTC", form="fp8")
 @pytest.mark.every_case(compiler="AMD LLVM 22", device="gfx942", form="bfloat16")
 @pytest.mark.every_case(compiler="AMD LLVM 23", device="gfx942", form="fp8")
 @pytest.mark.parametrize("form", ["bfloat16", "fp8", "v4_fp8", "e4m3"])

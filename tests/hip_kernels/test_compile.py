@@ -234,7 +234,7 @@ def long_context_programs(target):
     """MLA's, the indexer's, and the segment GEMM's with each way to read each width of element."""
     depth, rows, one_by_one = Access
     programs = [mla_program(target, "bfloat16", x) for x in (*FP8_FORMATS, PLAIN_FORMATS[0])]
-    programs += [mla_program(target, "float16", PLAIN_FORMATS[1])]
+    programs += [mla_program(target, "float16", x) for x in PLAIN_FORMATS]
     fp8 = [] if target == "gfx90a" else [("float8_e4m3fn", "float16")]
     if fp8:
         programs.append(gemm_program(target, *fp8[0], (depth,) * 3, block_scales=True))

@@ -1,4 +1,4 @@
-"""`sparge-bench mla`, `indexer` and `sparge-bench segment-gemm`."""
+"""`sparge-bench mla`, `sparge-bench indexer` and `sparge-bench segment-gemm`."""
 
 import json
 import sys

@@ -30,7 +30,11 @@ EXTRA = {"extra_k_cache": floats(3, 2, 1, 576), "extra_indices_in_kvcache": inte
 @pytest.mark.parametrize(
     ("changes", "error", "words"),
     [
-        ({"q": floats(2, 16, 576)}, ValueError, r"q has shape .* needs \[batch, sq, heads, 576"),
+        (
+            {"q": floats(2, 16, 576)},
+            ValueError,
+            r"q has shape .* needs \[batch, sq, heads, 576 or 512\]",
+        ),
         ({"q": floats(2, 1, 16, 512)}, ValueError, "576"),
         ({"q": None}, TypeError, "q must be a torch tensor"),
         ({"q": np.zeros((2, 1, 16, 576), np.float16)}, TypeError, "of one kind"),
@@ -105,7 +109,7 @@ def test_a_schedule_serves_one_shape(changes):
 @pytest.mark.parametrize(
     ("changes", "error", "words"),
     [
-        ({"q": floats(1, 2, 16, 576)}, ValueError, r"needs \[sq, heads, 576"),
+        ({"q": floats(1, 2, 16, 576)}, ValueError, r"needs \[sq, heads, 576 or 512\]"),
         ({"q": floats(2, 16, 512), "kv": BYTES[0, ..., :584]}, ValueError, r"\[pages, page_size"),
         ({"kv": floats(9, 576)}, ValueError, r"kv has shape .* needs \[tokens, 1, 576\]"),
         ({"indices": integers(2, 8)}, ValueError, r"needs \[2, 1, topk\]"),

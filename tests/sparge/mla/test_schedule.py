@@ -53,9 +53,9 @@ def test_the_partitions_cover_every_tile_once_and_evenly(seed):
     assert len(slots) <= min(len(lengths), partitions - 1) + partitions - 1  # The workspace's
 
 
-@pytest.mark.parametrize(("batch", "splits"), [(128, 128), (100, 132)])
+@pytest.mark.parametrize(("batch", "splits"), [(128, 128), (100, 131)])
 def test_equal_sequences_stay_whole_where_that_costs_little(batch, splits):
-    assert host_ref.mla.schedule([2048] * batch, 33)[1][-1] in range(splits - 3, splits + 1)
+    assert host_ref.mla.schedule([2048] * batch, 33)[1][-1] == splits
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -47,7 +47,7 @@ def test_an_unaligned_out_is_filled_with_a_warning_and_q_is_refused(any_gpu):
 
 @pytest.mark.parametrize("mode", ["slots", "positions"])
 def test_int64_lists(device, mode):
-    """2**32 + 1 is out of range, though its lower half is not."""
+    """An index past 2**32 is out of range, even if its lower 32 bits are not."""
     case = Decoding(device, [20], mode, topk=30, topk_length=[25])
     expected, indices = case.run(), case.options["indices"].long()
     case.table, case.lengths = case.table.long(), case.lengths.long()
