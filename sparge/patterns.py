@@ -15,7 +15,7 @@ from host_ref.token_mask import BLKQ
 from sparge._classify.api import token_mask
 from sparge._classify.token_mask import TokenMask
 from sparge._core.arrays import moved
-from sparge._core.checks import as_flag, as_integer, as_real
+from sparge._core.checks import as_count, as_flag, as_real
 
 __all__ = ["block_causal", "radial", "sliding_tile"]
 
@@ -40,11 +40,11 @@ def block_causal(
     sees the text. The text sees only itself, or it would carry later frames to earlier ones.
     """
     frames, height, width = _as_sizes("grid", grid)
-    block = _as_count("frames_per_block", frames_per_block, least=1)
-    sinks = min(_as_count("sink_frames", sink_frames), frames)
+    block = as_count("frames_per_block", frames_per_block, least=1)
+    sinks = min(as_count("sink_frames", sink_frames), frames)
     window = frames + block
     if window_frames is not None:
-        window = _as_count("window_frames", window_frames, least=1)
+        window = as_count("window_frames", window_frames, least=1)
     elif sinks:
         raise ValueError(
             f"sink_frames is {sink_frames}, but without window_frames all earlier frames are "
@@ -135,8 +135,8 @@ def radial(
     frames, height, width = _as_sizes("grid", grid)
     if not 0 < (decay_factor := as_real("decay_factor", decay_factor)) < math.inf:
         raise ValueError(f"decay_factor is {decay_factor}, but must be positive and finite.")
-    tile = _as_count("tile", tile, least=1)
-    sinks = min(_as_count("sink_frames", sink_frames), frames)
+    tile = as_count("tile", tile, least=1)
+    sinks = min(as_count("sink_frames", sink_frames), frames)
     per_frame = height * width
     is_text = _text_flags(frames * per_frame, text_tokens, text_first)
     tiles = _tile_coordinates((frames, per_frame), (1, tile), is_text)
@@ -199,7 +199,7 @@ def _with_text(video: NDArray, is_text: NDArray) -> NDArray:
 
 
 def _text_flags(video_tokens: int, text_tokens: Any, text_first: Any) -> NDArray:
-    text_tokens = _as_count("text_tokens", text_tokens)
+    text_tokens = as_count("text_tokens", text_tokens)
     if (tokens := video_tokens + text_tokens) > _MAX_TOKENS:
         raise ValueError(
             f"grid and text_tokens make {tokens:,} tokens, but the limit is {_MAX_TOKENS:,}. "
@@ -210,17 +210,11 @@ def _text_flags(video_tokens: int, text_tokens: Any, text_first: Any) -> NDArray
     return np.arange(tokens) >= video_tokens
 
 
-def _as_count(name: str, value: Any, least: int = 0) -> int:
-    if (count := as_integer(name, value)) < least:
-        raise ValueError(f"{name} is {count}, but must be at least {least}.")
-    return count
-
-
 def _as_sizes(name: str, value: Any) -> tuple[int, ...]:
     sizes = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(sizes, (list, tuple)) or len(sizes) != 3:
         raise TypeError(f"{name} is {value!r}, but must be (frames, height, width).")
-    return tuple(_as_count(f"{name}[{axis}]", x, least=1) for axis, x in enumerate(sizes))
+    return tuple(as_count(f"{name}[{axis}]", x, least=1) for axis, x in enumerate(sizes))
 
 
 def _as_windows(value: Any, counts: NDArray) -> NDArray:

@@ -4,7 +4,7 @@
 
 namespace sparge {
 
-// A "row" is one query. Strides count bytes, but that of the logits.
+// A "row" is one query. Strides count bytes, except `logits_stride`, which counts floats.
 struct IndexerParams {
   const u8* q;  // [batch, sq, heads, dim]
   i64 q_strides[3];

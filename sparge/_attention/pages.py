@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparge._core.arrays import Array, check_strided, dtype_name, is_tensor, to_numpy
+from sparge._core.arrays import Array, check_strided, dtype_name, is_tensor, narrowed, to_numpy
 from sparge._core.checks import as_integer, check_choice, read_values
 from sparge._core.memory import require_host_memory
 from sparge._core.shapes import LAYOUTS, MAX_TOKENS, check_shape
@@ -39,10 +39,7 @@ def as_block_table(table: Any) -> Array:
             f"block_table has shape {list(table.shape)}, but must be [sequences, entries], with "
             "neither empty."
         )
-    if dtype == "int32":
-        return table
-    clipped = table.clip(-1, 2**31 - 1)
-    return clipped.int() if is_tensor(table) else clipped.astype(np.int32)
+    return narrowed(table)
 
 
 def most_keys(table: Array, k: Array, layout: str, max_seqlen_k: Any) -> int:

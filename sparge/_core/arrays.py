@@ -144,9 +144,9 @@ def zeros_beside(x: Array, shape: tuple[int, ...], dtype: str) -> Array:
 
 
 def cast(x: Array, dtype: str) -> Array:
-    return (
-        x.to(getattr(sys.modules["torch"], dtype)) if is_tensor(x) else x.astype(numpy_dtype(dtype))
-    )
+    if is_tensor(x):
+        return x.to(getattr(sys.modules["torch"], dtype))
+    return x.astype(numpy_dtype(dtype))
 
 
 def has_dtype(x: Array, dtype: str) -> bool:
@@ -157,8 +157,8 @@ def has_dtype(x: Array, dtype: str) -> bool:
 
 
 def narrowed(x: Array) -> Array:
-    """int64 as int32, in which what was out of range still is. Anything else stays."""
-    return cast(x.clip(-(2**31), 2**31 - 1), "int32") if has_dtype(x, "int64") else x
+    """int64 indices or lengths in int32, where one out of range stays so. Anything else is kept."""
+    return cast(x.clip(-1, 2**31 - 1), "int32") if has_dtype(x, "int64") else x
 
 
 def like(x: Array, other: Array) -> Array:

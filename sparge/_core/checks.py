@@ -14,6 +14,7 @@ from sparge._core.arrays import (
     describe_place,
     dtype_name,
     has_values,
+    is_array,
     is_gpu,
     is_tensor,
     native_backend,
@@ -48,7 +49,7 @@ def as_flag(name: str, value: Any) -> bool:
 def _item(name: str, value: Any) -> Any:
     """The number in an array with no axes, which may wait for a device. Other values stay."""
     refuse_proxy(name, value)
-    if not (is_tensor(value) or isinstance(value, np.ndarray)) or value.ndim != 0:
+    if not is_array(value) or value.ndim != 0:
         return value
     if is_tensor(value) and is_in_graph(value):
         raise TypeError(
@@ -137,6 +138,12 @@ def as_integer(name: str, value: Any) -> int:
         if type(value := _item(name, value)) is not int:
             raise TypeError(f"{name} must be an integer, not {type(value).__name__}.")
     return value if type(value) is int else int(value)
+
+
+def as_count(name: str, value: Any, least: int = 0) -> int:
+    if (count := as_integer(name, value)) < least:
+        raise ValueError(f"{name} is {count}, but must be at least {least}.")
+    return count
 
 
 def as_integers(name: str, value: Any) -> ScalarOrArray:

@@ -16,11 +16,13 @@ def segment_gemm(
     bounds, indices = (None if x is None else to_numpy(x) for x in segments)
     assert bounds is not None
     indptr = host_ref.gemm.clamped_indptr(bounds, problem.are_lengths, rows)
-    x, weights, *scales = (to_numpy(array) for array in operands if array is not None)
+    x, weights = map(to_numpy, operands[:2])
+    x_scales, weight_scales = (None if y is None else to_numpy(y) for y in operands[2:])
     if problem.column_major:
-        weights, scales[1:] = weights.swapaxes(1, 2), [y.swapaxes(1, 2) for y in scales[1:]]
+        weights = weights.swapaxes(1, 2)
+        weight_scales = None if weight_scales is None else weight_scales.swapaxes(1, 2)
     result = np.zeros((rows, columns), numpy_dtype(problem.out_dtype))
-    host_ref.gemm.segment_gemm(x, weights, indptr, indices, result, *scales)
+    host_ref.gemm.segment_gemm(x, weights, indptr, indices, result, x_scales, weight_scales)
     if out is None:
         return from_numpy(result, problem.place)
     covered = slice(indptr[0], indptr[-1])

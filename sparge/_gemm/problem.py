@@ -17,14 +17,15 @@ from sparge._core.shapes import MAX_STRIDE, MAX_TOKENS
 from sparge._runtime.operands import (
     ALIGNMENT,
     Operand,
-    check_lists,
+    check_arrays,
     choose_backend,
     describe_with,
     named,
 )
 
 NAMES = ("x", "weights", "out")
-_ALL_NAMES = (*NAMES, "x[1]", "weights[1]")
+_OPERAND_NAMES = "x", "weights", "x[1]", "weights[1]"
+_ALL_NAMES = (*_OPERAND_NAMES, "out")
 
 
 class Operands(NamedTuple):
@@ -79,7 +80,7 @@ class GemmProblem:
     matrices: tuple[Matrices, ...]  # Of x, the weights and the result
     scales: tuple[Matrices, ...]  # Of x and the weights, or none
 
-    names = _ALL_NAMES
+    names = _OPERAND_NAMES
     in_place = (True,) * len(names)
 
 
@@ -92,7 +93,7 @@ def describe(
 ) -> GemmProblem:
     bounds, indices = segments
     counts = len(bounds), None if indices is None else len(indices)
-    arrays = *operands[:2], out, *operands[2:]
+    arrays = *operands, out
     problem = describe_with(_describe, _ALL_NAMES, arrays, settings, *counts, required=2)
     name = "seg_lens" if settings.are_lengths else "seg_indptr"
     if isinstance(bounds, tuple):
@@ -204,7 +205,7 @@ def _describe_scales(
         "x[1]": ("float32", rows, count_blocks(depth, SCALE_BLOCK)),
         "weights[1]": ("float32", count, *(count_blocks(side, SCALE_BLOCK) for side in sides)),
     }
-    check_lists(given, needs)
+    check_arrays(given, needs)
     x, weights = (given[name] for name in needs)
     return _as_matrices(x, 4, False), _as_matrices(weights, 4, not column_major)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sparge._core.arrays import Array, check_strided, narrowed, zeros_beside
-from sparge._core.checks import as_flag, as_integer
+from sparge._core.checks import as_count, as_flag
 from sparge._core.torch_modes import needs_dispatcher
 from sparge._indexer import forward
 from sparge._indexer.problem import Inputs, Settings
@@ -36,7 +36,7 @@ def fp8_mqa_logits(
         float32 `[sq, sk]`.
     """
     inputs = _flat_inputs(q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end)
-    max_keys = _at_least(0, "max_seqlen_k", max_seqlen_k) or None
+    max_keys = as_count("max_seqlen_k", max_seqlen_k) or None
     return _run(inputs, Settings(max_keys, as_flag("clean_logits", clean_logits), 0, backend))
 
 
@@ -72,7 +72,7 @@ def fp8_paged_mqa_logits(
         float32 `[batch * next_n, max_context_len]`.
     """
     inputs = _paged_inputs(q, kv_cache, weights, context_lens, block_table)
-    max_keys = _at_least(0, "max_context_len", max_context_len)
+    max_keys = as_count("max_context_len", max_context_len)
     return _run(inputs, Settings(max_keys, as_flag("clean_logits", clean_logits), 0, backend))
 
 
@@ -81,7 +81,7 @@ def get_paged_mqa_logits_metadata(
 ) -> Array:
     """Zeros in the shape of DeepGEMM's schedule, for a server that keeps it in a buffer."""
     check_strided("context_lens", context_lens)
-    return zeros_beside(context_lens, (_at_least(0, "num_sms", num_sms) + 1, 2), "int32")
+    return zeros_beside(context_lens, (as_count("num_sms", num_sms) + 1, 2), "int32")
 
 
 def fp8_mqa_topk(
@@ -101,7 +101,7 @@ def fp8_mqa_topk(
         earlier of two equal logits wins, and a NaN is the largest.
     """
     inputs = _flat_inputs(q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end)
-    return _run(inputs, Settings(None, False, _at_least(1, "topk", topk), backend))
+    return _run(inputs, Settings(None, False, as_count("topk", topk, least=1), backend))
 
 
 def fp8_paged_mqa_topk(
@@ -116,7 +116,7 @@ def fp8_paged_mqa_topk(
 ) -> Array:
     """The same for `fp8_paged_mqa_logits`: int32 `[batch, next_n, topk]`, of positions."""
     inputs = _paged_inputs(q, kv_cache, weights, context_lens, block_table)
-    return _run(inputs, Settings(None, False, _at_least(1, "topk", topk), backend))
+    return _run(inputs, Settings(None, False, as_count("topk", topk, least=1), backend))
 
 
 def _flat_inputs(q: Array, kv: Any, weights: Array, starts: Array, ends: Array) -> Inputs:
@@ -132,12 +132,6 @@ def _flat_inputs(q: Array, kv: Any, weights: Array, starts: Array, ends: Array) 
 def _paged_inputs(q: Array, cache: Array, weights: Array, lengths: Array, table: Array) -> Inputs:
     check_strided("block_table", table)
     return Inputs(q, cache, weights, narrowed(lengths), block_table=narrowed(table))
-
-
-def _at_least(least: int, name: str, value: Any) -> int:
-    if (number := as_integer(name, value)) < least:
-        raise ValueError(f"{name} is {number}, but must be at least {least}.")
-    return number
 
 
 def _run(inputs: Inputs, settings: Settings) -> Array:

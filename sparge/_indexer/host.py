@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from host_ref import indexer
+from host_ref.geometry import count_blocks
 from sparge._core.arrays import to_numpy
 from sparge._core.memory import require_host_memory
 from sparge._indexer.problem import IndexerProblem, Inputs
@@ -38,7 +39,7 @@ def _rows(problem: IndexerProblem, x: Inputs) -> Iterator[tuple[int, NDArray]]:
             assert x.scales is not None
             keys, scales, exists = x.keys, x.scales, np.ones(problem.tokens, bool)
         else:
-            pages = x.block_table[b, : -(-ends[b].max() // problem.page_size)]
+            pages = x.block_table[b, : count_blocks(ends[b].max(), problem.page_size)]
             keys, scales, exists = indexer.read_pages(x.keys[:, :, 0], pages, q.dtype)
         rows = indexer.logits(q[b], weights[b], keys, scales, starts[b], ends[b])
         for start, end, logits in zip(starts[b], ends[b], rows, strict=True):

@@ -26,7 +26,9 @@ _SIZES_AND_FLAGS = (
     *("key_stride", "has_end_for_each", "starts_at_first_key", "cleans"),
 )
 SLAB_BYTES = 256 * 2**20  # The most logits that the top-k keeps at once
-ROUNDS = 48  # Splitting the keys until the workers fill the chip so often leaves a short tail.
+# The keys are split until there are so many times the workers that the chip holds at once. The last
+# round, which fills it only in part, then takes little of the time.
+ROUNDS = 48
 SHORTEST_SPLIT, TOPK_THREADS, LANE_ITEMS = map(
     constant, ("SHORTEST_SPLIT", "TOPK_THREADS", "LANE_ITEMS")
 )

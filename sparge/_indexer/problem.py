@@ -13,8 +13,8 @@ from sparge._runtime.operands import (
     ALIGNMENT,
     Operand,
     byte_strides,
+    check_arrays,
     check_axes,
-    check_lists,
     choose_backend,
     describe_with,
     named,
@@ -101,20 +101,19 @@ def _describe(settings: Settings, names: Sequence[str], *signatures: Any) -> Ind
         pages, page_size = check_axes(keys, "pages", "page_size", 1, dim + 4)
         has_end_for_each = len(given["context_lens"].shape) != 1
         needs = {"context_lens": ("int32", batch, *[sq] * has_end_for_each)}
-        table_width = check_lists(given, {"block_table": ("int32", batch, "pages")})["block_table"]
+        table_width = check_arrays(given, {"block_table": ("int32", batch, "pages")})["block_table"]
         tokens, (keys_in_place, key_stride) = table_width * page_size, page_stride(keys)
         if not pages * page_size:
             raise ValueError(f"kv_cache has shape {list(keys.shape)}, but needs at least one key.")
     else:
-        (sq, heads, dim), q_strides = check_axes(q, "sq", "heads", "dim"), (0, *q_strides)
-        (tokens,), (keys_in_place, (key_stride,)) = (
-            check_axes(keys, "sk", dim),
-            byte_strides(keys, 1),
-        )
+        sq, heads, dim = check_axes(q, "sq", "heads", "dim")
+        q_strides = (0, *q_strides)
+        (tokens,) = check_axes(keys, "sk", dim)
+        keys_in_place, (key_stride,) = byte_strides(keys, 1)
         batch, pages, page_size, table_width, has_end_for_each = 1, 0, 1, 0, True
         needs = {name: ("int32", sq) for name in names[3:5]} | {"kv[1]": ("float32", tokens)}
     _check_heads(q, heads, dim)
-    check_lists(given, needs | {"weights": ("float32", batch * sq, heads)})
+    check_arrays(given, needs | {"weights": ("float32", batch * sq, heads)})
 
     width = tokens if settings.max_keys is None else settings.max_keys
     if max(tokens, width, batch * sq, settings.topk) > MAX_TOKENS:
@@ -131,7 +130,7 @@ def _describe(settings: Settings, names: Sequence[str], *signatures: Any) -> Ind
         pages=pages,
         page_size=page_size,
         table_width=table_width,
-        width=min(width, tokens) if settings.topk else width,
+        width=width,
         topk=settings.topk,
         has_end_for_each=has_end_for_each,
         starts_at_first_key=settings.max_keys is not None or settings.topk > 0,

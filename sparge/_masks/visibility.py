@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from host_ref.mask import Mask
-from sparge._core.arrays import Array, is_tensor, to_numpy
+from sparge._core.arrays import Array, is_array, is_tensor, to_numpy
 from sparge._core.checks import ScalarOrArray, read_values
 from sparge._core.shapes import MAX_TOKENS, to_bhsd
 from sparge._masks.spec import MaskSpec
@@ -38,9 +38,7 @@ class Visibility(NamedTuple):
         return cls(batch, sq, padded_length(mask.max_seqlen_k, sk) if mask.is_paged else sk, mask)
 
     def map_arrays(self, change: Callable[[Array], Array]) -> "Visibility":
-        fields: list[Any] = [
-            change(x) if is_tensor(x) or isinstance(x, np.ndarray) else x for x in self.mask
-        ]
+        fields: list[Any] = [change(x) if is_array(x) else x for x in self.mask]
         fields[-1] = self.mask.token_mask and self.mask.token_mask.map_arrays(change)
         return Visibility(self.batch, self.sq, self.sk, MaskSpec(*fields))
 

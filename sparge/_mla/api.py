@@ -106,10 +106,20 @@ def flash_mla_with_kvcache(
     scale = _default_scale(q) if softmax_scale is None else as_real("softmax_scale", softmax_scale)
     settings = Settings(scale, is_causal, is_fp8, False, backend)
     inputs = Inputs(
-        *(q, k_cache, *map(narrowed, (indices, topk_length, block_table, cache_seqlens))),
-        *(attn_sink, extra_k_cache, *map(narrowed, (extra_indices_in_kvcache, extra_topk_length))),
-        *map(_with_one_axis, (descale_q, descale_k)),
+        q=q,
+        k_cache=k_cache,
+        indices=narrowed(indices),
+        topk_length=narrowed(topk_length),
+        block_table=narrowed(block_table),
+        cache_seqlens=narrowed(cache_seqlens),
+        attn_sink=attn_sink,
+        extra_k_cache=extra_k_cache,
+        extra_indices_in_kvcache=narrowed(extra_indices_in_kvcache),
+        extra_topk_length=narrowed(extra_topk_length),
+        descale_q=_with_one_axis(descale_q),
+        descale_k=_with_one_axis(descale_k),
     )
+    _check_out(out, q)
 
     operations, partitions = _operations(inputs, out), None
     is_invariant = as_flag("enable_batch_invariant", enable_batch_invariant)
@@ -159,13 +169,20 @@ def flash_mla_sparse_fwd(
     in_base_2 = return_log2_lse is not None and as_flag("return_log2_lse", return_log2_lse)
     settings = Settings(as_real("sm_scale", sm_scale), False, False, True, backend)
     inputs = Inputs(
-        *(q, kv, narrowed(indices), narrowed(topk_length), None, None, attn_sink),
-        *(extra_k_cache, narrowed(extra_indices_in_kvcache), narrowed(extra_topk_length)),
+        q=q,
+        k_cache=kv,
+        indices=narrowed(indices),
+        topk_length=narrowed(topk_length),
+        attn_sink=attn_sink,
+        extra_k_cache=extra_k_cache,
+        extra_indices_in_kvcache=narrowed(extra_indices_in_kvcache),
+        extra_topk_length=narrowed(extra_topk_length),
     )
+    _check_out(out, q)
     out, lse, max_logits = _operations(inputs, out).attend(inputs, settings, None, out)
-    return (
-        (out, max_logits / math.log(2), lse / math.log(2)) if in_base_2 else (out, max_logits, lse)
-    )
+    if in_base_2:
+        max_logits, lse = max_logits / math.log(2), lse / math.log(2)
+    return out, max_logits, lse
 
 
 def _uses_table(indices: Array | None, are_positions: bool, is_causal: bool) -> bool:
@@ -206,10 +223,13 @@ def _with_one_axis(x: Array | None) -> Array | None:
     return x[None] if x is not None and is_array(x) and x.ndim == 0 else x
 
 
-def _operations(inputs: Inputs, out: Array | None) -> Any:
+def _check_out(out: Array | None, q: Array) -> None:
     if out is not None:
-        place = place_of("q", inputs.q)
-        check_out(out, (*inputs.q.shape[:-1], V_DIM), dtype_name(inputs.q.dtype), place)
+        place = place_of("q", q)
+        check_out(out, (*q.shape[:-1], V_DIM), dtype_name(q.dtype), place)
+
+
+def _operations(inputs: Inputs, out: Array | None) -> Any:
     if not needs_dispatcher([x for x in (*inputs, out) if x is not None]):
         return forward
     from sparge._mla import torch_ops

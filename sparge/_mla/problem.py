@@ -16,8 +16,8 @@ from sparge._runtime.jit.source import constant
 from sparge._runtime.operands import (
     Operand,
     byte_strides,
+    check_arrays,
     check_axes,
-    check_lists,
     choose_backend,
     describe_with,
     named,
@@ -237,7 +237,7 @@ def _check_lists(given: dict[str, Operand], batch: int, sq: int, heads: int) -> 
         "descale_q": ("float32", 1),
         "descale_k": ("float32", 1),
     }
-    widths = check_lists(given, needs)
+    widths = check_arrays(given, needs)
     for name, width in widths.items():
         if not width:
             raise ValueError(f"{name} has no columns. For no keys, pass one column of -1.")

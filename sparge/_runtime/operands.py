@@ -85,7 +85,9 @@ def check_axes(x: Operand, *axes: int | str) -> list[int]:
     return [n for n, axis in pairs if type(axis) is str]
 
 
-def check_lists(given: Mapping[str, Operand], needs: Mapping[str, Sequence[Any]]) -> dict[str, int]:
+def check_arrays(
+    given: Mapping[str, Operand], needs: Mapping[str, Sequence[Any]]
+) -> dict[str, int]:
     """`needs` has a dtype and then the axes. Returns the size of each given array's named axis."""
     sizes = {}
     for name, (dtype, *axes) in needs.items():

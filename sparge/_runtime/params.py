@@ -9,6 +9,7 @@ from graphlib import TopologicalSorter
 from operator import itemgetter
 from typing import Any
 
+from host_ref.geometry import count_blocks
 from sparge._runtime.jit.source import kernel_files
 
 _SCALARS = {
@@ -59,7 +60,7 @@ def new_params(name: str) -> Any:
 
 def set_divisor(divisor: Any, value: int) -> None:
     divisor.value, divisor.shift = value, 31 + (value - 1).bit_length()
-    divisor.multiplier = -(-(1 << divisor.shift) // value)
+    divisor.multiplier = count_blocks(1 << divisor.shift, value)
 
 
 def argument_list(params: Any, offsets: Sequence[int]) -> Any:

@@ -9,8 +9,9 @@
 
 namespace sparge::mla {
 
-constexpr int TOKEN_LANES = Matrix::PANEL_COLUMNS / VEC_ELEMENTS;
-constexpr int TOKENS_AT_ONCE = WAVE / TOKEN_LANES, PASSES = WARP_ROWS / TOKENS_AT_ONCE;
+using WarpRows = RowGather<WARPS, TILE_KEYS>;
+constexpr int TOKEN_LANES = WarpRows::LANES_IN_ROW, TOKENS_AT_ONCE = WarpRows::ROWS_AT_ONCE;
+constexpr int PASSES = WarpRows::PASSES;
 
 DEVICE int lane_vec() { return lane_index() % TOKEN_LANES; }
 DEVICE int token_in_warp(int pass) { return pass * TOKENS_AT_ONCE + lane_index() / TOKEN_LANES; }
@@ -97,12 +98,12 @@ class Gather {
     return *static_cast<T*>(__cvta_shared_to_generic(address));
   }
 
-  // The address of a lane's vector in the first panel. Odd passes differ in one swizzle bit.
+  // The address of a lane's vector in the first panel.
   DEVICE static u32 lane_address(Matrix matrix, int pass) {
+    // WarpRows::first_address finds the warp's row by another formula, which spills a register.
     const u32 first =
         matrix.address_of(Layout::first_row() + token_in_warp(0), lane_vec() * VEC_ELEMENTS);
-    return (first ^ pass % 2 * TOKENS_AT_ONCE * sizeof(Vec128)) +
-           Matrix::offset(pass * TOKENS_AT_ONCE, 0);
+    return WarpRows::address(first, pass, 0);
   }
 
   // The address of a lane's `size` FP8 bytes.
