@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from host_ref.geometry import block_means, block_sizes
+from host_ref.geometry import block_means, block_sizes, count_blocks
 from host_ref.lut import decode_lut
 from host_ref.mask import Mask, Masks, each_mask, only_kept
-from host_ref.quantize import head_scales, round_keys, round_tokens, round_values
-from host_ref.softmax import TILE_KEYS, mask_skipped_tiles, soft_cap, softmax_v, with_sink
+from host_ref.quantize import Smoothing, head_scales, round_keys, round_tokens, round_values
+from host_ref.softmax import TILE_KEYS, Rounding, mask_skipped_tiles, soft_cap, softmax_v, with_sink
 
 # f(score, batch, head, q_idx, kv_idx, kv_head) on float32 and int32 arrays that broadcast
 ScoreMod = Callable[..., NDArray]
@@ -23,7 +23,7 @@ class Keys(NamedTuple):
 
     k: NDArray
     v: NDArray
-    mean_key: NDArray | None  # Under `precision`, the mean that was subtracted from `k`
+    smoothing: Smoothing | None  # Under `precision`, what was done to `k` before it was rounded
     first_mean: int  # The row where the block means begin, one for each K block
 
 
@@ -45,9 +45,14 @@ class Head(NamedTuple):
     scale: float
     softcap: float = 0.0
     pvthreshd: float = np.inf
-    quantizes_p: bool = False
+    rounding: Rounding | None = None
     score_mod: ScoreMod | None = None
     indices: tuple[int, int, int] = (0, 0, 0)  # (batch, head, kv_head) for `score_mod`
+
+    def only_scales(self, mask: Mask) -> bool:
+        """Whether a logit is its score times a positive number."""
+        has_bias = mask.token_mask is not None and mask.token_mask.bias is not None
+        return self.scale > 0 and not (self.softcap or self.score_mod or has_bias)
 
     def call(self, function: ScoreMod, scores: NDArray, queries: NDArray, keys: NDArray) -> NDArray:
         b, h, kv_head = np.array(self.indices, np.int32)
@@ -95,7 +100,6 @@ def attention(
     thresholds, sinks = np.broadcast_to(pvthreshd, q_heads), np.broadcast_to(sinks, q_heads)
     value_scales = np.broadcast_to(np.asarray(scale_v, np.float32), kv_heads)
     is_fp8 = q.itemsize == 1
-    quantizes_p = is_fp8 or precision == "int8_fp8"
     out = np.empty((batch, q_heads, sq, v.shape[-1]), q.dtype if out_dtype is None else out_dtype)
     lse = np.empty((batch, q_heads, sq), np.float32)
 
@@ -105,13 +109,17 @@ def attention(
             kept, values = own_mask.kept[tokens], v[b, kv_head, tokens]
             if is_fp8:
                 values = values.astype(np.float32) * value_scales[kv_head]
-            forms = precision, log2_weights is not None, key_lists is not None
-            keys = prepare_keys(k[b, kv_head, tokens], values, kept, *forms)
+            keys = prepare_keys(k[b, kv_head, tokens], values, kept, log2_weights is not None)
+            if precision:
+                keys = _quantize(keys, q[b, heads], kept, precision, key_lists is not None)
             for h in heads:
                 mask = own_mask.of_head(h)._replace(kept=kept)
                 blocks = listed_blocks(lut, valid_block_num, (b, h), mask, blkq, blkk)
                 indices = first_sequence + b, h, kv_head
-                head = Head(scales[h], softcap, thresholds[h], quantizes_p, score_mod, indices)
+                head = Head(scales[h], softcap, thresholds[h], None, score_mod, indices)
+                if is_fp8 or precision == "int8_fp8":
+                    is_integer = not is_fp8 and head.only_scales(mask)
+                    head = head._replace(rounding="integer exp" if is_integer else "e4m3")
                 queries = np.arange(sq) if order is None else order[0][b, h]
                 lists: Iterable[KeyList] = [NO_KEYS] * len(blocks)
                 if key_lists is not None:
@@ -127,31 +135,28 @@ def attention(
     return out, lse
 
 
-def prepare_keys(
-    k: NDArray,
-    v: NDArray,
-    kept: NDArray,
-    precision: str | None,
-    has_means: bool,
-    has_lists: bool = False,
-) -> Keys:
-    """Quantizes K and V under `precision`, and with `has_means` appends their block means."""
-    if precision is None and not has_means:
+def prepare_keys(k: NDArray, v: NDArray, kept: NDArray, has_means: bool) -> Keys:
+    """With `has_means`, their block means follow K and V."""
+    if not has_means:
         k, v = (np.ascontiguousarray(x, np.float32) for x in (k, v))
         return Keys(k, v, None, len(k))
+    k, v = only_kept(k, kept), only_kept(v, kept)
+    k, v = (
+        _concatenate_tiles([x.astype(np.float32), block_means(x, TILE_KEYS, kept)]) for x in (k, v)
+    )
+    return Keys(k, v, None, count_blocks(len(kept), TILE_KEYS) * TILE_KEYS)
 
-    k, v, counts = only_kept(k, kept), only_kept(v, kept), block_sizes(kept, TILE_KEYS)
-    means = [block_means(x, TILE_KEYS, kept) for x in (k, v) if has_means]
-    k, v = (np.ascontiguousarray(x, np.float32) for x in (k, v))
-    arrays = [(k, v, kept), (*means, counts > 0)] if has_means else [(k, v, kept)]
-    all_k, all_v, real = map(_concatenate_tiles, zip(*arrays, strict=True))
-    if precision is None:
-        return Keys(all_k, all_v, None, len(counts) * TILE_KEYS)
-    mean_key = (k.sum(0, np.float64) / max(counts.sum(), 1)).astype(np.float32)
-    all_k = (round_tokens if has_lists else round_keys)(only_kept(all_k - mean_key, real))
+
+def _quantize(keys: Keys, q: NDArray, kept: NDArray, precision: str, has_lists: bool) -> Keys:
+    """`q` has all queries that read these keys."""
+    has_means = len(keys.k) > keys.first_mean
+    real = _concatenate_tiles([kept, block_sizes(kept, TILE_KEYS) > 0][: 1 + has_means])
+    k, v = (only_kept(_concatenate_tiles([x]), real) for x in (keys.k, keys.v))
+    smoothing = Smoothing.find(q, k[: len(kept)][kept])
+    k = (round_tokens if has_lists else round_keys)(only_kept(smoothing.of_keys(k), real))
     if precision == "int8_fp8":
-        all_v = round_values(all_v, np.abs(v).max(0))
-    return Keys(all_k, all_v, mean_key, len(counts) * TILE_KEYS)
+        v = round_values(v, np.abs(v[: len(kept)]).max(0))
+    return Keys(k, v, smoothing, keys.first_mean)
 
 
 def list_means(keys: Keys, log2_weights: NDArray) -> KeyList:
@@ -221,22 +226,32 @@ def _attend(
             continue
 
         k, v = _gather(keys, index)
-        logits = soft_cap(_logits(q[rows], k, keys.mean_key, head.scale), head.softcap)
+        logits = soft_cap(_logits(q[rows], k, keys.smoothing, head.scale), head.softcap)
         finish_logits(logits, np.arange(rows.start, rows.stop), real, key_list, mask, head)
         if head.pvthreshd < np.inf:
             mask_skipped_tiles(logits, index, head.pvthreshd)
-        out, lse = softmax_v(logits, index, v, head.quantizes_p)
+        out, lse = softmax_v(logits, index, v, head.rounding)
+        if head.rounding:
+            out = _saturated(out, dtype)
         if key_list.residual is not None:  # A correction that would overflow is left out.
             corrected = out * key_list.out_factor + key_list.residual
             out = np.where(np.isfinite(corrected.astype(dtype)), corrected, out)
         yield rows, (out, lse)
 
 
-def _logits(q: NDArray, k: NDArray, mean_key: NDArray | None, scale: float) -> NDArray:
+def _logits(q: NDArray, k: NDArray, smoothing: Smoothing | None, scale: float) -> NDArray:
     q = q.astype(np.float32)
-    if mean_key is None:
+    if smoothing is None:
         return (q * np.float32(scale)) @ k.T
-    return (round_tokens(q) @ k.T + (q @ mean_key)[:, None]) * np.float32(scale)
+    scores = round_tokens(smoothing.of_queries(q)) @ k.T + (q @ smoothing.mean_key)[:, None]
+    return scores * np.float32(scale)
+
+
+def _saturated(out: NDArray, dtype: np.dtype) -> NDArray:
+    """Rounding P to 8 bits can lift an output past V's largest value, and so past float16's."""
+    largest = np.finfo(np.float16).max
+    is_near = (dtype == np.float16) & (np.abs(out) * 0.875 <= largest)
+    return np.where(is_near, out.clip(-largest, largest), out)
 
 
 def _apply_band_mask(logits: NDArray, mask: Mask, queries: NDArray, keys: NDArray) -> None:

@@ -55,7 +55,7 @@ def attention_backward(
         for kv_head, heads in enumerate(np.arange(q.shape[1]).reshape(k.shape[1], -1)):
             tokens = slice(None) if order is None else order[1][b, kv_head]
             kept, has_means = own_mask.kept[tokens], log2_weights is not None
-            keys = prepare_keys(k[b, kv_head, tokens], v[b, kv_head, tokens], kept, None, has_means)
+            keys = prepare_keys(k[b, kv_head, tokens], v[b, kv_head, tokens], kept, has_means)
             sums = np.zeros_like(keys.k), np.zeros_like(keys.v)
             for h in heads:
                 mask = own_mask.of_head(h)._replace(kept=kept)

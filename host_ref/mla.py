@@ -69,7 +69,7 @@ def attention(
             continue
         logits = q[b, query].astype(np.float32) @ keys.T * np.float32(scale)
         max_logits[b, :, query] = logits.max(1)
-        o, row_lse = softmax_v(logits, np.arange(len(keys)), keys[:, :V_DIM], quantizes_p=False)
+        o, row_lse = softmax_v(logits, np.arange(len(keys)), keys[:, :V_DIM])
         o *= value_scale
         out[b, query] = o if sinks is None else o / (1 + np.exp(sinks - row_lse))[:, None]
         lse[b, :, query] = row_lse

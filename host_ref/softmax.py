@@ -1,12 +1,16 @@
 """`softmax(logits) @ values`, with the two steps that depend on tiles: PV skip and fp8 P."""
 
+from typing import Literal
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from host_ref.quantize import E4M3_MAX, round_e4m3
+from host_ref.quantize import E4M3_MAX, integer_exp2, round_e4m3
 
 LOG2_E = np.float32(1.442695)
 TILE_QUERIES, TILE_KEYS = 64, 64
+# Of P. With "integer exp", the row sums are those of the rounded P.
+Rounding = Literal["e4m3", "integer exp"]
 
 
 def soft_cap(logits: NDArray, softcap: float) -> NDArray:
@@ -33,13 +37,13 @@ def softmax(logits: NDArray, sink: float = -np.inf) -> NDArray:
 
 
 def softmax_v(
-    logits: NDArray, keys: NDArray, values: NDArray, quantizes_p: bool
+    logits: NDArray, keys: NDArray, values: NDArray, rounding: Rounding | None = None
 ) -> tuple[NDArray, NDArray]:
     """The output and the LSE. `keys` has the key index of each column. Overwrites the logits."""
     row_max = _or_zero(logits.max(axis=1, keepdims=True))
     logits -= row_max
-    rounded = _quantized_p(logits, keys) if quantizes_p else None
-    p = np.exp(logits, out=logits)
+    rounded = _quantized_p(logits, keys, rounding) if rounding else None
+    p = rounded if rounded is not None and rounding == "integer exp" else np.exp(logits, out=logits)
     row_sum = p.sum(axis=1, keepdims=True)
     out = (p if rounded is None else rounded) @ values / row_sum
     return np.where(row_sum == 0, 0, out), (row_max + np.log(row_sum))[:, 0]
@@ -53,10 +57,14 @@ def with_sink(out: ArrayLike, lse: ArrayLike, sink: float) -> tuple[ArrayLike, A
     return out * np.exp(lse - whole)[..., None], whole
 
 
-def _quantized_p(logits: NDArray, keys: NDArray) -> NDArray:
+def _quantized_p(logits: NDArray, keys: NDArray, rounding: Rounding) -> NDArray:
     """`exp(logits)` rounded to e4m3, scaled so that each row's maximum in each tile is 448."""
     tile, tile_max = _tile_maxima(logits, keys)
-    rounded = round_e4m3(np.exp(logits - _or_zero(tile_max)[:, tile]) * E4M3_MAX)
+    logits = logits - _or_zero(tile_max)[:, tile]
+    if rounding == "integer exp":
+        rounded = integer_exp2(logits * LOG2_E)
+    else:
+        rounded = round_e4m3(np.exp(logits) * E4M3_MAX)
     return rounded * (np.exp(tile_max) / E4M3_MAX)[:, tile]
 
 

@@ -13,17 +13,28 @@ from benchmarks.targets.models import patch, wan, wan_memory, wan_training
 from benchmarks.targets.paged import paged_chunks, paged_decoding, paged_mixed, paged_prefill
 from benchmarks.targets.plain import blockmap, budget, dense, host, python, rates, whole
 from benchmarks.targets.reuse import reuse, reuse_speed
-from benchmarks.targets.variants import decoding, eight_bit, triton, variants
+from benchmarks.targets.variants import (
+    auto_precision,
+    decoding,
+    eight_bit,
+    eight_bit_gain,
+    triton,
+    variants,
+)
 from sparge._core.arrays import is_gpu
 from sparge.bench.command import plain_errors
 from sparge.bench.machine import find_machine
 
-_ATTENTION = python, blockmap, whole, budget, dense, rates, eight_bit, variants, decoding
+_ATTENTION = python, blockmap, whole, budget, dense, rates, variants, decoding
+_IN_8_BITS = eight_bit, eight_bit_gain, auto_precision
 _OTHERS = masks, mask_costs, mla, indexer, segment_gemm, mma, triton, patch, wan, wan_memory, host
 _TRAINING = backward, backward_kinds, backward_uneven, backward_mma, wan_training
 _SERVING = paged_prefill, paged_chunks, paged_decoding, paged_mixed
 _ON_CAPTURES = frontier, reuse, reuse_speed
-GROUPS = {x.__name__: x for x in (*_ATTENTION, *_OTHERS, *_TRAINING, *_SERVING, *_ON_CAPTURES)}
+GROUPS = {
+    x.__name__: x
+    for x in (*_ATTENTION, *_IN_8_BITS, *_OTHERS, *_TRAINING, *_SERVING, *_ON_CAPTURES)
+}
 ON_THE_HOST = {"host", "reuse"}
 
 

@@ -1,6 +1,7 @@
 """The targets of 8-bit attention, softcap, score_mod, decoding and the Triton back end."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -8,7 +9,17 @@ from typing import Any
 import torch
 
 import sparge
-from benchmarks.targets.compare import HEADS, ROUNDS, K, Result, cudnn, random_map, random_qkv
+from benchmarks.targets.compare import (
+    HEADS,
+    ROUNDS,
+    Figure,
+    K,
+    Result,
+    cudnn,
+    random_map,
+    random_qkv,
+    time_ratio,
+)
 from sparge.bench.machine import Machine
 from sparge.bench.peers import flex_attention
 from sparge.bench.timing import LONG_BURST_MS, Call
@@ -29,6 +40,41 @@ def eight_bit(machine: Machine) -> Iterator[Result]:
         what = f"whole call, int8_fp8, top-k 0.25, {tokens // K}K / cuDNN"
         detail = f"{ms['8 bits']:.3f} against {ms['cuDNN']:.3f} ms; {ms['16 bits']:.3f} in 16 bits"
         yield Result(what, ms["cuDNN"] / ms["8 bits"], target, detail)
+
+
+def eight_bit_gain(machine: Machine) -> Iterator[Result]:
+    """Whole calls beside the same in 16 bits, on a random map."""
+    for dim, kind in ((128, Result), (64, Figure)):
+        plain = partial(
+            sparge.attention, *random_qkv(32 * K, dim), random_map(32 * K, 128, 64, 0.25)
+        )
+        calls: dict[str, Call] = {"16": plain, "8": partial(plain, precision="int8_fp8")}
+        ms = machine.time(calls, 6, LONG_BURST_MS)
+        detail = f"{ms['8']:.3f} against {ms['16']:.3f} ms"
+        yield kind(f"int8_fp8, D{dim} 32K, map of 0.25 / 16 bits", ms["16"] / ms["8"], 1.2, detail)
+
+
+def auto_precision(machine: Machine) -> Iterator[Result]:
+    """The shortest calls of each kind that take 8 bits, which must be quicker in them."""
+    topk, by_blocks = sparge.MeanSim(topk=0.25), sparge.Budget(0.25, granularity="block")
+    cases: dict[str, tuple[Any, dict[str, Any]]] = {
+        "dense": (None, {}),
+        "causal": (None, {"is_causal": True}),
+        "top-k": (topk, {}),
+        "top-k, blkq=64": (replace(topk, blkq=64), {}),
+        "Budget by blocks": (by_blocks, {}),
+        "dense, cuda-mma": (None, {"backend": "cuda-mma"}),
+    }
+    for (name, (blocks, options)), dim in product(cases.items(), (128, 64)):
+        for tokens in range(2 * K, 65 * K, 2 * K):
+            plain = partial(sparge.attention, *random_qkv(tokens, dim), blocks, **options)
+            auto = partial(plain, precision="auto")
+            if not torch.equal(plain(), auto()):
+                ms = machine.time({"16": plain, "auto": auto}, 4, LONG_BURST_MS / 4)
+                yield time_ratio(
+                    f"auto, {name}, D{dim} {tokens // K}K / 16 bits", ms["auto"], ms["16"], 1
+                )
+                break
 
 
 def variants(machine: Machine) -> Iterator[Result]:

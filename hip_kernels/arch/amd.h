@@ -119,6 +119,13 @@ DEVICE u32 pack(float first, float second) {
 #endif
 }
 
+// Rounds x / BYTE_STEP, up to 255, to a byte. NaN and negative numbers become 0.
+constexpr float BYTE_STEP = 1.f / 65535;
+DEVICE u32 pack_bytes(float a, float b, float c, float d) {
+  return byte_perm<0, 2, 4, 6>(__builtin_bit_cast(u32, __builtin_amdgcn_cvt_pknorm_u16(a, b)),
+                               __builtin_bit_cast(u32, __builtin_amdgcn_cvt_pknorm_u16(c, d)));
+}
+
 // Rounds to this GPU's e4m3. The numbers must lie within its range. Only 8-bit kernels use it.
 DEVICE u32 pack_fp8(float a, float b, float c, float d) {
 #if defined(__gfx90a__) || defined(__GFX11__)

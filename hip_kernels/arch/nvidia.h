@@ -76,6 +76,19 @@ DEVICE u32 pack(float first, float second) {
   return pair;
 }
 
+// Rounds x / BYTE_STEP, up to 255, to a byte. NaN and negative numbers become 0. ptxas makes one
+// instruction of each pair.
+constexpr float BYTE_STEP = 1;
+DEVICE u32 pack_bytes(float a, float b, float c, float d) {
+  u32 bytes;
+  asm("{.reg .s32 a, b, c, d; .reg .b32 high;\n"
+      "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, "
+      "%4;\n"
+      "cvt.pack.sat.u8.s32.b32 high, d, c, 0;\n"
+      "cvt.pack.sat.u8.s32.b32 %0, b, a, high;}" : "=r"(bytes) : "f"(a), "f"(b), "f"(c), "f"(d));
+  return bytes;
+}
+
 DEVICE u32 pack_fp8(float a, float b, float c, float d) {
   u32 bytes;
   asm("{.reg .b16 low, high;\n"

@@ -55,6 +55,14 @@ DEVICE float with_residual(float out, float out_factor, float residual) {
   return fabs(corrected) <= LARGEST ? corrected : out;
 }
 
+// Rounding P to 8 bits can lift an output past V's largest value, and so past float16's.
+template <Element ELEMENT>
+DEVICE float saturated(float out) {
+  constexpr float LARGEST = 65504;
+  const bool is_near = ELEMENT == Element::F16 && fabs(out) <= LARGEST / 0.875f;
+  return is_near ? fclamp(out, -LARGEST, LARGEST) : out;
+}
+
 // The last factor of a query's output: the scale of an FP8 cache, and the share of the softmax that
 // a sink leaves to the keys. The sink counts as a key of the first split, and enters its `lse`.
 template <class Config>

@@ -5,8 +5,9 @@
 
 namespace sparge {
 
-// In each run of 32 keys of an 8-bit K, key j has scale j % 8. So a thread's keys need few scales.
-constexpr int SCALED_RUN = 32, SCALES_IN_RUN = 8;
+// In each run of 32 keys of an 8-bit K, key j has scale j / 2 % 4. So a thread's keys need few.
+constexpr int SCALED_RUN = 32, SCALES_IN_RUN = 4;
+DEVICE constexpr u32 scale_in_run(u32 key) { return key / 2 % SCALES_IN_RUN; }
 constexpr int SCALES_IN_SPAN = SPAN / SCALED_RUN * SCALES_IN_RUN;
 
 // Whether K or V, with this ELEMENT, is read from `Quantized` span by span.

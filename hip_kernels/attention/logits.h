@@ -12,22 +12,22 @@ struct ScoreModSlope;
 // The scales that one thread needs for a tile of 8-bit keys.
 template <class Config, class Layout, bool FOR_EACH_KEY = IN_QUANTIZED_ROWS<Config>>
 struct KeyScales {
-  static_assert(SCALES_IN_RUN % Layout::CONTIGUOUS == 0 &&
-                    Layout::column_of(Layout::ROWS * Layout::CONTIGUOUS) % SCALES_IN_RUN == 0,
-                "A thread's groups of columns must lie a multiple of SCALES_IN_RUN apart.");
-  using Scales = Vector<float, Layout::CONTIGUOUS>;
+  static_assert(Layout::CONTIGUOUS / 2 <= SCALES_IN_RUN &&
+                    scale_in_run(Layout::column_of(Layout::ROWS * Layout::CONTIGUOUS)) == 0,
+                "Each of a thread's groups of columns must have the same scales.");
+  using Scales = Vector<float, Layout::CONTIGUOUS / 2>;
   Scales of_run[Config::TILE_KEYS / SCALED_RUN];
 
   DEVICE explicit KeyScales(const float* of_tile) {
     if constexpr (is_byte(Config::QK_ELEMENT)) {
-      const float* const first = of_tile + u32(Layout::first_column()) % SCALES_IN_RUN;
+      const float* const first = of_tile + scale_in_run(Layout::first_column());
       UNROLL_FOR (int run = 0; run < Config::TILE_KEYS / SCALED_RUN; ++run)
         of_run[run] = *reinterpret_cast<const Scales*>(first + run * SCALES_IN_RUN);
     }
   }
 
   DEVICE float of_column(int column) const {
-    return of_run[column / SCALED_RUN][column % SCALES_IN_RUN];
+    return of_run[column / SCALED_RUN][scale_in_run(column)];
   }
 };
 

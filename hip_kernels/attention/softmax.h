@@ -53,6 +53,12 @@ class OnlineSoftmax {
   struct RowStats {
     float inverse_sum[ROWS];  // 0 for a query with no key
     float lse[ROWS];
+
+    // Completes those of `finish_without_sums`.
+    DEVICE void set_sum(int row, float sum) {
+      lse[row] = fma(fast_log2(sum), LN_2, lse[row]);
+      inverse_sum[row] = sum == 0 ? 0 : fast_reciprocal(sum);
+    }
   };
 
   // `scale` must be positive. P is multiplied by 2**log_gain, which `finish` undoes.
@@ -148,6 +154,15 @@ class OnlineSoftmax {
       stats.inverse_sum[row] = sum == 0 ? 0 : fast_reciprocal(sum);
       stats.lse[row] = (row_max_[row] * scale_log2_ + (fast_log2(sum) - log_gain_)) * LN_2;
     }
+    reset();
+    return stats;
+  }
+
+  // The same, for a caller that sums P by itself.
+  DEVICE RowStats finish_without_sums() {
+    RowStats stats;
+    UNROLL_FOR (int row = 0; row < ROWS; ++row)
+      stats.lse[row] = (row_max_[row] * scale_log2_ - log_gain_) * LN_2;
     reset();
     return stats;
   }

@@ -10,9 +10,12 @@ struct QuantizeParams {
   Tensor sources[3];
   ScalarOrArray scales[3];  // Of FP8 inputs, for each head
   Quantized to;
-  PooledBlocks pooled[2];   // Of Q and K, if the same pass is to pool them
-  float* partial_stats[2];  // [batch, kv_heads, splits, DIM or V_DIM]: K's sums, V's absmax
-  float* mean_key;          // [batch, kv_heads, DIM]
+  PooledBlocks pooled[2];  // Of Q and K, if the same pass is to pool them
+  // [batch, kv_heads, splits, DIM or V_DIM]: the squares of Q's directions, K's sums, V's absmax
+  float* partial_stats[3];
+  float* partial_squares;  // Likewise, of K
+  float* mean_key;         // [batch, kv_heads, DIM]
+  float* balance;          // Likewise: Q is multiplied by it, and K divided.
   int dims[3];
   int splits;
   float scale;

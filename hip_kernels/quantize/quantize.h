@@ -18,14 +18,27 @@ DEVICE Bytes to_int8(const Float8& x, float factor) {
   return {byte_perm<0, 1, 4, 5>(pair(0), pair(2)), byte_perm<0, 1, 4, 5>(pair(4), pair(6))};
 }
 
-// absmax / 127, over these rows.
+// Multiplies each 8 columns by the Hadamard matrix, which spreads a large column over all eight.
+// That makes dot products 8 times as large.
 template <int DIM>
+DEVICE void rotate(RowSlice<DIM>& row) {
+  UNROLL_FOR (Float8& x : row.vecs)
+    UNROLL_FOR (int bit = 1; bit < VEC_ELEMENTS; bit *= 2)
+      UNROLL_FOR (int i = 0; i < VEC_ELEMENTS; ++i) {
+        if (i & bit) continue;
+        const float a = x[i], b = x[i | bit];
+        x[i] = a + b, x[i | bit] = a - b;
+      }
+}
+
+// absmax / 127, over these rows of so many LANES.
+template <int LANES, int DIM>
 DEVICE float int8_scale(const RowSlice<DIM>* rows, int count) {
   float absmax = MIN_ABSMAX;
   UNROLL_FOR (int i = 0; i < count; ++i)
     UNROLL_FOR (const auto& vec : rows[i].vecs)
       UNROLL_FOR (float x : vec.items) absmax = fmax(absmax, fabs(x));
-  return reduce<Max, ROW_LANES>(absmax) * (1.f / 127);
+  return reduce<Max, LANES>(absmax) * (1.f / 127);
 }
 
 // A block of K or V. The block means follow the last one, as more blocks.
@@ -42,7 +55,7 @@ template <class Config, bool IS_Q>
 DEVICE void quantize_block(const QuantizeParams& p, u32 index) {
   constexpr Element ELEMENT = Config::ELEMENT;
   constexpr int DIM = Config::DIM, COUNT = SCALED_RUN / PARTIAL_SUMS;
-  static_assert(SCALES_IN_RUN == PARTIAL_SUMS);
+  static_assert(2 * SCALES_IN_RUN == PARTIAL_SUMS);
   using Slice = RowSlice<DIM>;
   using Rows = RowBatch<ELEMENT, DIM, COUNT>;
   const Geometry& g = p.geometry;
@@ -62,13 +75,17 @@ DEVICE void quantize_block(const QuantizeParams& p, u32 index) {
       reinterpret_cast<Float2*>(p.to.q_factors)[first_row + row] = {scale * p.scale,
                                                                     shift * p.scale};
     else if (first_lane && Config::KEY_LISTS) p.to.k_scales[first_row + row] = scale;
-    else if (first_lane)
-      p.to.k_scales[(first_row + row) / SCALED_RUN * SCALES_IN_RUN + row_group()] = scale;
+    else if (thread_index() % (2 * ROW_LANES) == 0)
+      p.to.k_scales[(first_row + row) / SCALED_RUN * SCALES_IN_RUN + scale_in_run(row)] = scale;
   };
 
   const u32 kv_head = IS_Q ? block.batch_head / u32(g.q_heads / g.kv_heads) : block.batch_head;
-  Slice mean_key;
-  if (!is_byte(ELEMENT)) mean_key = Slice::load(p.mean_key + i64(kv_head) * DIM);
+  Slice mean_key, balance;
+  if constexpr (!is_byte(ELEMENT)) {
+    mean_key = Slice::load(p.mean_key + i64(kv_head) * DIM);
+    balance = Slice::load(p.balance + i64(kv_head) * DIM);
+    if (!IS_Q) balance.for_each([](float& x) { x = fast_reciprocal(VEC_ELEMENTS * x); });
+  }
   Pooler<DIM> pooler;
   Rows::for_each(block, p.dims[!IS_Q], [&](const Rows& x) {
     if (p.pooled[!IS_Q].rows) pooler.add(x);
@@ -80,16 +97,22 @@ DEVICE void quantize_block(const QuantizeParams& p, u32 index) {
         if (IS_Q || i == 0) store_scale(x.row(i), scale, 0);
       }
     } else {
-      constexpr int TOGETHER = IS_Q || Config::KEY_LISTS ? 1 : COUNT;  // Rows that share a scale
+      constexpr bool SHARES = !IS_Q && !Config::KEY_LISTS;  // A scale, in two row groups
+      constexpr int TOGETHER = SHARES ? COUNT : 1, LANES = SHARES ? 2 * ROW_LANES : ROW_LANES;
       UNROLL_FOR (int first = 0; first < COUNT; first += TOGETHER) {
         Slice rows[TOGETHER];
-        UNROLL_FOR (int i = 0; i < TOGETHER; ++i)
+        float shift = 0;
+        UNROLL_FOR (int i = 0; i < TOGETHER; ++i) {
           rows[i] = x.to_float(first + i, IS_Q ? nullptr : &mean_key);
-        const float scale = int8_scale(rows, TOGETHER), factor = fast_reciprocal(scale);
+          if (IS_Q) shift = rows[i].dot(mean_key);
+          rows[i].for_each(balance, [](float& value, float factor) { value *= factor; });
+          rotate(rows[i]);
+        }
+        const float scale = int8_scale<LANES>(rows, TOGETHER), factor = fast_reciprocal(scale);
         UNROLL_FOR (int i = 0; i < TOGETHER; ++i)
           UNROLL_FOR (int c = 0; c < Slice::VECS; ++c)
             store_row(x.row(first + i), c, to_int8(rows[i].vecs[c], factor));
-        store_scale(x.row(first), scale, IS_Q ? rows[0].dot(mean_key) : 0);
+        store_scale(x.row(first), scale, shift);
       }
     }
   });

@@ -4,19 +4,22 @@
 
 using namespace sparge;
 
-// These two are for 16-bit inputs. The workgroups for K come first, and then any for V.
+// These two are for 16-bit inputs. The workgroups for any V come first, so that K stays in L2.
 KERNEL(reduce_head_stats, QuantizeParams, POOL_THREADS) {
-  if constexpr (!is_byte(Config::ELEMENT)) {
-    const int v_index = group_index() - p.geometry.batch * p.geometry.kv_heads * p.splits;
-    if (v_index < 0) reduce_stats<Config::ELEMENT, Config::DIM, false>(p, group_index());
-    else reduce_stats<Config::ELEMENT, Config::V_DIM, true>(p, v_index);
+  constexpr Element ELEMENT = Config::ELEMENT;
+  if constexpr (!is_byte(ELEMENT)) {
+    const u32 each = p.geometry.batch * p.geometry.kv_heads * p.splits;
+    const u32 step = group_index() / each + !Config::FP8_PV, index = group_index() % each;
+    if (Config::FP8_PV && step == 0) reduce_stats<ELEMENT, Config::V_DIM, 2>(p, index);
+    else if (step == 1) reduce_stats<ELEMENT, Config::DIM, 0>(p, index);
+    else reduce_stats<ELEMENT, Config::DIM, 1>(p, index);
   }
 }
 
 KERNEL(combine_head_stats, QuantizeParams, POOL_THREADS) {
   const int v_index = group_index() - p.geometry.batch * p.geometry.kv_heads;
-  if (v_index < 0) combine_stats<Config::DIM, false>(p, group_index());
-  else combine_stats<Config::V_DIM, true>(p, v_index);
+  if (v_index < 0) combine_qk_stats<Config::DIM>(p, group_index());
+  else combine_v_stats<Config::V_DIM>(p, v_index);
 }
 
 // K comes first, then Q, and then V, whose short workgroups let the launch end evenly.

@@ -42,10 +42,26 @@ struct RowSlice {
     UNROLL_FOR (int c = 0; c < VECS; ++c) *reinterpret_cast<Float8*>(row + column(c)) = vecs[c];
   }
 
+  template <class Visit>
+  DEVICE void for_each(Visit visit) {
+    for_each(*this, [&](float& x, float) { visit(x); });
+  }
+
+  // Each element, with that of `other`.
+  template <class Other, class Visit>
+  DEVICE void for_each(Other& other, Visit visit) {
+    UNROLL_FOR (int c = 0; c < VECS; ++c)
+      UNROLL_FOR (int i = 0; i < VEC_ELEMENTS; ++i) visit(vecs[c][i], other.vecs[c][i]);
+  }
+
   // Adds `other * factor`, with the product rounded first.
   DEVICE void add(const RowSlice& other, float factor = 1) {
     UNROLL_FOR (int c = 0; c < VECS; ++c)
       UNROLL_FOR (int i = 0; i < VEC_ELEMENTS; ++i) vecs[c][i] += other.vecs[c][i] * factor;
+  }
+
+  DEVICE void add_squares(const RowSlice& other, float factor = 1) {
+    for_each(other, [&](float& sum, float x) { sum = fma(x * factor, x, sum); });
   }
 
   DEVICE void max_abs(const RowSlice& other) {

@@ -10,6 +10,7 @@ from sparge._attention.args import AttentionArgs, as_args
 from sparge._attention.blocks import Blocks
 from sparge._attention.given import DENSE
 from sparge._attention.pages import as_block_table, as_pools, most_keys
+from sparge._attention.precision import choose_precision
 from sparge._core.arrays import Array, check_strided, is_tensor, refuse_proxy
 from sparge._core.checks import ScalarOrArray, as_flag, as_real
 from sparge._core.out import copy_to
@@ -123,6 +124,7 @@ def attention(
             parameter gets the KV head. `blocks` must be `None` or a `BlockMap`.
         sinks: One logit for each query head, which joins the softmax and the LSE with a value of 0.
         precision: `"int8"` rounds Q and K to int8. `"int8_fp8"` also rounds P and V to fp8.
+            `"auto"` takes 8 bits where they are expected to be quicker, and otherwise 16.
         pvthreshd: Drop a tile whose logits all lie this far, in base 2, below the largest so far.
             One number, or one for each query head.
         scale_q, scale_k, scale_v: For fp8 inputs, whose real values are the stored ones times
@@ -150,6 +152,7 @@ def attention(
     mask = as_mask(
         is_causal, q_offset, window_size, kv_lens, key_padding_mask, *varlen, is_paged=is_paged
     )
+    is_auto = type(precision) is str and precision == "auto"
     args = as_args(
         layout,
         None if scale is None else as_real("scale", scale),
@@ -157,7 +160,7 @@ def attention(
         mask,
         score_mod=score_mod,
         softcap=softcap,
-        precision=precision,
+        precision=None if is_auto else precision,
         pvthreshd=pvthreshd,
         scale_q=scale_q,
         scale_k=scale_k,
@@ -174,6 +177,8 @@ def attention(
     if has_token_mask := not (None is mask_mod is attn_mask is key_ranges):
         order = masked.add_token_mask(q, k, args, mask_mod, attn_mask, key_ranges)
         operands = operands if order is None else masked.in_order(operands, order, layout)
+    if is_auto and (precision := choose_precision(operands, blocks, args)):
+        args.precision, args.given = precision, (*args.given, "precision")
     operations: Any = forward
     selector = DENSE if blocks is None else blocks._selector(q, args)
     others = args.tables

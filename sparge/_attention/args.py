@@ -11,6 +11,7 @@ from sparge._masks.spec import MaskSpec
 from sparge._score_mod import ScoreMod
 
 PRECISIONS = ("int8", "int8_fp8")
+PRECISION_CHOICES = (*PRECISIONS, "auto")  # `attention` turns "auto" into one of those, or None.
 SMALLEST, LARGEST = 1e-37, 1e38  # These and their inverses are finite in float32.
 
 
@@ -70,7 +71,7 @@ def _as_sinks(name: str, value: Any) -> ScalarOrArray:
 
 
 def _as_precision(name: str, value: Any) -> str:
-    check_choice(name, value, PRECISIONS)
+    check_choice(name, value, PRECISION_CHOICES)
     return value
 
 

@@ -11,6 +11,8 @@ from sparge._core.arrays import Array
 from sparge._runtime.device import Device
 from sparge._runtime.session import Session
 
+UNKNOWN_DENSITY = 1 / 16  # What `precision="auto"` assumes where only the data can tell
+
 
 class BlockLayout(NamedTuple):
     """What is known of a `SparseBlocks` before it is chosen. The forward pass is planned for it."""
@@ -74,6 +76,14 @@ class Blocks:
     def _selector(self, q: Array, args: AttentionArgs) -> Selector:
         """Makes the checks that need no `Problem`. torch.compile traces it."""
         raise NotImplementedError
+
+    def _keys_in_blocks(self, visible: float) -> float:
+        """About how many of a query's visible keys it keeps, or 0 if it keeps single keys."""
+        return visible * UNKNOWN_DENSITY
+
+    def _growth_under(self, precision: str) -> float:
+        """How many times as many keys it keeps under this `precision`."""
+        return 1
 
     def _torch_ops(self) -> Any:
         """A module whose `attention` is that of `forward`, as ops that torch can trace."""

@@ -53,7 +53,10 @@ class QuantizePlan:
             heads * problem.has_fp8_pv,
             SPAN if problem.kv.has_lists else SCALES_IN_SPAN,
         )
-        p.splits = min(nk, count_blocks(STATS_GROUPS_PER_UNIT * device.compute_units, 2 * heads))
+        most_splits = count_blocks(
+            STATS_GROUPS_PER_UNIT * device.compute_units, 2 * heads + v_heads
+        )
+        p.splits = min(max(nk, q_blocks // heads), most_splits)
         sizes = {
             "to.q": q_blocks * blkq * dim,
             "to.k": heads * keys * dim,
@@ -62,16 +65,19 @@ class QuantizePlan:
             "to.k_scales": 4 * heads * self.spans * in_span,
             "to.v_scales": 4 * v_heads * v_dim,
             "partial_stats.0": 4 * heads * p.splits * dim,
-            "partial_stats.1": 4 * v_heads * p.splits * v_dim,
+            "partial_stats.1": 4 * heads * p.splits * dim,
+            "partial_stats.2": 4 * v_heads * p.splits * v_dim,
+            "partial_squares": 4 * heads * p.splits * dim,
             "mean_key": 4 * heads * dim,
+            "balance": 4 * heads * dim,
         }
         self._space = Workspace(sizes)
         self._outputs = [self._space.offsets[f"to.{name}"] for name in QUANTIZED_FIELDS]
         pooled = [f"pooled.{i}.{name}" for i in range(2) for name in ("rows", "similarity")]
         self._launcher = Launcher(p, (*SOURCE_FIELDS, *pooled), self._space)
 
-        both = heads + v_heads
-        stats = [("reduce_head_stats", both * p.splits), ("combine_head_stats", both)]
+        stats = [("reduce_head_stats", (2 * heads + v_heads) * p.splits)]
+        stats += [("combine_head_stats", heads + v_heads)]
         blocks = q_blocks + heads * (keys // blkk) + v_heads * self.spans
         steps = [*([] if problem.is_fp8 else stats), ("quantize_blocks", blocks)]
         self._launches = [device.bind(program, name, p, n, POOL_THREADS) for name, n in steps]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparge._attention.args import OPTIONS, AttentionArgs, as_args
+from sparge._attention.precision import find_gain
 from sparge._core.checks import ScalarOrArray, check_choice
 from sparge._core.shapes import LAYOUTS, check_shape, to_bhsd
 from sparge._core.torch_ops import Flat, flatten_values, read_flat_values, value_parameters
@@ -13,6 +14,8 @@ from sparge._masks.spec import MaskSpec, as_mask
 from sparge._masks.tables import MaskTables
 from sparge._runtime.operands import BACKENDS
 from sparge._score_mod import MAX_TABLES, rebuild
+
+traced_find_gain = torch.compiler.assume_constant_result(find_gain)
 
 _MASK_VALUES = ("q_offset", "kv_lens", "cu_seqlens_q", "cu_seqlens_k")
 _PER_HEAD = tuple(name for name, option in OPTIONS.items() if option.per)

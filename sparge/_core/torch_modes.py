@@ -41,6 +41,11 @@ def needs_dispatcher(arrays: Sequence[Array], tables: Sequence[Array] = ()) -> b
     return is_needed and all([is_tensor(x) for x in arrays])
 
 
+def needs_gradient(arrays: Sequence[Any]) -> bool:
+    is_wanted = any(is_tensor(x) and x.requires_grad for x in arrays)
+    return is_wanted and sys.modules["torch"].is_grad_enabled()
+
+
 def is_traced() -> bool:
     """Whether torch records or transforms the running code, or runs it on fake tensors."""
     torch = sys.modules.get("torch")

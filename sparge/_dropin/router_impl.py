@@ -10,7 +10,7 @@ import torch
 
 from host_ref.geometry import count_blocks
 from host_ref.token_mask import EMPTY
-from sparge._attention.args import PRECISIONS
+from sparge._attention.args import PRECISION_CHOICES
 from sparge._classify.token_mask import TokenMask
 from sparge._core.checks import as_flag, as_integer, check_choice
 from sparge._core.errors import SlowPathWarning
@@ -72,7 +72,7 @@ class RouterImpl:
         # guidance branches, which denoise one latent, and leaves tiles and windows to be counted.
         self.shares_orders = False
         if precision is not None:
-            check_choice("precision", precision, PRECISIONS)
+            check_choice("precision", precision, PRECISION_CHOICES)
         self.precision = precision
         self._orders: dict[Hashable, tuple[int, Hashable, TokenOrder]] = {}
         self._generation = 0  # The generation that `_orders` belongs to

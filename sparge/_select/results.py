@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -11,12 +12,20 @@ from host_ref.budget.blocks import BLKK, BLKQ
 from sparge._attention.args import AttentionArgs
 from sparge._attention.blocks import Blocks, Selector
 from sparge._attention.given import GivenMap
-from sparge._core.arrays import Array, dtype_name, is_tensor, moved, place_of, to_numpy
+from sparge._core.arrays import (
+    Array,
+    dtype_name,
+    is_compiling,
+    is_tensor,
+    moved,
+    place_of,
+    to_numpy,
+)
 from sparge._core.checks import DenseRanges, as_block_size
 from sparge._core.extras import from_extra
 from sparge._core.memory import require_host_memory
 from sparge._core.stored import Stored
-from sparge._core.torch_modes import needs_dispatcher
+from sparge._core.torch_modes import is_in_graph, needs_dispatcher
 from sparge._masks.visibility import Visibility
 from sparge._select import forward
 from sparge._select.budget.selector import BudgetSelector
@@ -24,6 +33,8 @@ from sparge._select.checks import check_options
 from sparge._select.chosen import Chosen
 from sparge._select.granularity import KeysOrBlocks
 from sparge._select.order import TokenOrder, check_order
+
+_MEAN_COUNTS: "WeakKeyDictionary[BlockMap, float]" = WeakKeyDictionary()
 
 
 def operations_for(arrays: Sequence[Array]) -> Any:
@@ -155,6 +166,17 @@ class BlockMap(_RemembersMask, StoredBlocks):
     def _selector(self, q: Array, args: AttentionArgs) -> Selector:
         return GivenMap(self.lut, self.valid_block_num, self.blkq, self.blkk)
 
+    def _keys_in_blocks(self, visible: float) -> float:
+        """The first time, this waits for the device. In a graph it cannot."""
+        counts = self.valid_block_num
+        if is_compiling() or (
+            self not in _MEAN_COUNTS and is_tensor(counts) and is_in_graph(counts)
+        ):
+            return super()._keys_in_blocks(visible)
+        if self not in _MEAN_COUNTS:
+            _MEAN_COUNTS[self] = float(to_numpy(counts).mean())
+        return min(visible, _MEAN_COUNTS[self] * self.blkk)
+
     def _for_reuse(self, chosen: Sequence[Array], visibility: Visibility | None) -> "BlockMap":
         arrays = self.block_map, self.lut, self.valid_block_num
         return BlockMap(*arrays, self.blkq, self.blkk, visibility)
@@ -227,6 +249,9 @@ class KeySelection(Selection):
         check_options(self, args)
         blocks = BudgetSelector("block_map", 0.0, self._dense_ranges, 0, self.order, self.block_map)
         return KeysOrBlocks(blocks, "key", self._chances)
+
+    def _keys_in_blocks(self, visible: float) -> float:
+        return 0
 
     def _with_keys(self, made: Chosen, order: TokenOrder | None) -> "KeySelection":
         return replace(self, block_map=made.block_map, _counts=made.counts)

@@ -1,5 +1,6 @@
 """Selectors: rules that choose the blocks within a call to `attention`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -24,6 +25,8 @@ from sparge._select.order import TokenOrder, check_order
 from sparge._select.results import BlockMap, MakesSelection, StoredBlocks
 
 LEAST_ERRORS = {"int8": 0.04, "int8_fp8": 0.06}  # For `Within`, by `precision`
+ROUNDING_ERRORS = {"int8": 0.02, "int8_fp8": 0.04}  # What `Within` sets aside for it
+DENSITY_EXPONENT = 1.3  # On real attention, the density grows about as error**-1.3.
 LAST_QUERIES = 64
 
 
@@ -56,6 +59,10 @@ class MeanSim(MeanSimRule, StoredBlocks):
     def _selector(self, q: Array, args: AttentionArgs) -> Selector:
         check_options(self, args)
         return MeanSimSelector(self)
+
+    def _keys_in_blocks(self, visible: float) -> float:
+        is_topk = isinstance(self.topk, float) and self.topk > 0
+        return visible * min(self.topk, 1) if is_topk else super()._keys_in_blocks(visible)
 
     def _for_reuse(self, chosen: Sequence[Array], visibility: Visibility | None) -> BlockMap:
         return BlockMap(chosen[0], chosen[1], chosen[2], self.blkq, self.blkk, visibility)
@@ -91,14 +98,18 @@ class Budget(MakesSelection):
         check_options(self, args)
         return _selector_for(self, "density", self.density)
 
+    def _keys_in_blocks(self, visible: float) -> float:
+        return visible * self.density if self.granularity == "block" else 0
+
 
 @dataclass(frozen=True)
 class Within(MakesSelection):
     """As `Budget`, with the least density for about this error. An estimate, not a guarantee.
 
     Attributes:
-        rel_l1: Above 0 and up to 1: `sum |out - exact| / sum |exact|` over each sequence. With
-            `precision="int8"` at least 0.04, and with `"int8_fp8"` 0.06.
+        rel_l1: Above 0 and up to 1: `sum |out - exact| / sum |exact|` over each sequence. It
+            includes the error of `precision`, so with `"int8"` it is at least 0.04, and with
+            `"int8_fp8"` 0.06.
         dense_ranges, order, dense_last_queries, granularity: As for `Budget`.
     """
 
@@ -128,7 +139,23 @@ class Within(MakesSelection):
             )
         if _samples_every_query(q, args):
             return DENSE
-        return _selector_for(self, "rel_l1", self.rel_l1)
+        return _selector_for(self, "rel_l1", self._left_by(args.precision))
+
+    def _left_by(self, precision: str | None) -> float:
+        """The error that skipping may add. Independent errors add in squares."""
+        return (
+            math.sqrt(self.rel_l1**2 - ROUNDING_ERRORS[precision] ** 2)
+            if precision
+            else self.rel_l1
+        )
+
+    def _keys_in_blocks(self, visible: float) -> float:
+        return super()._keys_in_blocks(visible) if self.granularity == "block" else 0
+
+    def _growth_under(self, precision: str) -> float:
+        if self.rel_l1 < LEAST_ERRORS[precision]:
+            return math.inf
+        return (self.rel_l1 / self._left_by(precision)) ** DENSITY_EXPONENT
 
 
 def _selector_for(x: Budget | Within, aim: Aim, goal: float) -> Selector:

@@ -53,7 +53,11 @@ class Workspace:
         router, heads, tokens = self._router, batch * self._heads, self._tokens
         if 2 * tokens < router.min_tokens:  # A prompt and references may add to the tokens.
             return 0
-        size = call_bytes(self._blocks, heads, tokens, self._by_keys, bool(router.precision))
+        in_16_bits = (
+            router.precision == "auto" and self._by_keys and not isinstance(self._blocks, MeanSim)
+        )
+        in_8_bits = router.precision is not None and not in_16_bits
+        size = call_bytes(self._blocks, heads, tokens, self._by_keys, in_8_bits)
         if router.reuses_orders and isinstance(self._blocks, (Budget, Within)):
             kept = batch if router.shares_orders else 2 * self._samples  # For two branches
             size += (4 if self._by_keys else 8) * self._layers * kept * self._heads * tokens

@@ -66,13 +66,8 @@ def attention_override(
     return Override(router, previous, None).function, Router(router)
 
 
-def _selector_and_precision(
-    model: Any, method: str, amount: float, eight_bit: bool
-) -> tuple[Any, str | None]:
+def _selector(method: str, amount: float, precision: str | None) -> Any:
     check_choice("method", method, list(_METHODS))
-    precision = None
-    if eight_bit:  # On a GPU with no 8 bits, the first call raises.
-        precision = lowest_precision(getattr(model, "load_device", None)) or "int8"
     if amount is _NO_AMOUNT or not amount:
         least_error = max(LEAST_ERRORS.get(precision or "", 0), Within.rel_l1)
         amount = least_error if method == "Within" else Budget.density
@@ -84,7 +79,7 @@ def _selector_and_precision(
             amount,
             100 * amount,
         )
-    return selector, precision
+    return selector
 
 
 def _share(default: float, tip: str) -> tuple[str, dict[str, Any]]:
@@ -134,7 +129,10 @@ class SpargeAttention:
         min_tokens: int = MIN_TOKENS,
         eight_bit: bool = False,
     ) -> tuple[Any]:
-        selector, precision = _selector_and_precision(model, method, amount, eight_bit)
+        precision = None
+        if eight_bit:  # On a GPU with no 8 bits, the first call raises.
+            precision = lowest_precision(getattr(model, "load_device", None)) or "int8"
+        selector = _selector(method, amount, precision)
 
         def schedule(layer: int, step: int) -> Any:
             return None if layer < dense_layers or step < dense_steps else selector
@@ -164,6 +162,7 @@ class SpargeSparseAttention:
     def INPUT_TYPES(cls) -> dict[str, Any]:
         shared = SpargeAttention.INPUT_TYPES()["required"]
         method = "Within aims for an error, in each layer. The others compute a fixed share."
+        bits = "Round to 8 bits in the calls that this makes quicker."
         layers = "These layers stay dense, such as 0, 1, 27-29. They count from 0."
         reuse = (
             "A token order is reused for this many steps, and by all guidance branches. "
@@ -179,7 +178,7 @@ class SpargeSparseAttention:
                 "dense_layers": ("STRING", {"default": "", "tooltip": layers}),
                 "reuse_steps": _count(0, 0, reuse),
                 "min_tokens": shared["min_tokens"],
-                "eight_bit": shared["eight_bit"],
+                "eight_bit": ("BOOLEAN", {"default": False, "tooltip": bits}),
             },
             "hidden": {"unique_id": "UNIQUE_ID"},
         }
@@ -198,7 +197,8 @@ class SpargeSparseAttention:
         unique_id: str | None = None,
     ) -> tuple[Any]:
         check_choice("method", method, self.INPUT_TYPES()["required"]["method"][0])
-        selector, precision = _selector_and_precision(model, method, amount, eight_bit)
+        precision = "auto" if eight_bit else None
+        selector = _selector(method, amount, precision)
         schedule = Schedule(selector, start_percent, end_percent, dense_layers)
         # An old order adds to the density of Within, but to the error of a Budget.
         chooses_reuse = as_integer("reuse_steps", reuse_steps) == 0 and method == "Within"

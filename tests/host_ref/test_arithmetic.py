@@ -56,7 +56,7 @@ def test_rounding_to_e4m3_matches_ml_dtypes():
 def test_an_outlier_coarsens_only_the_keys_that_share_its_scale():
     k = np.ones((64, 8), np.float32)
     k[41, 0] = 1000
-    assert np.flatnonzero(round_keys(k)[:, 1] == 0).tolist() == [33, 41, 49, 57]
+    assert np.flatnonzero(round_keys(k)[:, 1] == 0).tolist() == [32, 33, 40, 41, 48, 49, 56, 57]
 
 
 def test_no_whole_attention_matrix_is_held():

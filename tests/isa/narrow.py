@@ -32,6 +32,10 @@ def to_half_toward_zero(x):
     return np.where(abs(nearest) > abs(x), np.nextafter(nearest, np.float16(0)), nearest)
 
 
+def to_unorm(x):
+    return np.rint(np.fmax(x, 0).clip(max=1).astype(np.float64) * 65535).astype(np.uint16)
+
+
 def require_no_scale(scales):
     if any(x.constant != 1.0 for x in scales):
         raise Fault("unknown scale: only 1.0 is known")
@@ -88,6 +92,8 @@ define_float8("bf8")
 define_packing("f16_f32", "f32", np.float16)
 define_packing("bf16_f32", "f32", lambda x: x.astype(ml_dtypes.bfloat16))
 define_packing("rtz_f16_f32", "f32", to_half_toward_zero)
+for name in ("v_cvt_pknorm_u16_f32", "v_cvt_pk_norm_u16_f32"):
+    define(name, "u32 < f32 f32", lambda a, b: pack(to_unorm(a), to_unorm(b)))
 for i in range(4):
     define(f"v_cvt_f32_ubyte{i}", "f32 < u32", lambda a, i=i: np.float32(a >> 8 * i & 0xFF))
 for integer in ("u16", "i16"):

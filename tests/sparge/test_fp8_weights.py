@@ -44,6 +44,17 @@ def test_a_long_sum_of_one_sign_stays_accurate(device, mode, fewest_keys, monkey
     assert relative_l1(sparge.attention(*qkv, **options), exact) < 2**-8
 
 
+@pytest.mark.parametrize("softcap", [None, 30.0])
+def test_the_largest_float16_values_stay_finite(device, mode, softcap):
+    q, k, v = make_qkv(device, 70, 200, heads=1, dtype=torch.float16)
+    v[:], options = v[:, :, :1].sign() * 65504, {"softcap": softcap}
+    if mode == "fp8":
+        v, options = v.sign() * 448, options | {"scale_v": 65504 / 448, "out_dtype": v.dtype}
+    qkv, more = in_mode(mode, (q, k, v))
+    out = sparge.attention(*qkv, **options, **more)
+    assert ((out.abs() > 0.9 * 65504) & out.isfinite()).all()
+
+
 def test_gfx90a_says_that_it_has_no_fp8(gfx90a, mode):
     qkv, options = in_mode(mode, make_qkv(gfx90a, 9))
     with pytest.raises(RuntimeError, match="gfx90a"):

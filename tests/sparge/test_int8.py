@@ -137,7 +137,7 @@ def test_within_keeps_a_bound_that_leaves_room_for_the_rounding(device, int8):
     least = {"int8": 0.04, "int8_fp8": 0.06}[int8["precision"]]
     for rel_l1 in (least, 0.1):
         out, stats = checked_attention(*qkv, sparge.Within(rel_l1), **int8)
-        assert relative_l1(out, sparge.attention(*qkv)) <= 1.2 * rel_l1
+        assert relative_l1(out, sparge.attention(*qkv)) <= 1.1 * rel_l1
         assert stats.density < 0.9
     with pytest.raises(ValueError, match=f"at least {least}"):
         sparge.attention(*qkv, sparge.Within(least - 0.01), **int8)
@@ -150,6 +150,49 @@ def test_captures(device, capture, int8):
     error = relative_l1(sparge.attention(*qkv, **options, **int8), exact)
     on_text, on_images = {"int8": (0.03, 0.008), "int8_fp8": (0.04, 0.016)}[int8["precision"]]
     assert error <= (on_text if options["is_causal"] else on_images)
+
+
+@pytest.mark.parametrize("factor", [32, 1 / 32])
+def test_a_column_that_is_large_in_k_and_small_in_q_costs_nothing(device, capture, factor, int8):
+    qkv, options = capture
+    q, k, v = (x[:, : sized(device, None, 1), : sized(device, None, 330)].clone() for x in qkv)
+    q[..., 3] /= factor
+    k[..., 3] *= factor
+    qkv = [x.to(device) for x in (q, k, v)]
+    exact = sparge.attention(*qkv, backend=sized(device, "auto", "host"), **options)
+    assert relative_l1(sparge.attention(*qkv, **options, **int8), exact) <= 0.04
+
+
+@pytest.mark.parametrize("garbage", [torch.nan, torch.inf, 1e30, 1e4])
+def test_one_query_does_not_spoil_the_balance_of_the_others(device, garbage):
+    q, k, v = make_qkv(device, 70, 200, heads=1)
+    q[..., 3], k[..., 3] = q[..., 3] / 32, k[..., 3] * 32
+    exact = sparge.attention(q, k, v)[:, :, 1:]
+    clean = relative_l1(sparge.attention(q, k, v, precision="int8")[:, :, 1:], exact)
+    q[:, :, 0, :9] = garbage
+    assert relative_l1(sparge.attention(q, k, v, precision="int8")[:, :, 1:], exact) < 1.2 * clean
+
+
+def test_the_lse_has_no_bias(device):
+    qkv = make_qkv(device, 70, 400, heads=1)
+    exact, lse = (
+        sparge.attention(*qkv, return_lse=True, precision=x)[1] for x in (None, "int8_fp8")
+    )
+    assert abs((lse - exact).mean()) < 0.003
+
+
+@pytest.mark.parametrize("target", range(3), ids=[*"qkv"])
+def test_nan_reaches_the_output(device, target, int8):
+    qkv = make_qkv(device, 40, 100, heads=1)
+    qkv[target][:, :, 7, 3] = torch.nan
+    assert sparge.attention(*qkv, **int8)[:, :, 7, 3].isnan().all()
+
+
+def test_nan_in_an_additive_mask_reaches_the_output(device):
+    qkv, bias = make_qkv(device, 40, 100, heads=1), torch.zeros(40, 100, device=device)
+    bias[7, 50] = torch.nan
+    out = sparge.attention(*qkv, attn_mask=bias, precision="int8_fp8")
+    assert out.isnan().any(3).nonzero().tolist() == [[0, 0, 7]]
 
 
 def test_many_q_blocks_give_the_same_bits_each_time_and_in_a_graph(gpu, int8):

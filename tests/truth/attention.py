@@ -16,10 +16,20 @@ from tests.truth.masks import (
     token_bias,
     token_classes,
 )
-from tests.truth.rounding import TILES, int8_scores, is_fp8, p_to_fp8, real_values, to_fp8
+from tests.truth.rounding import (
+    TILES,
+    int8_scores,
+    is_fp8,
+    p_by_integer_exp,
+    p_to_fp8,
+    real_values,
+    to_fp8,
+)
 
 HOPPER_TANH = 2.0**-11  # Its relative error
 HOPPER_FP8_SUM = 2.0**-9  # Its fp8 products are cut to about 13 bits before they are added.
+# Its largest change of log(P): half a step of its bits, and its error at the powers of two.
+INTEGER_EXP = math.log(2 ** (1 / 16) * 1.75 / 2**0.75)
 
 
 def _capped(logits, softcap):
@@ -49,7 +59,7 @@ class _Queries:
     sk: int
     options: dict
     bias: torch.Tensor | int = 0
-    keys_with_one_scale: int = 4
+    keys_with_one_scale: int = 8
 
     def __post_init__(self):
         self.group = self.q.shape[1] // self.k.shape[1]
@@ -85,7 +95,9 @@ class _Queries:
         """The output for each kind of tile, and how far a logit may have moved."""
         scores = exact = self.q.double() @ self.k.double().mT
         if is_int8 := self.options.get("precision"):
-            scores = int8_scores(self.q, self.k, self.kept, self.sk, self.keys_with_one_scale)
+            scores = int8_scores(
+                self.q, self.k, self.kept, self.sk, self.group, self.keys_with_one_scale
+            )
             moved = 2 * (scores - exact).abs().masked_fill(~self.kept[:, :, None], 0).max()
         else:
             moved = HOPPER_FP8_SUM * exact.abs().max() * exact.is_cuda
@@ -98,8 +110,20 @@ class _Queries:
             outs = [(p.to(dtype).double() @ v).to(dtype).double(), self.plain(dtype)[0]]
         for tile, fp8 in () if outs else TILES:
             values = to_fp8(v, v[:, :, : self.sk].abs().amax(2, True), fp8) if is_int8 else v
-            outs.append((p_to_fp8(p, tile, fp8) @ values).to(dtype).double())
-        return outs, float(moved) * abs(self.scale)
+            weights = p_to_fp8(p, tile, fp8)
+            if self.has_integer_exp:
+                weights = p_by_integer_exp(p, tile, fp8)
+                weights = weights / (1 + (weights - p).sum(3, True))
+            out = (weights @ values).clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+            outs.append(out.to(dtype).double())
+        return outs, float(moved) * abs(self.scale) + INTEGER_EXP * self.has_integer_exp
+
+    @property
+    def has_integer_exp(self):
+        mask = self.options.get("attn_mask")
+        has_bias = torch.is_tensor(mask) and mask.is_floating_point()
+        only_scales = not (has_bias or self.options.get("softcap") or self.options.get("score_mod"))
+        return self.options.get("precision") == "int8_fp8" and self.scale > 0 and only_scales
 
     def assert_near(self, out, lse, atol, is_8_bit, errors):
         exact, exact_lse = self.plain(torch.float64)

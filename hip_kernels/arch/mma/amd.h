@@ -25,6 +25,7 @@ struct AccumulatorLayout {
 #else
   static constexpr int ROWS = 1, CONTIGUOUS = 4;
 #endif
+  static constexpr int LANES_IN_ROW = 2;
   DEVICE static constexpr int row_of(int) { return 0; }
   DEVICE static constexpr int column_of(int i) { return i + i / CONTIGUOUS * CONTIGUOUS; }
   DEVICE static constexpr int register_of(int, int i) { return i; }

@@ -136,9 +136,11 @@ DEVICE void wgmma_wait(T (&result)[N]) {
   C(d[i]), C(d[i + 1]), C(d[i + 2]), C(d[i + 3]), C(d[i + 4]), C(d[i + 5]), C(d[i + 6]), C(d[i + 7])
 #define SPARGE_D32(C, i) \
   SPARGE_D8(C, i), SPARGE_D8(C, i + 8), SPARGE_D8(C, i + 16), SPARGE_D8(C, i + 24)
+#define SPARGE_D_8(C) C(d[0]), C(d[1]), C(d[2]), C(d[3])
 #define SPARGE_D_64(C) SPARGE_D32(C, 0)
 #define SPARGE_D_128(C) SPARGE_D_64(C), SPARGE_D32(C, 32)
 #define SPARGE_D_256(C) SPARGE_D_128(C), SPARGE_D32(C, 64), SPARGE_D32(C, 96)
+#define SPARGE_NAMES_8 "%0, %1, %2, %3"
 #define SPARGE_NAMES_64                                                                        \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
   "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -175,11 +177,12 @@ DEVICE void wgmma_wait(T (&result)[N]) {
 // A_ELEMENT matters only if b is E5M2.
 template <Element ELEMENT, int N, bool ACCUMULATE, bool TRANSPOSE_B, Element A_ELEMENT = ELEMENT>
 struct Wgmma {
-  static_assert(N == 64 || N == 128 || N == 256);
+  static_assert(N == 8 || N == 64 || N == 128 || N == 256);
 
   template <class T>
   DEVICE static void run(T* d, const Fragment& a, u64 b) {
     static_assert(N <= 128);
+    if constexpr (N == 8) SPARGE_WGMMA(8, "{%4, %5, %6, %7}, %8, %9", "%10", SPARGE_A);
     if constexpr (N == 64) SPARGE_WGMMA(64, "{%32, %33, %34, %35}, %36, %37", "%38", SPARGE_A);
     if constexpr (N == 128) SPARGE_WGMMA(128, "{%64, %65, %66, %67}, %68, %69", "%70", SPARGE_A);
   }

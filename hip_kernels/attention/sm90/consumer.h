@@ -18,7 +18,7 @@ namespace sparge {
 
 template <class Config>
 class Consumer {
-  static constexpr bool FP8_PV = is_byte(Config::V_ELEMENT);
+  static constexpr bool FP8_PV = is_byte(Config::V_ELEMENT), INTEGER_EXP = HAS_INTEGER_EXP<Config>;
   static constexpr int KEYS = Config::TILE_KEYS, SCORES = KEYS / 2;  // Per thread
   static constexpr int Q_STEPS = QK_COLUMNS<Config> / MMA_DEPTH;
   using Layout = AccumulatorLayout;
@@ -31,7 +31,7 @@ class Consumer {
  public:
   DEVICE Consumer(const AttentionParams& params, Pipeline<Config>& pipeline, int warpgroup)
       : p_(params), pipeline_(pipeline), warpgroup_(warpgroup), logits_(params),
-        softmax_(logits_.softmax_scale()) {
+        softmax_(logits_.softmax_scale()), pv_(shared_address(pipeline.ones)) {
     clear_output();
   }
 
@@ -47,7 +47,7 @@ class Consumer {
       const Work old_work = work_;
       if (new_q_block) {
         if (has(pipeline_.tiles[k], END_OF_WORK)) break;
-        stats_ = softmax_.finish();
+        finish_softmax();
         begin_q_block();
       }
       needs_pv = needs_pv ? process_tile<true>(k) : process_tile<false>(k);
@@ -62,7 +62,7 @@ class Consumer {
       pv_.resume(values());
       pv_.finish(values());
     }
-    stats_ = softmax_.finish();
+    finish_softmax();
     end_q_block(work_);
   }
 
@@ -112,6 +112,8 @@ class Consumer {
     pipeline_.q.full.wait(q_state_.advance().phase);
     work_ = pipeline_.q_work;
     logits_.begin_q_block(work_.q_block(p_));
+    if constexpr (INTEGER_EXP)
+      largest_key_scale_ = IntegerScores<Config>::largest_key_scale(logits_);
     pv_skip_.begin_q_block(p_, work_.q_block(p_), logits_.softmax_scale());
     if constexpr (Config::Q_IN_REGISTERS) {
       const int row = thread_index() / WAVE * 16;
@@ -120,7 +122,17 @@ class Consumer {
     }
   }
 
+  // The row sums of an integer exponential are complete only after the last PV.
+  DEVICE void finish_softmax() {
+    stats_ = INTEGER_EXP ? softmax_.finish_without_sums() : softmax_.finish();
+    if constexpr (INTEGER_EXP)  // Passes on a NaN.
+      UNROLL_FOR (int row = 0; row < Layout::ROWS; ++row)
+        pv_.row_sum[row] += 0 * logits_.shift(row);
+  }
+
   DEVICE void end_q_block(Work work) {
+    if constexpr (INTEGER_EXP)
+      UNROLL_FOR (int row = 0; row < Layout::ROWS; ++row) stats_.set_sum(row, pv_.row_sum[row]);
     if constexpr (Config::KEY_LISTS) {
       pipeline_.output.full.wait(output_state_.advance().phase);
       pipeline_.list_output.store(p_, work, pv_.out, stats_, pipeline_.output);
@@ -133,6 +145,8 @@ class Consumer {
 
   DEVICE void clear_output() {
     UNROLL_FOR (int i = 0; i < Config::V_DIM / 2; ++i) pv_.out[i] = 0;
+    if constexpr (INTEGER_EXP)
+      UNROLL_FOR (float& sum : pv_.row_sum) sum = 0;
   }
 
   DEVICE auto q_operand(int step) const {
@@ -159,12 +173,12 @@ class Consumer {
     Scores scores;
     RawScores int_scores;
     RawScores& raw = raw_storage(int_scores, scores);
-    const KeyScales<Config, Layout> key_scales(pipeline_.key_scales[k]);
     const WeightOperands<Config> weights(pipeline_, k, p_.scale);
     if (WIDENS<Config>) wait_for_widened(!IS_FIRST);
     if (!IS_FIRST && !FP8_PV) pingpong_wait();
     issue_qk(raw, k, weights);
-    const KvTile tile = pipeline_.tiles[k];  // Read late, so that QK need not wait for it.
+    const KvTile tile = pipeline_.tiles[k];  // These are read late, so that QK need not wait.
+    const KeyScales<Config, Layout> key_scales(pipeline_.key_scales[k]);
     if (!IS_FIRST && !WIDENS<Config>) v_ = next_stage();
     if (HAS_PV) pv_.start(values());
     if (!IS_FIRST) FP8_PV ? pingpong_wait() : pingpong_arrive();
@@ -175,8 +189,10 @@ class Consumer {
     const bool needs_stage = is_weighted || IN_QUANTIZED_ROWS<Config>;  // For the logits
     const auto wait_qk = [&] {
       wgmma_wait<HAS_PV>(raw);
+      constexpr int FREES_Q = Config::Q_IN_REGISTERS ? FIRST_TILE : LAST_TILE;
       if (!needs_stage) pipeline_.stages[k].release();
-      if (has(tile, Config::Q_IN_REGISTERS ? FIRST_TILE : LAST_TILE)) pipeline_.q.release();
+      if (INTEGER_EXP) pipeline_.q.release_if(tile.flags & FREES_Q);
+      else if (has(tile, FREES_Q)) pipeline_.q.release();
     };
     const auto to_logits = [&] {
       logits_.transform(scores, raw, tile, key_scales);
@@ -193,10 +209,11 @@ class Consumer {
       if (has(tile, NEEDS_MASK)) mask<Layout>(scores, tile, p_.geometry.sk);
     };
 
-    if constexpr (IntegerScores<Config>::APPLIES) {
+    if constexpr (INTEGER_EXP) {
       IntegerScores<Config> integers(raw, logits_, key_scales);
       constexpr int SPECIAL = NEEDS_MASK | NEEDS_TOKEN_MASK | WEIGHTED_TILE;
-      const bool is_special = any_lane(integers.is_too_coarse() | bool(tile.flags & SPECIAL));
+      const bool is_too_coarse = !(integers.key_scale() <= largest_key_scale_);
+      const bool is_special = any_lane(is_too_coarse | bool(tile.flags & SPECIAL));
       wait_qk();
       if (is_special) {
         to_logits();
@@ -206,9 +223,7 @@ class Consumer {
       integers.find_max(tile_max);
       if (Config::HAS_PVTHRESHD && !any_in_warpgroup(pv_skip_.max_needs_pv(tile_max)))
         return skip_tile<HAS_PV, IS_FIRST>();
-      softmax_.advance_max(tile_max);
-      UNROLL_FOR (int i = 0; i < SCORES; ++i) scores[i] = integers.exponent(i, softmax_);
-      exp_8bit<HAS_PV, IS_FIRST>(scores);
+      integer_exp<HAS_PV, IS_FIRST>(integers, tile_max, scores);
     } else {
       wait_qk();
       to_logits();
@@ -264,6 +279,24 @@ class Consumer {
     pv_.pack_p(exponents, softmax_);
   }
 
+  // The rest of the previous PV runs under the conversions.
+  template <bool HAS_PV, bool IS_FIRST, class Integers>
+  DEVICE void integer_exp(const Integers& integers, const float (&tile_max)[Layout::ROWS],
+                          Scores& bits) {
+    if (HAS_PV) pv_.resume(values());
+    softmax_.advance_max(tile_max);
+    if (HAS_PV && Config::V_DIM > Config::PV_WIDTH) scheduling_fence(tile_max, 1);
+    if (!IS_FIRST) pingpong_arrive();
+    UNROLL_FOR (int i = 0; i < SCORES; ++i) bits[i] = integers.bits_of_p(i, softmax_);
+    if (HAS_PV) {
+      fence_operand(bits);
+      scheduling_fence({bits[0], bits[SCORES - 1]}, 0);
+      pv_.finish(values());
+    }
+    if (!IS_FIRST) pipeline_.stages[v_].release();
+    pv_.pack_p(bits, softmax_);
+  }
+
   template <bool HAS_PV, bool IS_FIRST>
   DEVICE bool skip_tile() {
     if (!IS_FIRST && FP8_PV) pingpong_arrive();
@@ -291,6 +324,7 @@ class Consumer {
   PipelineState<Config::STAGES> state_;
   PipelineState<1> q_state_, output_state_;
   Work work_;
+  float largest_key_scale_;
   bool q_block_ended_;
   int v_;  // The stage of the previous tile's V
   Fragment q_[Q_STEPS];

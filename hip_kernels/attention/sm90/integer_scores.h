@@ -1,9 +1,8 @@
-// A softmax for int8 with FP8 that keeps S in integers until it becomes the argument of exp2.
-//
-// The exponentials leave most issue slots free, but nothing overlaps the steps before them. So the
-// row maxima are found among the integers, and the scales are applied in the exponent's FMA.
+// A softmax for int8 with FP8 that keeps S in integers until one FMA turns it into the bits of P.
+// The row maxima are found among the integers.
 #pragma once
 #include "arch/mma/wgmma.h"
+#include "attention/integer_exp.h"
 #include "attention/logits.h"
 #include "attention/softmax.h"
 
@@ -16,9 +15,6 @@ class IntegerScores {
   static constexpr int N = Config::TILE_KEYS / 2, ROWS = Layout::ROWS;
 
  public:
-  static constexpr bool APPLIES =
-      Config::QK_ELEMENT == Element::INT8 && is_byte(Config::V_ELEMENT) && IS_PLAIN_SCALING<Config>;
-
   DEVICE IntegerScores(int (&raw)[N], const Logits<Config, Layout>& logits,
                        const KeyScales<Config, Layout>& key_scales)
       : raw_(raw), key_scales_(key_scales) {
@@ -26,27 +22,29 @@ class IntegerScores {
       factor_[row] = logits.factor(row), shift_[row] = logits.shift(row);
   }
 
-  // The exponent and the row maximum are rounded differently, by a fraction of one integer step and
-  // of the shift's last bit. True if either is large enough to make P overflow. Does not read S.
-  DEVICE bool is_too_coarse() const {
+  // P's bits and the row maximum are rounded differently, by a fraction of one integer step and of
+  // the shift's last bit. Key scales up to this keep both so small that P cannot overflow.
+  DEVICE static float largest_key_scale(const Logits<Config, Layout>& logits) {
     constexpr float MAX_UNIT = 0x1p-6f;
-    float scale = 0;
-    UNROLL_FOR (const auto& run : key_scales_.of_run)
-      UNROLL_FOR (float x : run.items) scale = fmax(scale, x);
-    bool fine = true;
-    UNROLL_FOR (int row = 0; row < ROWS; ++row)
-      fine &= (factor_[row] * scale <= MAX_UNIT) & (fabsf(shift_[row]) <= Softmax::HUGE_EXPONENT);
-    return !fine;
+    const bool is_small = fabs(logits.shift(0)) + fabs(logits.shift(1)) <= Softmax::HUGE_EXPONENT;
+    return is_small ? MAX_UNIT * fast_reciprocal(fmax(logits.factor(0), logits.factor(1))) : 0;
+  }
+
+  DEVICE float key_scale() const {
+    float scale = key_scales_.of_run[0][0];
+    UNROLL_FOR (const auto& run : key_scales_.of_run) scale = fmax(scale, run[0]);
+    return scale;
   }
 
   DEVICE void find_max(float (&tile_max)[ROWS]) const {
-    // A run of keys fills 16 registers, of which every fourth has the same row and scale.
+    // A run of keys fills 16 registers, and has one scale for this thread.
     UNROLL_FOR (int run = 0; run < N; run += 16)
-      UNROLL_FOR (int i = run; i < run + 4; ++i) {
-        const int largest = ::max(::max(::max(raw_[i], raw_[i + 4]), raw_[i + 8]), raw_[i + 12]);
-        const float scaled = float(largest) * key_scales_.of_column(Layout::column_of(i));
-        float& row_max = tile_max[Layout::row_of(i)];
-        row_max = Layout::column_of(i) == 0 ? scaled : fmax(row_max, scaled);
+      UNROLL_FOR (int row = 0; row < ROWS; ++row) {
+        const int* const x = raw_ + run + 2 * row;
+        const int first = ::max(::max(x[0], x[1]), x[4]), second = ::max(::max(x[5], x[8]), x[9]);
+        const int largest = ::max(::max(first, second), ::max(x[12], x[13]));
+        const float scaled = float(largest) * key_scales_.of_column(Layout::column_of(run));
+        tile_max[row] = run == 0 ? scaled : fmax(tile_max[row], scaled);
       }
     UNROLL_FOR (int row = 0; row < ROWS; ++row)
       tile_max[row] = fma(tile_max[row], factor_[row], shift_[row]);
@@ -60,15 +58,15 @@ class IntegerScores {
     thread_row_max<Layout>(logits, tile_max);
     UNROLL_FOR (int i = 0; i < N; ++i)
       raw_[i] = __float2int_rn((logits[i] - tile_max[Layout::row_of(i)]) * (1 / STEP));
-    UNROLL_FOR (int row = 0; row < ROWS; ++row)
-      factor_[row] = STEP, shift_[row] = tile_max[row] + 0 * shift_[row];  // Keeps a NaN.
-    UNROLL_FOR (auto& run : key_scales_.of_run) run = {1, 1};
+    UNROLL_FOR (int row = 0; row < ROWS; ++row) factor_[row] = STEP, shift_[row] = tile_max[row];
+    UNROLL_FOR (auto& run : key_scales_.of_run) run = {1};
   }
 
-  DEVICE float exponent(int i, const Softmax& softmax) const {
+  DEVICE float bits_of_p(int i, const Softmax& softmax) const {
     const int row = Layout::row_of(i);
-    const float factor = factor_[row] * LOG2_E * key_scales_.of_column(Layout::column_of(i));
-    return fma(raw_[i], factor, softmax.exponent_in_row(shift_[row], row));
+    const float factor =
+        factor_[row] * (BITS_IN_OCTAVE * LOG2_E) * key_scales_.of_column(Layout::column_of(i));
+    return fma(raw_[i], factor, bits_of_exp2(softmax.exponent_in_row(shift_[row], row)));
   }
 
  private:

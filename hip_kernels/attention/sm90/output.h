@@ -47,7 +47,8 @@ DEVICE void store_output(const AttentionParams& p, Work work, float (&out)[N], R
   const float* const scales = value_scales<Config>(p, q_block);
   UNROLL_FOR (int i = 0; i < N; ++i) {
     out[i] *= stats.inverse_sum[Layout::row_of(i)];
-    if constexpr (is_byte(Config::V_ELEMENT)) out[i] *= in_column(scales, i);
+    if constexpr (is_byte(Config::V_ELEMENT))
+      out[i] = saturated<Config::ELEMENT>(out[i] * in_column(scales, i));
   }
   apply_output_factors<Config>(p, work, out, stats);
   const auto to = [&](int r) {

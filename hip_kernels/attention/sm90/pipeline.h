@@ -5,6 +5,7 @@
 #pragma once
 #include "arch/copy/tma.h"
 #include "arch/mma/wgmma.h"
+#include "attention/integer_exp.h"
 #include "attention/sm90/output.h"
 
 namespace sparge {
@@ -28,6 +29,7 @@ struct alignas(1024) Pipeline {
   // The weights come first, since memcheck takes a wgmma to read 32 bytes for each of them.
   u16 log_weights[Config::STAGES][HAS_WEIGHTS<Config> ? KEYS : VEC_ELEMENTS];  // For WEIGHTED_TILE
   float key_scales[Config::STAGES][SCALES];
+  Vec128 ones[HAS_INTEGER_EXP<Config> ? CORE_ROWS : 1];  // A core matrix in e4m3, for the row sums
   TileOf<Config> tiles[Config::STAGES];
   conditional_t<Config::KEY_LISTS, ListOutput<Config>, Vec128> list_output;
   StageBarriers stages[Config::STAGES], q, output;
@@ -60,6 +62,9 @@ struct alignas(1024) Pipeline {
     if (Config::KEY_LISTS)  // See weight_operands.h.
       UNROLL_FOR (int i = 0; i < sizeof(log_weights) / sizeof(Vec128); ++i)
         reinterpret_cast<Vec128*>(log_weights)[i] = {};
+    if (HAS_INTEGER_EXP<Config>)
+      UNROLL_FOR (Vec128& row : ones)
+        UNROLL_FOR (u32& word : row.items) word = FP8_ONES;
     fence_proxy_async();
   }
 };

@@ -27,6 +27,7 @@ DEVICE void produce(const typename Loader::Params& params, Pipeline<Config>& pip
         q_block.first_query(g) >= sequence_of(g, q_block.batch).sq)
       continue;
     if (has_previous && is_in_other_launch<Config>(p, work.q_block(p))) continue;
+    const KvLayout kv = {q_block.batch, q_block.kv_head(g)};
     TileWalk<Config> walk(p, q_block, work.split(p));
     // Q in registers frees its buffer early, so it can be loaded first. Otherwise the buffer is
     // busy until the previous Q block ends, and K and V must not wait behind it.
@@ -34,7 +35,7 @@ DEVICE void produce(const typename Loader::Params& params, Pipeline<Config>& pip
     for (int flags = 0; !(flags & LAST_TILE);) {
       const TileOf<Config> tile = walk.next(g);
       flags = tile.flags;
-      const auto source = loader.load_k(tile, {q_block.batch, q_block.kv_head(g)}, work.q_block(p));
+      const auto source = loader.load_k(tile, kv, work.q_block(p));
       if (has_previous) loader.load_v(previous);
       if (!Config::Q_IN_REGISTERS && (flags & FIRST_TILE)) loader.load_q(work);
       if constexpr (Config::KEY_LISTS)

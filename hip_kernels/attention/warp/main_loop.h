@@ -5,7 +5,7 @@
 // registers. Its KvPipeline (kv_pipeline.h) supplies the operands of K and V. exp2 overlaps PV. The
 // rest of the softmax overlaps another wave's products on the same SIMD.
 #pragma once
-#include "attention/logits.h"
+#include "attention/integer_exp.h"
 #include "attention/mask.h"
 #include "attention/pv_skip.h"
 #include "attention/warp/output.h"
@@ -37,12 +37,17 @@ class MainLoop {
       : params_(params), p_(params.common), g_(p_.geometry), work_(work),
         index_(uniform(work.q_block(p_))), q_block_(QBlock::at(g_, index_)),
         sequence_(sequence_of<Config::MASKED>(g_, q_block_.batch)), logits_(p_),
-        softmax_(logits_.softmax_scale(), FP8_PV ? LOG_FP8_MAX : LOG_GAIN_FOR<ELEMENT>) {}
+        softmax_(logits_.softmax_scale(), HAS_INTEGER_EXP<Config> ? LOG_LARGEST_P
+                                          : FP8_PV                ? LOG_FP8_MAX
+                                                                  : LOG_GAIN_FOR<ELEMENT>) {}
 
   DEVICE void run() {
     if (Config::MASKED && q_block_.first_query(g_) >= sequence_.sq) return;
     const Queries<Config> queries(params_, q_block_, sequence_);
     logits_.begin_q_block(index_);
+    if constexpr (HAS_INTEGER_EXP<Config>)
+      UNROLL_FOR (int row = 0; row < Layout::ROWS; ++row)
+        softmax_.add_sum(0 * logits_.shift(row), row);
     pv_skip_.begin_q_block(p_, index_, logits_.softmax_scale());
     const KvLayout kv = {q_block_.batch, q_block_.kv_head(g_)};
     TileWalk<Config> walk(p_, q_block_, uniform(work_.split(p_)));
@@ -118,14 +123,20 @@ class MainLoop {
         const int in_slice = Mma::template score_in_word<IN_WORD>(word, i);
         const int at = depth * IN_SLICE + in_slice;
         if constexpr (SPECULATES) x[i] = slice_.exp(softmax_, scores + depth * IN_SLICE, in_slice);
+        else if constexpr (HAS_INTEGER_EXP<Config>)
+          x[i] =
+              fma(scores[at], BITS_IN_OCTAVE * LOG2_E, bits_of_exp2(-offset_[Layout::row_of(at)]));
         else softmax_.exp(x[i] = scores[at], Layout::row_of(at), offset_);
       }
-      if constexpr (FP8_PV) words[depth][word] = pack_fp8(x[0], x[1], x[2], x[3]);
+      if constexpr (HAS_INTEGER_EXP<Config>)
+        words[depth][word] = pack_bytes(x[0], x[1], x[2], x[3]);
+      else if constexpr (FP8_PV) words[depth][word] = pack_fp8(x[0], x[1], x[2], x[3]);
       else words[depth][word] = pack<ELEMENT, true>(x[0], x[1]);  // row_sum keeps any NaN.
     };
     UNROLL_FOR (int word = 0; word < WORDS; ++word)
       if (needs_pv) exp_word(0, word);
     typename Mma::Rows p;
+    typename Mma::template Sums<ELEMENT> row_sums = {};
     pipeline.for_each_value_operand(tiles, [&](int step, const Operand& values) {
       const int depth = step / COLUMN_GROUPS, group = step % COLUMN_GROUPS;
       if constexpr (SPECULATES)
@@ -137,11 +148,23 @@ class MainLoop {
           });
       if (group == 0) p = Mma::as_rows(words[depth]);
       if (!needs_pv) return;
+      if constexpr (HAS_INTEGER_EXP<Config>)
+        if (group == 0) Mma::template multiply<Element::E4M3, Element::E4M3>(row_sums, ones(), p);
       Mma::template multiply<Config::V_ELEMENT, FP8_PV ? Element::E4M3 : ELEMENT>(out_[group],
                                                                                   values, p);
       UNROLL_FOR (int word = 0; word < WORDS; ++word)
         if (depth + 1 < DEPTHS && word * COLUMN_GROUPS / WORDS == group) exp_word(depth + 1, word);
     });
+    // Each lane of a row has the whole sum.
+    if constexpr (HAS_INTEGER_EXP<Config>)
+      UNROLL_FOR (int row = 0; row < Layout::ROWS; ++row)
+        softmax_.add_sum(row_sums[Layout::register_of(row, 0)] / Layout::LANES_IN_ROW, row);
+  }
+
+  DEVICE static Operand ones() {
+    Operand x;
+    UNROLL_FOR (int i = 0; i < sizeof(x) / sizeof(u32); ++i) x[i] = FP8_ONES;
+    return x;
   }
 
   const StridedAttentionParams& params_;

@@ -63,7 +63,8 @@ DEVICE void store_output(const AttentionParams& p, Work work, const Sums (&out)[
     if constexpr (is_byte(Config::V_ELEMENT)) {
       const Floats scales =
           *reinterpret_cast<const Floats*>(value_scales<Config>(p, q_block) + column);
-      UNROLL_FOR (int i = 0; i < N; ++i) values[i] *= scales[i];
+      UNROLL_FOR (int i = 0; i < N; ++i)
+        values[i] = saturated<Config::ELEMENT>(values[i] * scales[i]);
     }
     if constexpr (Config::KEY_LISTS) {
       const Floats residuals = *reinterpret_cast<const Floats*>(residual + column);

@@ -70,6 +70,13 @@ class Features:
         return 1 if self.v_element else 2
 
     @property
+    def has_integer_exp(self) -> bool:
+        """As `HAS_INTEGER_EXP` in attention/integer_exp.h."""
+        only_scales = not ("softcap" in self.options or self.score_mod or self.bias_dtype)
+        is_int8_fp8 = (self.qk_element, self.v_element) == ROUNDED["int8_fp8"]
+        return is_int8_fp8 and self.scale_is_usual and only_scales
+
+    @property
     def has_scale_for_each_key(self) -> bool:
         return self.key_lists and self.qk_bytes == 1
 

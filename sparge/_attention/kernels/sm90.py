@@ -51,6 +51,7 @@ class Sm90Config:
         scales = 4 if features.has_scale_for_each_key else features.qk_bytes == 1
         extra = 2 * features.has_weights + scales  # For each key
         each, once = (68, 64 + 4 * self.v_dim + 544) if features.key_lists else (96, 80)
+        once += 128 if features.v_bytes == 1 else 16  # The ones
         each += 16 * (features.masked and features.token_mask)
         metadata = count_blocks(self.stages * (extra * self.tile_keys + each) + once, KIB) * KIB
         return q + self.stages * stage + metadata
@@ -93,6 +94,7 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
     keeps_q_shared = warpgroups == 1 and features.qk_bytes == 2 and qk_dim == v_dim == 128
     keeps_q_shared &= not features.paged
     early_exps = 16 if qk_dim == v_dim == 64 else _count_early_exps(features, keeps_q_shared)
+    has_long_softmax = size == 1 and not features.has_integer_exp
 
     def config(tile_keys: int, stages: int) -> Sm90Config:
         # A thread holds its share of O, S, P and perhaps Q.
@@ -107,7 +109,7 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
             pv_width=pv_width,
             q_in_registers=held + spare <= consumer and qk_dim <= 192 and not keeps_q_shared,
             early_exps=early_exps if tile_keys == 128 else 4,
-            pingpong=warpgroups == 2 and (size == 1 or max(qk_dim, v_dim) > 64),
+            pingpong=warpgroups == 2 and (has_long_softmax or max(qk_dim, v_dim) > 64),
             producer_registers=producer,
             consumer_registers=consumer,
             features=features,

@@ -200,7 +200,8 @@ def test_comfyui_is_told_the_workspace_while_it_samples(kind):
 
     heads = Q.shape[1]
     assert added() == call_bytes(sparge.Budget(), heads, 256, True, False)
-    assert added(eight_bit=True) == call_bytes(sparge.Budget(), heads, 256, False, True)
+    is_auto = kind is comfyui.SpargeSparseAttention  # Which leaves single keys in 16 bits
+    assert added(eight_bit=True) == call_bytes(sparge.Budget(), heads, 256, is_auto, not is_auto)
     orders = 2 if kind is comfyui.SpargeSparseAttention else 4  # Of two layers and two branches
     assert added(reuse_steps=2) - added() == orders * heads * 256 * 4
     with pytest.warns(sparge.SlowPathWarning, match="too few"):
