@@ -5,37 +5,19 @@ The choice is made before the call becomes a torch op, so torch.compile traces t
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 from host_ref.geometry import NO_WINDOW
 from sparge._attention.args import AttentionArgs
 from sparge._attention.blocks import UNKNOWN_DENSITY, Blocks
-from sparge._core.arrays import Array, Place, dtype_name, is_compiling, is_gpu, place_of
+from sparge._attention.gains import Gain, find_gain
+from sparge._core.arrays import Array, dtype_name, is_compiling, place_of
 from sparge._core.checks import check_choice, count_values
 from sparge._core.dtypes import GPU_DTYPES
 from sparge._core.shapes import LAYOUTS, to_bhsd
 from sparge._core.torch_modes import needs_gradient
 from sparge._masks.spec import MaskSpec
-from sparge._runtime.device import open_device
-from sparge._runtime.operands import BACKENDS, Operand, asked_loop, choose_backend
+from sparge._runtime.operands import BACKENDS
 
-
-class Gain(NamedTuple):
-    precision: str
-    speedup: float  # Of the main loop, at least
-    least_dim: int = 64
-    most_dim: int = 128
-
-
-# By the matrix instructions and the FP8 format. NVIDIA's two loops are measured on Hopper. For MI300
-# and RDNA 4 the cycles are only counted, which gives 1.7.
-GAINS = {
-    ("wgmma", "ocp"): Gain("int8_fp8", 1.25),
-    ("mma_sync", "ocp"): Gain("int8", 1.15, least_dim=72),
-    ("mma_sync", None): Gain("int8", 1.15, least_dim=72),
-    ("mfma", "fnuz"): Gain("int8_fp8", 1.2, least_dim=72),
-    ("wmma", "ocp"): Gain("int8_fp8", 1.2, least_dim=72),
-}
 # In the time that a pair takes in 16 bits: quantizing one token of Q, K or V, and its launches
 COST_OF_TOKEN, COST_OF_LAUNCHES = 330, 50_000_000
 
@@ -66,16 +48,6 @@ def choose_precision(
         return None
     keys = visible if blocks is None else blocks._keys_in_blocks(visible)
     return gain.precision if saving * queries * keys > cost else None
-
-
-def find_gain(place: Place, backend: str) -> tuple[Any, ...] | None:
-    """The fields of a `Gain`, which torch.compile can keep as a constant."""
-    vendor = choose_backend([Operand("q", (), None, place, None, True)], backend)
-    if vendor == "host" or (main_loop := asked_loop(backend)) == "triton":
-        return None
-    arch = open_device(vendor, place.index or 0 if is_gpu(place) else 0).arch.for_loop(main_loop)
-    gain = GAINS.get((arch.mma, arch.fp8))
-    return gain and tuple(gain)
 
 
 def _is_plain(operands: Sequence[Array], args: AttentionArgs) -> bool:

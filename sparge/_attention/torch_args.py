@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sparge._attention.args import OPTIONS, AttentionArgs, as_args
-from sparge._attention.precision import find_gain
+from sparge._attention.gains import find_gain
 from sparge._core.checks import ScalarOrArray, check_choice
 from sparge._core.shapes import LAYOUTS, check_shape, to_bhsd
 from sparge._core.torch_ops import Flat, flatten_values, read_flat_values, value_parameters

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sparge
-from sparge._attention import forward, precision
+from sparge._attention import forward, gains, precision
 from sparge._runtime.arch import arch_of
 from tests.inputs import make_qkv, random_map
 from tests.variant_inputs import alibi
@@ -25,7 +25,7 @@ def choose(monkeypatch):
             return None, None, ()
 
         gpu = SimpleNamespace(arch=arch_of(target))
-        monkeypatch.setattr(precision, "open_device", lambda *_: gpu)
+        monkeypatch.setattr(gains, "open_device", lambda *_: gpu)
         monkeypatch.setattr(forward, "attention", attention)
         monkeypatch.setattr("sparge._attention.api.needs_dispatcher", lambda *_: False)
         x = torch.zeros((), dtype=options.pop("dtype", torch.float16), requires_grad=grad)
@@ -40,11 +40,9 @@ def choose(monkeypatch):
 def always_pays(monkeypatch, device):
     """Any device then has Hopper's gain, at no cost."""
     if device == "cpu":
-        monkeypatch.setattr(precision, "choose_backend", lambda *_: "cuda")
-    monkeypatch.setattr(
-        precision, "open_device", lambda *_: SimpleNamespace(arch=arch_of("sm_90a"))
-    )
-    monkeypatch.setattr(precision, "asked_loop", lambda _: "auto")
+        monkeypatch.setattr(gains, "choose_backend", lambda *_: "cuda")
+    monkeypatch.setattr(gains, "open_device", lambda *_: SimpleNamespace(arch=arch_of("sm_90a")))
+    monkeypatch.setattr(gains, "asked_loop", lambda _: "auto")
     monkeypatch.setattr(precision, "COST_OF_TOKEN", 0)
     monkeypatch.setattr(precision, "COST_OF_LAUNCHES", 0)
 
