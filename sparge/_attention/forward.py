@@ -1,6 +1,5 @@
 """The forward pass when it runs at once. `torch_ops` has the same function for torch to trace."""
 
-import sys
 from collections.abc import Sequence
 
 from sparge._attention import host
@@ -50,7 +49,7 @@ def attention(
         if problem.out_strides is None:
             out = session.empty(problem.out_shape, problem.out_dtype)
         else:
-            sys.modules["torch"].autograd.graph.increment_version(out := args.out)
+            out = session.written(args.out)
         lse = session.empty(problem.lse_shape, "float32") if want_lse else None
         out_and_lse = out.data_ptr(), 0 if lse is None else lse.data_ptr()
         inputs = send_inputs(session, problem, operands, args, out_and_lse)
