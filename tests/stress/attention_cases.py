@@ -1,124 +1,148 @@
 """Random arguments of `attention` and `blockmap`."""
 
 import math
-import os
 import random
-from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 
 import sparge
-from tests.inputs import INTERPRETED, make_qkv, random_map, sized
+from tests.inputs import BACKEND, INTERPRETED, make_qkv, random_map, sized
+from tests.stress import forms
+from tests.stress.forms import FLOATS
 from tests.stress.strides import list_or_tensor, scattered
+from tests.stress.variants import is_triton
 from tests.token_masks import random_token_mask
 from tests.variant_inputs import alibi, as_fp8, random_masks, with_nan
 from tests.varlen import varlen_qkv
 
-FLOATS = torch.float32, torch.float64
-HEAD_SIZES = [(64, 64), (128, 128)] * 3 + [(192, 128), (256, 256), (192, 192), (64, 128)]
-HEAD_SIZES += [(128, 64), (64, 256), (256, 64), (128, 192)]
-TOKEN_MASKS = "ranges", "boolean", "additive"
-
-
-def is_triton():
-    return os.environ.get("SPARGE_BACKEND") == "triton"
-
-
-@dataclass(frozen=True)
-class Variant:
-    """What is compiled in."""
-
-    dtype: torch.dtype
-    fp8: torch.dtype | None
-    precision: str | None
-    widths: tuple[int, int]  # The head sizes, rounded up to 64
-    blkq: int
-    block_means: bool
-    masked: bool
-    positive: bool
-    has_softcap: bool
-    has_score_mod: bool
-    has_pvthreshd: bool
-    token_mask: str | None  # One of the kinds that are tensors
-
-    @property
-    def key_lists(self):
-        """For about half of those with `block_means` that allow it."""
-        is_plain = not (
-            self.fp8 or self.precision == "int8_fp8" or self.has_pvthreshd or is_triton()
-        )
-        return self.block_means and is_plain and random.Random(repr(self)).random() < 0.6
-
-    @classmethod
-    def draw(cls, number):
-        rng = random.Random(f"variant {number}")
-        block_means, bits = (
-            number % 3 == 1,
-            ["16", "16", "int8", "16", "16", "fp8", "16"][number % 7],
-        )
-        fp8 = rng.choice([torch.float8_e4m3fn, torch.float8_e4m3fn, torch.float8_e5m2])
-        return cls(
-            dtype=rng.choice([torch.float16, torch.bfloat16]),
-            fp8=fp8 if bits == "fp8" else None,
-            precision=["int8", "int8_fp8"][number // 7 % 2] if bits == "int8" else None,
-            widths=rng.choice(HEAD_SIZES),
-            blkq=128 if block_means else rng.choice([64, 128, 128]),
-            block_means=block_means,
-            masked=number % 2 == 1,
-            positive=rng.random() < 0.85,
-            has_softcap=rng.random() < 0.2,
-            has_score_mod=rng.random() < 0.15 and not block_means,
-            has_pvthreshd=rng.random() < 0.2,
-            token_mask=rng.choice(TOKEN_MASKS) if number % 5 == 4 and not is_triton() else None,
-        )
-
 
 class Call:
-    """`qkv` is BHSD. `options` apply to each sequence, and `varlen` says where those lie."""
+    """The truth takes `qkv`, which is BHSD, and `options`, for each sequence within any `bounds`.
+
+    `attention` takes the same as `operands` and `arguments`: in any layout, perhaps in pages.
+    """
 
     def __init__(self, case, variant):
         self._case, self._variant, self._rng = case, variant, case.rng
         rng, device = case.rng, case.device
         # Triton compiles for each head size and blkk, so there they belong to the variant.
         fixed = random.Random(repr(variant)) if is_triton() else rng
-        dim, v_dim = (x - fixed.choice([0, 8 * fixed.randrange(8)]) for x in variant.widths)
+        unit = 16 if variant.cache else 8
+        dim, v_dim = (x - fixed.choice([0, fixed.randrange(0, 64, unit)]) for x in variant.widths)
         self._blkk = fixed.choice([64, 128])
         self.kind = self._draw_kind()
         batch, kv_heads, group, sq, sk = self._draw_shape()
         shape = {"heads": kv_heads * group, "kv_heads": kv_heads, "dim": dim, "v_dim": v_dim}
         shape |= {"dtype": variant.dtype, "seed": case.data_seed}
-        self.varlen, self._padded = {}, (batch, kv_heads * group, sq, sk)
-        if variant.masked and rng.random() < 0.25:
+        self.bounds, self.varlen, self._padded = {}, {}, (batch, kv_heads * group, sq, sk)
+        if rng.random() < self._chance_of_varlen():
             qkv, self.options = self._draw_varlen(shape)
         else:
             qkv = make_qkv(device, sq, sk, batch=batch, **shape)
             self.options = self._draw_masks(batch, sq, sk)
-            if variant.token_mask and min(sq, sk) > 2:  # One query's mask would be padding.
-                self.options |= random_token_mask(variant.token_mask, rng, device, *self._padded)
+        # One query's boolean mask would be padding, which is another variant.
+        if variant.token_mask and (variant.token_mask != "boolean" or self._padded[2] > 1):
+            self.options |= random_token_mask(variant.token_mask, rng, device, *self._padded)
         self.options |= self._draw_variant(qkv[0])
         self._shape_logits(*qkv[:2])
+        self._store(qkv)
+        self._draw_forms()
+        case.note(variant=variant, kind=self.kind, **self.arguments)
+        case.note(**dict(zip("qkv", self.operands, strict=True)))
 
+    def as_given(self, x):
+        """A BHSD tensor in the layout of the call."""
+        x = x if self.arguments["layout"] == "BHSD" and not self._is_flat else x.transpose(1, 2)
+        return x[0] if self._is_flat else x
+
+    def as_bhsd(self, x):
+        x = x[None] if self._is_flat else x
+        return x if self.arguments["layout"] == "BHSD" and not self._is_flat else x.transpose(1, 2)
+
+    def attend(self, blocks, **wanted):
+        arguments = self.arguments | wanted
+        if blocks is None and self._mask_is_blocks:
+            blocks = arguments.pop("attn_mask")
+        return sparge.attention(*self.operands, blocks, **arguments)
+
+    def results(self, blocks, **wanted):
+        """The output in BHSD, the LSE and the stats."""
+        out, lse, stats = self.attend(blocks, return_lse=True, return_stats=True, **wanted)
+        assert out.is_contiguous()
+        return self.as_bhsd(out), lse[None] if self._is_flat else lse, stats
+
+    def _store(self, qkv):
+        """Sets `qkv`, `_stored`, which differs for an FP8 cache, and that cache's scales."""
+        rng, variant, device = self._rng, self._variant, self._case.device
         broadcast = [[axis for axis in (0, 1) if rng.random() < 0.06] for _ in qkv]
+        if variant.cache:  # Each head has its own scale.
+            broadcast[1:] = [], []
         if not any(0 in axes for axes in broadcast):
             qkv = with_nan(qkv, self.options)
         if variant.fp8:
             qkv, scales = as_fp8(qkv, variant.fp8)
-            self.options |= {
-                name: list_or_tensor(rng, device, x, FLOATS) for name, x in scales.items()
-            }
+            self.options |= {x: list_or_tensor(rng, device, scales[x], FLOATS) for x in scales}
             self.options["out_dtype"] = variant.dtype
         self.qkv = [scattered(rng, x, axes) for x, axes in zip(qkv, broadcast, strict=True)]
-        self.layout = rng.choice(["BHSD", "BSHD"])
-        case.note(variant=variant, kind=self.kind, layout=self.layout)
-        case.note(**dict(zip("qkv", self.qkv, strict=True)), **self.options, **self.varlen)
+        self._stored, self._cache_scales = self.qkv, {}
+        if variant.cache:
+            kv, real, self._cache_scales = forms.as_cache(rng, qkv[1:], variant.cache)
+            self._stored = [self.qkv[0], *(scattered(rng, x) for x in kv)]
+            self.qkv = [self.qkv[0], *real]
 
-    def given(self):
-        """q, k and v in the layout of the call."""
-        return [x if self.layout == "BHSD" else x.transpose(1, 2) for x in self.qkv]
+    def _draw_forms(self):
+        """Sets `operands` and `arguments`."""
+        rng, device = self._rng, self._case.device
+        masks = forms.token_mask_options(rng, device, self._padded, self.options)
+        self.arguments = {
+            x: y for x, y in self.options.items() if x not in forms.TOKEN_MASK_OPTIONS
+        }
+        self.arguments |= masks | self.varlen | self._cache_scales
+        self.arguments["layout"] = rng.choice(["BHSD", "BSHD"])
+        has_two_loops = BACKEND[device] == "cuda" and not is_triton()
+        self.arguments["backend"] = rng.choice(["auto", *["cuda-mma"] * has_two_loops])
+        if "score_mod" in self.options and rng.random() < 0.5:
+            self.arguments["score_mod"] = sparge.ScoreMod(self.options["score_mod"])
+        is_object = not torch.is_tensor(masks.get("attn_mask", self.qkv[0]))
+        self._mask_is_blocks = is_object and rng.random() < 0.5
+        self._is_flat = bool(self.bounds) and rng.random() < 0.4
+        q, *kv = self._stored
+        kv = self._draw_pages(kv) if self._variant.paged else map(self.as_given, kv)
+        self.operands = [self.as_given(q), *kv]
 
-    def attend(self, blocks, **wanted):
-        options = self.options | self.varlen | wanted
-        return sparge.attention(*self.given(), blocks, layout=self.layout, **options)
+    def _draw_pages(self, kv):
+        rng, arguments, (batch, _, _, sk) = self._rng, self.arguments, self._padded
+        if self.bounds:
+            starts = self.bounds["cu_seqlens_k"]
+            kv = [forms.padded(x, starts, sk) for x in kv]
+            lengths = [end - start for start, end in pairwise(starts)]
+            arguments["kv_lens"] = list_or_tensor(rng, self._case.device, lengths)
+            del arguments["cu_seqlens_k"]
+        lengths = torch.as_tensor(arguments.get("kv_lens", [sk] * batch)).tolist()
+        kv = [x.contiguous() for x in kv]
+        pools, table = forms.in_pages(rng, kv, lengths, self._case.data_seed)
+        arguments |= {"block_table": table, "max_seqlen_k": sk}
+        page_size, has_shape = pools[0].shape[2], self._variant.token_mask or self.kind != "dense"
+        if not (has_shape or "key_padding_mask" in arguments):
+            if "kv_lens" in arguments and rng.random() < 0.5:
+                del arguments["max_seqlen_k"]
+            if not self.bounds and rng.random() < 0.3:  # A page outside the pool is masked.
+                entry = rng.randrange(table.shape[1])
+                table[:, entry] = rng.choice([-1, len(pools[0])])
+                entries = torch.arange(sk, device=table.device)[None] // page_size
+                self.options["key_padding_mask"] = entries != entry
+        if page_size == 1 and rng.random() < 0.5:
+            return [x[:, :, 0] for x in pools]
+        return [x if arguments["layout"] == "BHSD" else x.transpose(1, 2) for x in pools]
+
+    def _chance_of_varlen(self):
+        """With a token mask, the truth cannot repeat the draw of a varlen sequence's keys."""
+        variant = self._variant
+        has_key_lists = variant.granularity == "key"
+        if not variant.masked or variant.token_mask == "additive":
+            return 0
+        return 0 if variant.token_mask and has_key_lists else 0.5 if variant.paged else 0.25
 
     def draw_blocks(self):
         rng, (batch, heads, sq, sk) = self._rng, self._padded
@@ -136,7 +160,7 @@ class Call:
         settings = {
             "dense_ranges": self._draw_ranges(),
             "dense_last_queries": rng.choice([0, 0, 64, 200]),
-            "granularity": "key" if self._variant.key_lists else "block",
+            "granularity": self._variant.granularity,
         }
         if self.kind == "Within":
             return sparge.Within(rng.choice([0.06, 0.2, 0.9]), **settings)
@@ -163,18 +187,19 @@ class Call:
             blkk=self._blkk,
             attention_sink=rng.random() < 0.3,
             smooth_k=rng.random() < 0.3,
-            as_spargeattn=rng.random() < 0.2 and not self.varlen,
+            as_spargeattn=rng.random() < 0.2 and not self.bounds,
             dense_ranges=self._draw_ranges(),
         )
 
     def _draw_kind(self):
         variant = self._variant
-        if variant.block_means:
+        if variant.granularity:
             within = not variant.has_pvthreshd and self._case.device != INTERPRETED
-            kinds = ["Budget", "Budget", "Selection", "reused", *["Within"] * within]
+            kinds = ["Budget", "Budget", "reused", *["Within"] * within]
+            kinds += ["Selection"] * (variant.granularity == "block")
         else:
             kinds = ["BlockMap", *["MeanSim"] * (not variant.has_score_mod)]
-            kinds += ["dense"] * (variant.blkq == 128)
+            kinds += ["dense"] * (variant.blkq == 128) + ["dense"] * variant.paged
         return self._rng.choice(kinds)
 
     def _draw_length(self, most):
@@ -221,6 +246,8 @@ class Call:
         rng, device = self._rng, self._case.device
         if self._variant.masked:
             masks = random_masks(rng, device, batch, sq, sk)
+            if self._variant.paged and rng.random() < 0.5:
+                masks.pop("key_padding_mask", None)
             if "window_size" in masks and rng.random() < 0.4:
                 return {x: masks[x] for x in masks if x not in ("kv_lens", "key_padding_mask")}
             return masks
@@ -236,11 +263,17 @@ class Call:
         if variant.has_softcap:
             options["softcap"] = rng.choice([2.0, 5.0, 30.0])
         if variant.has_score_mod:
-            options["score_mod"] = alibi(q)
+            bias = alibi(q)
+            options["score_mod"] = lambda s, b, h, i, j, kv: bias(s * (1 - kv / 4), b, h, i, j)
         if variant.has_pvthreshd:
             each = [rng.uniform(30, 40) for _ in range(q.shape[1])]
             options["pvthreshd"] = rng.choice(
                 [30, list_or_tensor(rng, self._case.device, each, FLOATS)]
+            )
+        if variant.has_sinks:
+            each = [rng.choice([-math.inf, *[rng.uniform(-3, 9)] * 5]) for _ in range(q.shape[1])]
+            options["sinks"] = rng.choice(
+                [2.5, list_or_tensor(rng, self._case.device, each, FLOATS)]
             )
         if variant.precision:
             options["precision"] = variant.precision
@@ -250,8 +283,9 @@ class Call:
         rng = self._rng
         start = rng.randrange(300)
         ranges = [(0, rng.randint(1, 70)), (start, start + rng.randint(1, 70))]
-        ranges += [] if self.varlen else [(-rng.randint(1, 70), None)]
-        return [x for x in ranges if rng.random() < 0.15]
+        ranges += [] if self.bounds else [(-rng.randint(1, 70), None)]
+        sides = [(), (), ("keys",), ("queries",)]
+        return [x + rng.choice(sides) for x in ranges if rng.random() < 0.15]
 
     def _shape_logits(self, q, k):
         """The first column adds a pattern along the keys, of another height for each query."""
@@ -274,7 +308,7 @@ class Call:
         dot = height / (self.options["scale"] or q.shape[3] ** -0.5)
         queries = torch.cos(torch.arange(q.shape[2]) / 9.0).clamp(min=-0.3)
         keys, size = patterns[name].float(), abs(dot) ** 0.5
-        if variant.block_means:  # A mean of so few levels never lies at a tie of its rounding.
+        if variant.granularity:  # A mean of so few levels never lies at a tie of its rounding.
             queries, keys = (2 * queries).round() / 2, (3 * keys).round() / 4
             size = 2 ** round(math.log2(size))
         q[..., 0], k[..., 0] = size * queries, math.copysign(size, dot) * keys

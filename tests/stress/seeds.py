@@ -3,22 +3,25 @@
 A seed decides all of a case. Its remainder names the variant, which is all that is compiled in,
 and one test runs a variant's cases, so that one process compiles it.
 
-    SPARGE_STRESS_CASES  about how many cases run on each device, of all operations together
-    SPARGE_STRESS_SEEDS  only these seeds, with commas between them
+    SPARGE_STRESS_CASES     about how many cases run on each device, of all operations together
+    SPARGE_STRESS_VARIANTS  the most variants of one test
+    SPARGE_STRESS_SEEDS     only these seeds, with commas between them
 """
 
 import math
 import os
 import random
 import traceback
+from collections import defaultdict
 
 import pytest
 import torch
 
 from tests.isa.targets import chosen_target
-from tests.truth.errors import Errors
+from tests.stress.errors import CaseErrors
 
 CASES = int(os.environ.get("SPARGE_STRESS_CASES") or 0)
+MOST_VARIANTS = int(os.environ.get("SPARGE_STRESS_VARIANTS") or 60)
 SEEDS = [int(x) for x in os.environ.get("SPARGE_STRESS_SEEDS", "").split(",") if x]
 USUAL_CASES = {"cpu": 100, "gpu": 100, chosen_target().name: 12}
 FEWEST_IN_VARIANT, MOST_DRAWS, MOST_REPORTS = 3, 16, 3
@@ -29,7 +32,7 @@ def over_seeds(share, variants):
     params = []
     for device, usual in USUAL_CASES.items():
         count = math.ceil(share * (CASES or usual))
-        used = min(variants, math.ceil(count / FEWEST_IN_VARIANT))
+        used = min(variants, MOST_VARIANTS, math.ceil(count / FEWEST_IN_VARIANT))
         seeds = SEEDS or [i % used + i // used * variants for i in range(count)]
         for variant in sorted({seed % variants for seed in seeds}):
             own = [seed for seed in seeds if seed % variants == variant]
@@ -40,9 +43,11 @@ def over_seeds(share, variants):
 class Case:
     """`rng` draws the shapes and options, and `data_seed` the tensors' values."""
 
-    def __init__(self, device, seed, draw=0, errors=None):
+    def __init__(self, device, seed, draw=0, errors_of=None):
         self.device, self.seed, self.rng = device, seed, random.Random(seed)
-        self.data_seed, self.errors, self.arguments = seed * MOST_DRAWS + draw, errors, {}
+        self.data_seed, self.arguments = seed * MOST_DRAWS + draw, {}
+        self.errors_of = errors_of or defaultdict(CaseErrors)  # Each result's, over all draws
+        self.errors = self.errors_of["out"]
 
     def note(self, **arguments):
         """For the report of a failure. Describe a tensor only then, since that waits for a GPU."""
@@ -67,18 +72,19 @@ def _failure(check, device, seed):
     """The tolerance compares two samples of rounding errors, and among a few elements chance alone
     can break it. Then the case runs on more values, and is judged on all, the first ones included.
     """
-    errors = Errors()
+    errors_of = None
     for draw in range(MOST_DRAWS):
-        case = Case(device, seed, draw, errors)
+        case = Case(device, seed, draw, errors_of)
+        errors_of = case.errors_of
         try:
             check(case)
         except AssertionError:
             return f"{case.report()}\n{traceback.format_exc(limit=-3)}"
         except Exception as error:  # A GPU's context may be lost, so no more cases run.
             raise AssertionError(case.report()) from error
-        if errors.are_small:
+        if not (large := [f"{name}: {x}" for name, x in errors_of.items() if not x.are_small]):
             return None
-    return f"{case.report()}\n{errors}"
+    return "\n".join([case.report(), *large])
 
 
 def assert_cases(check, device, seeds):

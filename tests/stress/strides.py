@@ -26,6 +26,12 @@ def scattered(rng, x, broadcast=()):
     return room.as_strided(x.shape, strides, start).copy_(x).expand(shape)
 
 
+def assert_nan_around(x):
+    """Of a view from `scattered` that holds no NaN."""
+    room = x.new_empty(0).set_(x.untyped_storage())
+    assert int((~room.isnan()).sum()) == x.numel(), "Something wrote outside it."
+
+
 def list_or_tensor(rng, device, values, dtypes=(torch.int32, torch.int64)):
     """As a list, or as a tensor on the device."""
     dtype = rng.choice([None, *dtypes])

@@ -68,6 +68,13 @@ def _q_block(selection, m_block, sq, kept, classes, options):
     return visible, weights * visible, terms.nan_to_num(0)
 
 
+def _share_of_keys(lse, sinks):
+    """What the sinks leave of each query's softmax."""
+    if sinks is None:
+        return 1
+    return 1 - (torch.as_tensor(sinks).to(lse).view(-1, 1) - lse).exp().nan_to_num(0)[..., None]
+
+
 def assert_key_lists(out, q, k, v, selection, *, lse=None, queries=None, errors=None, **options):
     """As `assert_attention`. It checks the selection's map too, and its density."""
     checks_all = queries is None
@@ -97,10 +104,11 @@ def assert_key_lists(out, q, k, v, selection, *, lse=None, queries=None, errors=
         scale = selection._chances["draws"][:, :, blocks, 1:].double().clamp(min=2.0**-126)
         rounded = (terms / scale).to(dtype).double() * scale
         residual = rounded @ truth.v.double().nan_to_num(0, 0, 0)
-        x = plain * (1 - rounded.sum(3, True))[:, :, of_query] + residual[:, :, of_query]
+        x = plain * (1 - rounded.sum(3, True))[:, :, of_query] + of_keys * residual[:, :, of_query]
         return torch.where(x.to(out.dtype).abs() < math.inf, x.to(dtype), plain)
 
     (exact, exact_lse), is_8_bit = truth.plain(torch.float64), options.get("precision")
+    of_keys = _share_of_keys(exact_lse, options.get("sinks"))
     others, moved = truth.eight_bit(out.dtype) if is_8_bit else (truth.plain(out.dtype)[:1], 0)
     models = [corrected(x, out.dtype) for x in others]
     judge(out[:, :, queries], models, corrected(exact, torch.float64), errors, 3 if is_8_bit else 2)
