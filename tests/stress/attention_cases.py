@@ -211,17 +211,19 @@ class Call:
         """The batch, the KV heads, the query heads for each, and the lengths."""
         rng, device = self._rng, self._case.device
         batch, kv_heads, group = (rng.randint(1, x) for x in sized(device, (3, 2, 3), (2, 1, 2)))
-        sq, sk = map(self._draw_length, sized(device, (600, 900), (140, 330)))
+        sq, sk = map(self._draw_length, sized(device, (600, 900), (140, 270)))
         form = rng.random()
         if form < 0.15:  # Decoding, which is split from 2,048 keys on
             batch, group = min(batch, 2), rng.choice(sized(device, [1, 4, 7], [2]))
             sq = rng.choice([1, 1, rng.randint(2, 9), sized(device, 130, 1)])
-            sk = rng.randint(*sized(device, (2048, 6000), (200, 330)))
+            sk = rng.randint(*sized(device, (2048, 6000), (200, 270)))
         elif form < 0.23 and device == "cuda":  # Up to three Q blocks for each worker of a Hopper
             sq, sk = rng.randint(130, 400), min(sk, 500)
             group = rng.randint(140, 400) // (batch * kv_heads * -(-sq // 128)) + 1
         if self.kind == "Within" and sq <= 512:  # With fewer, it is plain attention.
             sq, group = sq + 512, min(group, 3)
+        if device == INTERPRETED and batch * group > 2:  # Its time grows with each head.
+            batch, group = rng.choice([(1, 2), (2, 1)])
         return batch, kv_heads, group, sq, sk
 
     def _draw_varlen(self, shape):

@@ -8,9 +8,17 @@ from tests.truth.errors import Errors
 class CaseErrors(Errors):
     """Two results that both keep the tolerance are at most twice the tolerance apart."""
 
+    residue = None  # For a gradient: what may be left of one that should cancel
+
     def __init__(self):
         super().__init__()
         self._from_host = torch.zeros(0, 2, dtype=torch.float64)
+
+    def add(self, ours, models, exact, factor=2):
+        """Where each query has all its weight on one key, the model's dQ and dK have no error."""
+        if self.residue is not None and exact.abs().max() <= self.residue:
+            models = [exact + self.residue]
+        super().add(ours, models, exact, factor)
 
     def add_host(self, ours, hosts):
         distance = (ours.double() - hosts.double()).abs()

@@ -1,7 +1,8 @@
 """Which random cases run, and how one is judged and reported.
 
-A seed decides all of a case. Its remainder names the variant, which is all that is compiled in,
-and one test runs a variant's cases, so that one process compiles it.
+A seed decides all of a case. Its remainder names the variant, which is all that is compiled in.
+A test runs cases of one variant. Each variant's first test comes before any second, so that one
+process compiles it and the others find it in the cache.
 
     SPARGE_STRESS_CASES     about how many cases run on each device, of all operations together
     SPARGE_STRESS_VARIANTS  the most variants of one test
@@ -24,7 +25,7 @@ CASES = int(os.environ.get("SPARGE_STRESS_CASES") or 0)
 MOST_VARIANTS = int(os.environ.get("SPARGE_STRESS_VARIANTS") or 60)
 SEEDS = [int(x) for x in os.environ.get("SPARGE_STRESS_SEEDS", "").split(",") if x]
 USUAL_CASES = {"cpu": 100, "gpu": 100, chosen_target().name: 12}
-FEWEST_IN_VARIANT, MOST_DRAWS, MOST_REPORTS = 3, 16, 3
+FEWEST_IN_VARIANT, MOST_IN_TEST, MOST_DRAWS, MOST_REPORTS = 3, 45, 16, 3
 
 
 def over_seeds(share, variants):
@@ -34,9 +35,13 @@ def over_seeds(share, variants):
         count = math.ceil(share * (CASES or usual))
         used = min(variants, MOST_VARIANTS, math.ceil(count / FEWEST_IN_VARIANT))
         seeds = SEEDS or [i % used + i // used * variants for i in range(count)]
-        for variant in sorted({seed % variants for seed in seeds}):
-            own = [seed for seed in seeds if seed % variants == variant]
-            params.append(pytest.param(device, own, id=f"{device}-{variant}"))
+        tests = defaultdict(list)
+        for seed in seeds:
+            lap, variant = divmod(seed, variants)
+            tests[lap // MOST_IN_TEST, variant].append(seed)
+        for (part, variant), own in sorted(tests.items()):
+            name = f"{device}-{variant}" + f"-{part}" * bool(part)
+            params.append(pytest.param(device, own, id=name))
     return pytest.mark.parametrize(("device", "seeds"), params, indirect=["device"])
 
 

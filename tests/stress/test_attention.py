@@ -24,7 +24,7 @@ GRADIENTS = "dq", "dk", "dv"
 
 
 def hosts_map(call, rule):
-    q, k = (x.detach().cpu().contiguous() for x in call.qkv[:2])
+    q, k = (x.contiguous() for x in call.qkv[:2])
     return sparge.blockmap(q, k, backend="host", **rule_of(rule, call.options | call.varlen))
 
 
@@ -71,6 +71,15 @@ def gradients_of(call, blocks, d_out, d_lse, **wanted):
     return [*map(call.as_bhsd, torch.autograd.grad(results, leaves, seeds))]
 
 
+def float32_residues(qkv, d_out, scale):
+    """What float32's rounding of dP - delta may leave of dQ and of dK."""
+    q, k, v, d_out = (x.float().nan_to_num() for x in (*qkv, d_out))
+    of_ds = 2.0**-22 * d_out.norm(dim=3).max() * v.norm(dim=3).max()
+    of_ds *= q.shape[3] ** -0.5 if scale is None else abs(scale)
+    queries_of_key = q.shape[2] * q.shape[1] // k.shape[1]
+    return of_ds * k.abs().max(), of_ds * q.abs().max() * queries_of_key**0.5
+
+
 def assert_backward(case, call, blocks, out, lse, used):
     """The rows of dO that belong to no sequence hold NaN."""
     noise = noise_like(out, case.data_seed).masked_fill(call.qkv[0][..., :1].isnan(), torch.nan)
@@ -82,6 +91,7 @@ def assert_backward(case, call, blocks, out, lse, used):
     for spans, qkv, own, options in each_sequence(call, used):
         parts = [x[:, :, span] for x, span in zip(ours, spans, strict=True)]
         seeds = [x if x is None else x[:, :, spans[0]] for x in (d_out, d_lse)]
+        errors[0].residue, errors[1].residue = float32_residues(qkv, seeds[0], options["scale"])
         assert_gradients(parts, qkv, own, *seeds, errors=errors, **options)
         for x, span in zip(rest, spans, strict=True):
             x[:, :, span] = 0
