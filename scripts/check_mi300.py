@@ -6,8 +6,9 @@ from pathlib import Path
 
 import click
 
-from sparge.bench.checkup import Step, write_report
+from sparge.bench.checkup import write_report
 from sparge.bench.machine import Machine
+from sparge.bench.step import Step
 
 ROOT = Path(__file__).resolve().parents[1]
 

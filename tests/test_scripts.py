@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from sparge._attention.args import PRECISIONS
-from sparge.bench import checkup
 from sparge.bench.machine import Machine
+from sparge.bench.step import run
 from tests.compilers import require
 from tests.isa import mock
 
@@ -94,4 +94,4 @@ def test_tests_that_all_skip_fail_their_step():
     tests = extend([], Machine("hip", "MI300X", None))[0]
     for summary, passed in ("9 skipped", False), ("9 passed", True):
         step = tests._replace(command=f"timeit -n1 -r1 'print(\"{summary}\")'")
-        assert checkup.run(step)[0] == passed
+        assert run(step)[0] == passed

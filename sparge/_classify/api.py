@@ -6,9 +6,18 @@ from typing import Any
 
 from host_ref.token_mask import BLKQ
 from sparge._classify import flex, forward
-from sparge._classify.sources import MaskMod, Sources, as_sources, contiguous, read_axes
+from sparge._classify.sources import MaskMod, Sources, as_sources, read_axes
 from sparge._classify.token_mask import TokenMask, check_order
-from sparge._core.arrays import Array, Place, current_stream, is_gpu, is_tensor, moved, place_of
+from sparge._core.arrays import (
+    Array,
+    Place,
+    contiguous,
+    current_stream,
+    is_gpu,
+    is_tensor,
+    moved,
+    place_of,
+)
 from sparge._core.checks import as_integer, check_choice
 from sparge._core.extras import from_extra
 from sparge._core.shapes import check_size

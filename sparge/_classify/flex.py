@@ -6,7 +6,7 @@ from typing import Any
 
 from host_ref.geometry import count_blocks
 from host_ref.token_mask import BLKK, BLKQ, EMPTY, FULL, PARTIAL
-from sparge._core.arrays import Array
+from sparge._core.arrays import Array, with_four_axes
 
 
 def is_block_mask(x: Any) -> bool:
@@ -53,4 +53,4 @@ def _listed(counts: Array, indices: Array, nk: int) -> Array:
     is_listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
     columns = indices.long().clamp(0, nk).where(is_listed, nk)
     flags = counts.new_zeros((*counts.shape, nk + 1), dtype=torch.uint8).scatter_(-1, columns, 1)
-    return flags[(None,) * (4 - flags.ndim)][..., :nk]
+    return with_four_axes(flags)[..., :nk]

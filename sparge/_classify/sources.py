@@ -1,23 +1,22 @@
 """`Sources`: what a token mask is made from, checked against its shape and device."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from sparge._classify import flex
 from sparge._core.arrays import (
     Array,
     Place,
     check_strided,
+    contiguous,
     describe_place,
     dtype_name,
-    is_tensor,
-    native_backend,
+    lie_together,
     place_of,
+    with_four_axes,
     without_repeats,
 )
+from sparge._core.shapes import broadcasts
 from sparge._core.torch_modes import is_traced
 from sparge._masks.tables import BIAS_DTYPES
 from sparge._score_mod import ScoreMod, trace_mask_mod
@@ -98,7 +97,7 @@ def _check_can_trace(what: str) -> None:
 
 
 def _check_place(what: str, x: Array, place: Place) -> None:
-    if (own := place_of(what, x)) != place and {*map(native_backend, (own, place))} != {"host"}:
+    if not lie_together(own := place_of(what, x), place):
         raise ValueError(
             f"{what} is {describe_place(own)}, but the mask is for {describe_place(place)}. "
             "Move it there."
@@ -113,13 +112,12 @@ def _as_attn_mask(mask: Any, shape: Sequence[int], place: Place) -> Array:
             f"attn_mask is {dtype}, but must be bool, with true for the keys to keep, or a float "
             "of 16 bits or more that is added to the logits. For integers pass attn_mask != 0."
         )
-    sizes = zip(mask.shape[::-1], shape[::-1])  # noqa: B905
-    if mask.ndim > 4 or not all([n == 1 or n == full for n, full in sizes]):
+    if not broadcasts(mask.shape, shape):
         raise ValueError(
             f"attn_mask has shape {list(mask.shape)}, but must broadcast to {list(shape)}, which "
             "is [batch, heads, queries, keys] in either layout. Give it the axes that it lacks."
         )
-    mask = without_repeats(mask[(None,) * (4 - mask.ndim)])
+    mask = without_repeats(with_four_axes(mask))
     return contiguous(mask, "float32" if dtype == "float64" else dtype)
 
 
@@ -136,9 +134,3 @@ def _as_key_ranges(ranges: Any, shape: Sequence[int], place: Place) -> Array:
             "for each query, its first key and the one after its last."
         )
     return contiguous(contiguous(given, "int64").clip(0, sk), "int32")
-
-
-def contiguous(x: Array, dtype: str) -> Array:
-    if is_tensor(x):
-        return x.to(getattr(sys.modules["torch"], dtype)).contiguous()
-    return np.ascontiguousarray(x, x.dtype if x.dtype.name == dtype else dtype)

@@ -62,6 +62,11 @@ def without_repeats(x: Array) -> Array:
     return x[tuple([slice(1) if step == 0 else slice(None) for step in steps])]
 
 
+def with_four_axes(x: Array) -> Array:
+    """A view with axes of 1 in front. One with more axes keeps them."""
+    return x[(None,) * (4 - x.ndim)]
+
+
 def is_gpu(place: Place) -> bool:
     return place is not None and place.type == "cuda"  # torch says "cuda" on ROCm too.
 
@@ -78,6 +83,11 @@ def native_backend(place: Place) -> str:
     if is_gpu(place):
         return "hip" if sys.modules["torch"].version.hip else "cuda"
     raise ValueError(f"sparge cannot compute on {place}. Move the tensors to the CPU or to a GPU.")
+
+
+def lie_together(place: Place, other: Place) -> bool:
+    """On one device, or on the host, where arrays may be of either kind."""
+    return place == other or {*map(native_backend, (place, other))} == {"host"}
 
 
 def describe_place(place: Place) -> str:
@@ -147,6 +157,12 @@ def cast(x: Array, dtype: str) -> Array:
     if is_tensor(x):
         return x.to(getattr(sys.modules["torch"], dtype))
     return x.astype(numpy_dtype(dtype))
+
+
+def contiguous(x: Array, dtype: str) -> Array:
+    if is_tensor(x):
+        return x.to(getattr(sys.modules["torch"], dtype)).contiguous()
+    return np.ascontiguousarray(x, x.dtype if x.dtype.name == dtype else dtype)
 
 
 def has_dtype(x: Array, dtype: str) -> bool:

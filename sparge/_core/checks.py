@@ -17,7 +17,7 @@ from sparge._core.arrays import (
     is_array,
     is_gpu,
     is_tensor,
-    native_backend,
+    lie_together,
     refuse_proxy,
     to_numpy,
 )
@@ -161,8 +161,7 @@ def known_values(values: ScalarOrArray) -> tuple[Any, ...]:
 
 
 def check_place(what: str, name: str, place: Place, q_place: Place) -> None:
-    """On the host, arrays may be of either kind."""
-    if place != q_place and {*map(native_backend, (place, q_place))} != {"host"}:
+    if not lie_together(place, q_place):
         raise ValueError(
             f"{what} is {describe_place(place)}, but q is {describe_place(q_place)}. "
             f"Move it there once with {name}.to(device)."

@@ -53,6 +53,11 @@ def as_bhsd(x: Array, layout: str) -> Array:
     return x if layout == "BHSD" else x.swapaxes(1, 2)
 
 
+def broadcasts(shape: Sequence[int], whole: Sequence[int]) -> bool:
+    sizes = zip(shape[::-1], whole[::-1])  # noqa: B905
+    return len(shape) <= len(whole) and all([n == 1 or n == full for n, full in sizes])
+
+
 def check_size(what: str, batch: int, heads: int, tokens: int) -> None:
     if tokens > MAX_TOKENS or batch * heads * count_blocks(tokens, 64) > MAX_BLOCKS:
         raise ValueError(

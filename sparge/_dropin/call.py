@@ -2,7 +2,6 @@
 
 import sys
 import warnings
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -11,16 +10,16 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 import sparge._attention.api
-from sparge._attention.kernels import uses_triton
 from sparge._classify.api import tables_of_call
 from sparge._classify.token_mask import TokenMask
-from sparge._core.arrays import dtype_name, native_backend
+from sparge._core.arrays import dtype_name, with_four_axes
 from sparge._core.derivatives import is_differentiated, is_differentiated_otherwise
 from sparge._core.dtypes import GPU_DTYPES, HOST_DTYPES
 from sparge._core.errors import SlowPathWarning
 from sparge._core.shapes import MAX_DIM, MAX_SCALE
 from sparge._core.torch_modes import autocast, is_in_graph, is_traced
 from sparge._dropin.checkpointing import is_checkpointed, refuse_reentrant_recomputation
+from sparge._dropin.devices import device_reason, lacks, trains_on
 from sparge._dropin.mask_cache import MaskCache, counts_changes
 from sparge._masks.dense import (
     PAIRS,
@@ -29,10 +28,7 @@ from sparge._masks.dense import (
     parse_causal_bias,
     parse_dense_mask,
 )
-from sparge._runtime.device import open_device
-from sparge._runtime.jit import triton
 from sparge._runtime.operands import asked_loop
-from sparge._support import BACKWARD, missing_at
 
 _PLAIN_TYPES = Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor  # Tracers use the last two.
 NEEDS_GRADIENT = (
@@ -91,7 +87,7 @@ class SdpaCall(NamedTuple):
     def has_backward(self) -> bool:
         """On its device, for a call that has no other reason to fall back."""
         q = self.query
-        return _kernel_reason(self) is None and _trains_on(q.device, dtype_name(q.dtype))
+        return _kernel_reason(self) is None and trains_on(q.device, dtype_name(q.dtype))
 
     def fallback_reason(self, must_be_ours: bool = False, trains: bool = False) -> str | None:
         """Why the call must fall back, whatever its mask holds. This reads no value of q, k or v.
@@ -188,7 +184,7 @@ def _kernel_reason(call: SdpaCall) -> str | None:
     device, dtype = q.device, q.dtype
     if not (device == k.device == v.device and dtype == k.dtype == v.dtype):
         return "q, k and v differ in device or dtype"
-    if reason := _device_reason(device):
+    if reason := device_reason(device):
         return reason
     if dtype_name(dtype) not in (HOST_DTYPES if q.is_cpu else GPU_DTYPES):
         return f"it is in {dtype_name(dtype)}. Run the model in bfloat16 or float16"
@@ -206,40 +202,6 @@ def _kernel_reason(call: SdpaCall) -> str | None:
 @torch.compiler.assume_constant_result
 def _exports_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
-
-
-@torch.compiler.assume_constant_result
-def _device_reason(device: torch.device) -> str | None:
-    return _probe_device(device)
-
-
-@torch.compiler.assume_constant_result
-def runs_triton(device: torch.device) -> bool:
-    return device.type == "cuda" and uses_triton(
-        open_device(native_backend(device), device.index).arch, asked_loop("auto")
-    )
-
-
-@torch.compiler.assume_constant_result
-def lacks(device: torch.device, feature: str) -> bool:
-    return feature in missing_at(device)
-
-
-@torch.compiler.assume_constant_result
-def _trains_on(device: torch.device, dtype: str) -> bool:
-    return not {BACKWARD, f"{BACKWARD} in {dtype}"} & {*missing_at(device)}
-
-
-@cache
-def _probe_device(device: torch.device) -> str | None:
-    if device.type not in ("cpu", "cuda"):
-        return f"sparge cannot compute on {device.type}"
-    try:
-        if runs_triton(device):
-            triton.version()
-    except RuntimeError as error:
-        return f"this GPU cannot be used ({str(error).partition('. ')[0]}). Run sparge-doctor"
-    return None
 
 
 @torch.compiler.assume_constant_result  # So it warns while torch traces, and breaks no graph.
@@ -263,7 +225,7 @@ def run_sparge(
     axes, is_bshd = call.query.ndim, is_transposed_bshd(call.query)
     q, k, v = call.with_whole_batch()[:3]
     if is_bshd or axes < 4:  # Otherwise skip the views: each costs as much as an allocation.
-        q, k, v = (x.transpose(1, 2) if is_bshd else x[(None,) * (4 - axes)] for x in (q, k, v))
+        q, k, v = (x.transpose(1, 2) if is_bshd else with_four_axes(x) for x in (q, k, v))
     results: Any = sparge._attention.api.attention(
         q,
         k,

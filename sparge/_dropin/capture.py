@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sparge._attention.problem import describe
-from sparge._core.arrays import Array, has_values, to_numpy
+from sparge._core.arrays import Array, has_values, to_numpy, with_four_axes
 from sparge._core.checks import as_flag, as_real
 from sparge._core.extras import from_extra
 from sparge._core.files import write_atomically
@@ -120,6 +120,6 @@ def _save_call(path: Path, call: Any) -> None:
             "Run one sequence, with no padding and no cache."
         )
     call = call.after_autocast().with_whole_batch()
-    qkv = [x[(None,) * (4 - x.ndim)].flatten(0, -4) for x in call[:3]]
+    qkv = [with_four_axes(x).flatten(0, -4) for x in call[:3]]
     is_causal = call.is_causal or options.get("is_causal", False)
     save_capture(path, *qkv, is_causal=is_causal, scale=call.scale)

@@ -8,8 +8,10 @@ from torch import Tensor
 from torch._higher_order_ops.flex_attention import flex_attention as flex_operator
 
 from sparge._core.derivatives import is_differentiated
+from sparge._core.shapes import broadcasts
 from sparge._core.torch_modes import is_in_graph
-from sparge._dropin.call import LACKS_GRADIENT, NO_TOKEN_MASKS, SdpaCall, lacks
+from sparge._dropin.call import LACKS_GRADIENT, NO_TOKEN_MASKS, SdpaCall
+from sparge._dropin.devices import lacks
 from sparge._dropin.mask_cache import MaskCache
 from sparge._masks.dense import PAIRS, ParsedMask
 from sparge._score_mod import ScoreMod, trace_mask_mod
@@ -34,7 +36,8 @@ class FlexCall(NamedTuple):
 
     def run_torch(self) -> tuple[Tensor, Tensor, Tensor]:
         """The output, the LSE and the rows' largest scores."""
-        return flex_operator(*(self if self[7] or self[8] else self[:7]))
+        has_buffers = self.score_mod_other_buffers or self.mask_mod_other_buffers
+        return flex_operator(*(self if has_buffers else self[:-2]))
 
 
 class Mods(NamedTuple):
@@ -52,7 +55,8 @@ class Mods(NamedTuple):
         nodes, mask = list(call.score_mod.graph.nodes), call.block_mask
         score_mod = None if nodes[-1].all_input_nodes == nodes[:1] else call.score_mod
         mask_mod = None if mask[-3] == mask[-2] == NO_MASK_BLOCK_SIZE else mask[-1]
-        return cls(score_mod, call[7], mask_mod, call[8], mask[2:6], mask[-3:-1])
+        for_score, for_mask = call.score_mod_other_buffers, call.mask_mod_other_buffers
+        return cls(score_mod, for_score, mask_mod, for_mask, mask[2:6], mask[-3:-1])
 
     def fallback_reason(self, q: Tensor, takes_score_mod: bool) -> str | None:
         """It reads no values, so it serves while torch traces too."""
@@ -67,8 +71,7 @@ class Mods(NamedTuple):
             return "this GPU's main loop takes no score_mod. See sparge-doctor"
         if self.mask_mod is not None and lacks(q.device, "token masks"):
             return NO_TOKEN_MASKS
-        sizes = zip(self.lists[0].shape[-2::-1], q.shape[1::-1])  # noqa: B905
-        if not all([n == 1 or n == full for n, full in sizes]):
+        if not broadcasts(self.lists[0].shape[-3:-1], q.shape[:2]):
             return "its BlockMask is for another batch or other heads. Create it for these"
         score_mod, mask_mod = self.functions(q)
         try:
@@ -82,7 +85,8 @@ class Mods(NamedTuple):
 
     def functions(self, q: Tensor) -> tuple[Callable[..., Any] | None, Callable[..., Any] | None]:
         """The `score_mod` and the `mask_mod`, as FlexAttention's user wrote them."""
-        for_score, for_mask = ([_as_operand(x, q) for x in self[i]] for i in (1, 3))
+        for_score = [_as_operand(x, q) for x in self.score_buffers]
+        for_mask = [_as_operand(x, q) for x in self.mask_buffers]
 
         def score_mod(score: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
             return self.score_mod.forward(score, batch, head, query, key, *for_score)

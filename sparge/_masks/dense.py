@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from host_ref.token_mask import HIDING_BIAS
-from sparge._core.arrays import without_repeats
+from sparge._core.arrays import with_four_axes, without_repeats
+from sparge._core.shapes import broadcasts
 
 ELEMENTS_AT_ONCE = 2**27
 SAMPLED_ROWS = 128
@@ -52,12 +53,10 @@ def parse_dense_mask(
     one that broadcasts over heads and queries. Unless the result `is_reused`, only some rows are
     read of a mask that neither is causal nor has cheaper options than `attn_mask` or `key_ranges`.
     """
-    whole = (1,) * (4 - q.ndim) + (*q.shape[:-1], sk)
     is_usual = mask.device == q.device and (mask.dtype == torch.bool or mask.is_floating_point())
-    fits = all([n == 1 or n == full for n, full in zip(mask.shape[::-1], whole[::-1])])  # noqa: B905
-    if not is_usual or not fits or mask.ndim > q.ndim:
+    if not is_usual or not broadcasts(mask.shape, (*q.shape[:-1], sk)):
         return DOES_NOT_FIT
-    mask = without_repeats(mask[(None,) * (4 - mask.ndim)])
+    mask = without_repeats(with_four_axes(mask))
     mask, sq = mask.expand(-1, -1, -1, sk), q.shape[-2]
     if mask.dtype == torch.bool and mask.shape[1] == mask.shape[2] == 1:
         return ParsedMask({"key_padding_mask": mask[:, 0, 0]})

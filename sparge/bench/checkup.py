@@ -1,22 +1,13 @@
 """The one-file report of `sparge-doctor --report` and `scripts/check-mi300`."""
 
 import datetime
-import os
 import platform
-import re
-import shlex
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
 import click
-import psutil
 
 import sparge
 from sparge._attention.args import PRECISIONS
@@ -27,18 +18,9 @@ from sparge._runtime.operands import asked_loop
 from sparge._support import BACKWARD, missing_features
 from sparge.bench.command import plain_errors
 from sparge.bench.machine import MEANINGLESS, Machine, find_machine
+from sparge.bench.step import STEP_SECONDS, Step, run
 
-STEP_SECONDS = 3600  # Enough for AITER to build its kernels
-POLL_SECONDS, DYING_SECONDS = 0.2, 5
 LACKING = "this back end lacks it on this GPU"
-
-
-class Step(NamedTuple):
-    title: str
-    command: str  # After `python -m`
-    proof: str = ""  # A pattern that the output must hold, since pytest succeeds when all skip
-    obstacle: str = ""  # Why it cannot run here, if so
-    folder: Path | None = None  # Where it runs
 
 
 Results = dict[Step, tuple[bool, str]]  # Whether each passed, and its output
@@ -98,48 +80,6 @@ def gpu_steps(machine: Machine, vendor: str) -> list[Step]:
         Step("Indexer", indexer, obstacle=needs("torch", "the indexer")),
         Step("Segment GEMM", gemm, obstacle=needs("torch", "the segment GEMM")),
     ]
-
-
-def run(step: Step, seconds: float = STEP_SECONDS, **variables: str) -> tuple[bool, str]:
-    """In a process of its own, since a fault on the GPU ends the process.
-
-    It writes to a file: a pipe would stay open for as long as any process that it started.
-    """
-    command = [sys.executable, "-u", "-m", *shlex.split(step.command)]
-    environment = os.environ | {"PYTHONIOENCODING": "utf-8"} | variables
-    deadline, printed = time.monotonic() + seconds, b""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        log = Path(scratch, "output")
-        with log.open("wb") as writer, log.open("rb") as reader:
-            process = subprocess.Popen(
-                command, cwd=step.folder, env=environment, stdout=writer, stderr=writer
-            )
-            try:
-                while process.returncode is None and time.monotonic() < deadline:
-                    with suppress(subprocess.TimeoutExpired):
-                        process.wait(POLL_SECONDS)
-                    click.echo(news := reader.read(), nl=False)
-                    printed += news
-            finally:
-                if is_late := process.returncode is None:
-                    _end(process)
-    lines = printed.decode(errors="replace").splitlines()
-    lines = [x for x in lines if x.strip() and not re.search(r"\d%\|", x)]  # No progress bars
-    lines += [f"Ended after {seconds:g} s"] * is_late
-    lines += [f"Exit status {process.returncode}"] * bool(process.returncode)
-    output = "\n".join(lines)
-    return not process.returncode and bool(re.search(step.proof, output)), output
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    """With all that it started, which may hold the GPU."""
-    descendants = psutil.Process(process.pid).children(recursive=True)
-    process.kill()
-    for descendant in descendants:
-        with suppress(psutil.NoSuchProcess):
-            descendant.kill()
-    process.wait()
-    psutil.wait_procs(descendants, DYING_SECONDS)
 
 
 def as_markdown(heading: str, planned: Sequence[Step], done: Results) -> str:

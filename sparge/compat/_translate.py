@@ -10,11 +10,12 @@ from host_ref.geometry import count_blocks
 from sparge._core.checks import check_choice
 from sparge._core.errors import SlowPathWarning
 from sparge._dropin.call import SdpaCall, SdpaResult, run_sparge
+from sparge._dropin.devices import lacks
 from sparge._masks.dense import ParsedMask
 from sparge._select.api import blockmap
 from sparge._select.results import BlockMap
 from sparge._select.selectors import MeanSim
-from sparge._support import lowest_precision, missing_at
+from sparge._support import lowest_precision
 
 DEFAULT_BLOCKS, HOPPER_BLOCKS = (128, 64), (64, 128)
 NO_SKIPPING = 50  # A pvthreshd of 50 or more could skip only what float32 rounds away.
@@ -122,10 +123,10 @@ def _run(
         blocks = map_of(q, k, blocks, **parsed.options)  # SpargeAttn's map ignores the scale.
     options = dict(parsed.options)
     if not isinstance(pvthreshd, (int, float)) or pvthreshd < NO_SKIPPING:
-        if _supports(q.device, "pvthreshd"):
-            options["pvthreshd"] = on_device_of(q, pvthreshd)
-        else:
+        if lacks(q.device, "pvthreshd"):
             _warn_of_pvthreshd()
+        else:
+            options["pvthreshd"] = on_device_of(q, pvthreshd)
     is_long = min(q.shape[2], k.shape[2]) >= MIN_8_BIT_TOKENS
     if allow_fp8 and is_long and q.is_cuda:
         options["precision"] = _precision(q.device)
@@ -169,11 +170,6 @@ def sage2_blocks(q: Tensor) -> tuple[int, int]:
 def _is_hopper(device: torch.device) -> bool:
     is_nvidia = device.type == "cuda" and not torch.version.hip
     return is_nvidia and torch.cuda.get_device_capability(device) == (9, 0)
-
-
-@torch.compiler.assume_constant_result
-def _supports(device: torch.device, feature: str) -> bool:
-    return feature not in missing_at(device)
 
 
 @torch.compiler.assume_constant_result

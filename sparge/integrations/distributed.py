@@ -4,10 +4,9 @@ Each rank holds a slice of the tokens, with all heads. One all-to-all gives it a
 heads, so that it selects their blocks over the whole sequence. A second one returns the output.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any
 
 from sparge._core.extras import from_extra
@@ -34,6 +33,7 @@ from sparge._score_mod import trace_mask_mod
 from sparge._select.meansim.rule import THRESHOLDS
 from sparge._select.results import BlockMap
 from sparge._select.selectors import MeanSim
+from sparge.integrations._all_to_all import all_to_all
 
 __all__ = ["ulysses_attention"]
 
@@ -91,14 +91,14 @@ def ulysses_attention(
         options["mask_mod"] = _with_first_head(options["mask_mod"], own.start)
     if copies > 1:
         k, v = (x.repeat_interleave(copies, 1) for x in (k, v))
-    q = _all_to_all(q, 1, q_heads, 2, q_lengths, group)
-    k, v = (_all_to_all(x, 1, kv_heads, 2, k_lengths, group) for x in (k, v))
+    q = all_to_all(q, 1, q_heads, 2, q_lengths, group)
+    k, v = (all_to_all(x, 1, kv_heads, 2, k_lengths, group) for x in (k, v))
     out, lse, *stats = attention(
         q, k, v, blocks, return_lse=True, return_stats=return_stats, **options
     )
-    results = [as_bhsd(_all_to_all(out, 2, q_lengths, 1, q_heads, group), layout).contiguous()]
+    results = [as_bhsd(all_to_all(out, 2, q_lengths, 1, q_heads, group), layout).contiguous()]
     if return_lse:
-        results.append(_all_to_all(lse[..., None], 2, q_lengths, 1, q_heads, group)[..., 0])
+        results.append(all_to_all(lse[..., None], 2, q_lengths, 1, q_heads, group)[..., 0])
     return (*results, *stats) if return_lse or return_stats else results[0]
 
 
@@ -132,46 +132,6 @@ def _lengths(
                 f"rank {rank} has {x.shape[2]}."
             )
     return list(q_lengths), list(k_lengths)
-
-
-def _all_to_all(
-    x: Tensor, scatter: int, out_sizes: list[int], gather: int, in_sizes: list[int], group: Any
-) -> Tensor:
-    """Scatters one axis by `out_sizes`, and gathers another, whose shards have `in_sizes`."""
-    if len(out_sizes) == 1:
-        return x
-    is_trained = x.requires_grad and torch.is_grad_enabled()
-    exchange = _AllToAll.apply if is_trained else _exchange
-    return exchange(x, scatter, out_sizes, gather, in_sizes, group)
-
-
-class _AllToAll(torch.autograd.Function):
-    """The gradient goes back the same way."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, *route: Any) -> Tensor:
-        ctx.route = route
-        return _exchange(x, *route)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        scatter, out_sizes, gather, in_sizes, group = ctx.route
-        return _all_to_all(gradient, gather, in_sizes, scatter, out_sizes, group), *[None] * 5
-
-
-def _exchange(
-    x: Tensor, scatter: int, out_sizes: list[int], gather: int, in_sizes: list[int], group: Any
-) -> Tensor:
-    own = list(x.shape)
-    own[scatter] = out_sizes[dist.get_rank(group)]
-    shapes = [[*own[:gather], size, *own[gather + 1 :]] for size in in_sizes]
-    shards = x.split(out_sizes, scatter)
-    sent, received = [shard.numel() for shard in shards], [math.prod(shape) for shape in shapes]
-    source, target = x.new_empty(sum(sent)), x.new_empty(sum(received))
-    for shard, (start, stop) in zip(shards, pairwise([0, *accumulate(sent)]), strict=True):
-        source[start:stop].view(shard.shape).copy_(shard)
-    dist.all_to_all_single(target, source, received, sent, group)
-    return torch.cat([*map(Tensor.view, target.split(received), shapes)], gather)
 
 
 def _own_blocks(blocks: Any, own: slice, q: Tensor) -> Any:

@@ -91,7 +91,7 @@ def test_letters_that_the_code_page_lacks(wine):
 
 def test_a_step_of_the_report_that_hangs(wine):
     code = """
-from sparge.bench.checkup import Step, run
+from sparge.bench.step import Step, run
 print(run(Step("Hang", "timeit 'import time; time.sleep(300)'"), seconds=2))
 """
     assert "(False, 'Ended after 2 s" in wine.python(code)

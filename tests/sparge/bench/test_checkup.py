@@ -10,8 +10,9 @@ from click.testing import CliRunner
 
 from sparge import _doctor as doctor
 from sparge.bench import checkup, cli
-from sparge.bench.checkup import Step, as_markdown, gpu_steps, run
+from sparge.bench.checkup import as_markdown, gpu_steps
 from sparge.bench.machine import Machine
+from sparge.bench.step import Step, run
 
 
 def python(code):

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as theirs
 
 import sparge
 from sparge import scaled_dot_product_attention as ours
-from sparge._dropin import call
+from sparge._dropin import call, devices
 from sparge._dropin.call import SdpaCall
 from sparge._dropin.work import work_of
 from sparge._masks import dense
@@ -221,7 +221,7 @@ def test_masks_that_share_a_buffer_of_compiled_code(device):
 
 
 def test_a_main_loop_without_token_masks_passes_them_on(monkeypatch):
-    monkeypatch.setattr(call, "missing_at", lambda _: ["token masks"])
+    monkeypatch.setattr(devices, "missing_at", lambda _: ["token masks"])
     qkv = make_qkv("cpu", S)
     with sparge.patch(None, min_tokens=0) as router:
         theirs(*qkv, mask_on("cpu", "two-sided window"))

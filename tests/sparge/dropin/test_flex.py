@@ -5,7 +5,7 @@ import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 import sparge
-from sparge._dropin import call
+from sparge._dropin import devices
 from sparge._dropin.flex import HAS_SCORE_MOD
 from sparge._dropin.router import ALL_DENSE, TOO_SHORT
 from tests.inputs import make_qkv
@@ -162,7 +162,7 @@ def window(width):
 
 @pytest.mark.full("the default tier has no time for it")
 def test_a_main_loop_without_token_masks_passes_a_block_mask_on(monkeypatch):
-    monkeypatch.setattr(call, "missing_at", lambda _: ["token masks"])
+    monkeypatch.setattr(devices, "missing_at", lambda _: ["token masks"])
     with sparge.patch(None, min_tokens=0), pytest.warns(sparge.SlowPathWarning, match="main loop"):
         flex_attention(*make_qkv("cpu", S), block_mask=documents("cpu"))
 

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as theirs
 
 import sparge
 from sparge import scaled_dot_product_attention as ours
-from sparge._dropin import call
+from sparge._dropin import devices
 from sparge._masks import dense
 from sparge._runtime.arch import arch_of
 from tests.inputs import make_qkv, random_map
@@ -163,8 +163,8 @@ def test_float32_on_a_gpu_goes_to_torch(gpu):
 
 
 def test_a_gpu_without_a_kernel_goes_to_torch(gpu, monkeypatch):
-    monkeypatch.setattr(call, "open_device", lambda *_: arch_of("sm_75"))
-    monkeypatch.setattr(call, "_probe_device", call._probe_device.__wrapped__)
+    monkeypatch.setattr(devices, "open_device", lambda *_: arch_of("sm_75"))
+    monkeypatch.setattr(devices, "_probe_device", devices._probe_device.__wrapped__)
     qkv = make_qkv(gpu, 64)
     with pytest.warns(sparge.SlowPathWarning, match="no kernels.*sm_75.*sparge-doctor"):
         assert torch.equal(ours(*qkv), theirs(*qkv))

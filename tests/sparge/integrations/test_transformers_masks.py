@@ -11,7 +11,7 @@ from transformers import AutoModel, masking_utils
 from transformers.models.t5gemma2.modeling_t5gemma2 import T5Gemma2TextEncoder
 
 import sparge
-from sparge._dropin import call
+from sparge._dropin import call, devices
 from sparge._masks import dense
 from sparge.integrations._transformers_masks import LazyMask, describe_mask
 from sparge.integrations.transformers import register
@@ -194,7 +194,7 @@ def test_compiled(device, case):
 @pytest.mark.parametrize("reason", ["gradient", "main loop"])
 def test_a_fallback_gets_the_ranges_as_a_mask(reason, monkeypatch):
     if reason == "main loop":
-        monkeypatch.setattr(call, "missing_at", lambda _: ["token masks"])
+        monkeypatch.setattr(devices, "missing_at", lambda _: ["token masks"])
     model, inputs = small("llama"), packed("cpu")
     expected = with_attention(model, "sdpa")(**inputs).logits
     with (
