@@ -12,9 +12,8 @@ HEAD_SIZES = [(64, 64), (128, 128)] * 4 + [(192, 128), (256, 256), (192, 192), (
 HEAD_SIZES += [(128, 64), (64, 256), (256, 64), (128, 192)]
 OCP = [torch.float8_e4m3fn, torch.float8_e5m2]
 FNUZ = [torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
-# Only the first has a backward pass.
-INPUTS = ["for training"] * 3 + ["16 bits", "16 bits", "FP8", "pages", "pages", "FP8 pages"]
-INPUTS += ["FP8 cache"]
+INPUTS_OF_KEYS = ["16 bits", "16 bits", "pages", "pages", "FP8 pages", "FP8 cache"]
+INPUTS = [*INPUTS_OF_KEYS[1:], "FP8", *["for training"] * 4]  # Only these have a backward pass.
 
 
 def is_triton():
@@ -51,13 +50,11 @@ class Variant:
             return deal(field, [True] + [False] * (count - 1))
 
         is_tuned = not is_triton()
-        inputs = deal("inputs", INPUTS if is_tuned else ["16 bits"] * 6 + ["FP8"])
+        granularity = deal("granularity", [None] * 5 + ["block"] * 2 + ["key"] * 2 * is_tuned)
+        has_keys, in_triton = granularity == "key", ["16 bits"] * 6 + ["FP8"]
+        inputs = deal("inputs", INPUTS_OF_KEYS if has_keys else INPUTS if is_tuned else in_triton)
         trains, is_fp8 = inputs == "for training", inputs == "FP8"
-        precision = None if is_fp8 else deal("precision", [None] * 5 + ["int8", "int8_fp8"])
-        has_pvthreshd = one_in(5, "pvthreshd") and not trains
-        granularity = deal("granularity", [None] * 4 + ["block", "key", "key"])
-        if trains or is_fp8 or precision == "int8_fp8" or has_pvthreshd or not is_tuned:
-            granularity = granularity and "block"
+        precisions = [None] * 5 + ["int8", "int8" if has_keys else "int8_fp8"]
         token_mask = deal("token_mask", [None] * 12 + [*TOKEN_MASKS]) if is_tuned else None
         return cls(
             dtype=deal("dtype", [torch.float16, torch.bfloat16]),
@@ -65,7 +62,7 @@ class Variant:
             cache=deal("cache", OCP + FNUZ) if inputs.startswith("FP8 ") else None,
             paged=inputs.endswith("pages"),
             trains=trains,
-            precision=precision,
+            precision=None if is_fp8 else deal("precision", precisions),
             widths=deal("widths", HEAD_SIZES),
             blkq=128 if granularity else deal("blkq", [64, 128, 128]),
             granularity=granularity,
@@ -73,7 +70,7 @@ class Variant:
             positive=not one_in(7, "scale"),
             has_softcap=one_in(5, "softcap"),
             has_score_mod=one_in(4, "score_mod") and not granularity,
-            has_pvthreshd=has_pvthreshd,
+            has_pvthreshd=one_in(4, "pvthreshd") and not (trains or has_keys),
             has_sinks=one_in(4, "sinks") and token_mask != "additive" and is_tuned,
             token_mask=token_mask,
         )
