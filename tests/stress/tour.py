@@ -27,8 +27,8 @@ from tests.variant_inputs import alibi, as_fp8, make_mask
 COMPUTE_UNITS = 6  # Plans then queue a few Q blocks, and give each worker several.
 VARLEN = {"cu_seqlens_q": [0, 9, 9, 130], "cu_seqlens_k": [0, 70, 75, 199]}
 AFTER_COPIES = "(cp_async_commit(), cp_async_wait<0>(), {}.arrive())"
-# racecheck misses two orderings: that of a warp's lanes where one of them arrives for all, and that
-# of copies which arrive by themselves.
+# These spell out two orderings for racecheck: that of a warp's lanes where one of them arrives for
+# all, and that of copies which arrive by themselves. See docs/dev/races.md.
 ORDERINGS = [
     ("arch/sm90.h", "init(consumer_warps)", "init(consumer_warps * WAVE)"),
     ("arch/sm90.h", "condition && lane_index() == 0", "condition"),
