@@ -11,11 +11,11 @@ from sparge._core.arrays import (
     contiguous,
     describe_place,
     dtype_name,
-    lie_together,
     place_of,
     with_four_axes,
     without_repeats,
 )
+from sparge._core.checks import lie_together
 from sparge._core.shapes import broadcasts
 from sparge._core.torch_modes import is_traced
 from sparge._masks.tables import BIAS_DTYPES

@@ -85,11 +85,6 @@ def native_backend(place: Place) -> str:
     raise ValueError(f"sparge cannot compute on {place}. Move the tensors to the CPU or to a GPU.")
 
 
-def lie_together(place: Place, other: Place) -> bool:
-    """On one device, or on the host, where arrays may be of either kind."""
-    return place == other or {*map(native_backend, (place, other))} == {"host"}
-
-
 def describe_place(place: Place) -> str:
     return "a NumPy array" if place is None else f"a tensor on {place}"
 

@@ -17,7 +17,7 @@ from sparge._core.arrays import (
     is_array,
     is_gpu,
     is_tensor,
-    lie_together,
+    native_backend,
     refuse_proxy,
     to_numpy,
 )
@@ -158,6 +158,11 @@ def known_values(values: ScalarOrArray) -> tuple[Any, ...]:
     if isinstance(values, tuple):
         return values
     return () if values is None or is_tensor(values) else (values,)
+
+
+def lie_together(place: Place, other: Place) -> bool:
+    """On one device, or on the host, where arrays may be of either kind."""
+    return place == other or {*map(native_backend, (place, other))} == {"host"}
 
 
 def check_place(what: str, name: str, place: Place, q_place: Place) -> None:
