@@ -35,8 +35,8 @@ ORDERINGS = [
     ("arch/sm90.h", "if (lane_index() == 0) empty", "empty"),
     (
         "gemm/sm90/pipeline.h",
-        "< Config::CLUSTER)",
-        "< Config::CLUSTER) for (int lane = 0; lane < WAVE; ++lane)",
+        "if (lane_index() < Config::CLUSTER) stages[stage].empty.arrive_remote(lane_index())",
+        "for (int i = 0; i < Config::CLUSTER; ++i) stages[stage].empty.arrive_remote(i)",
     ),
     ("mla/sm90/pipeline.h", "p_ready.init(WARPS)", "p_ready.init(WARPGROUP)"),
     ("mla/sm90/qk_warpgroup.h", "pending_ = lane_index() == 0 ?", "pending_ = true ?"),
