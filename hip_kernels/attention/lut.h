@@ -8,19 +8,23 @@ namespace sparge {
 // `first + lane`, which may exceed `nk`. It may still read the row's old entry for that block.
 template <class IsKept>
 DEVICE int write_lut_row(int* row, int nk, IsKept is_kept) {
-  int count = 0, last_kept = 0;
-  for (int start = 0; start < nk; start += 4 * WAVE) {
-    UNROLL_FOR (int step = 0; step < 4; ++step) {
-      const int first = start + step * WAVE;
-      const bool kept = is_kept(first);
-      const LaneMask all = ballot(kept), before = all & lower_lanes();
-      const int previous = before ? highest_lane(before) : last_kept - first;
-      int* entry = row + (count + popcount(before));
-      if (kept) *entry = lane_index() - previous;
-      if (all) last_kept = first + highest_lane(all);
-      count += popcount(all);
+  constexpr int STEPS = 4;
+  int* next = row;
+  int last_kept = 0;  // Relative to the step's first block
+  UNROLL_1_FOR (int start = 0; start < nk; start += STEPS * WAVE) {
+    bool kept[STEPS];
+    UNROLL_FOR (int step = 0; step < STEPS; ++step) kept[step] = is_kept(start + step * WAVE);
+    UNROLL_FOR (int step = 0; step < STEPS; ++step) {
+      const LaneMask all = ballot(kept[step]), before = all & lower_lanes();
+      // Without `opaque`, the compiler would branch around this arithmetic.
+      const int delta = opaque(lane_index() - (before ? highest_lane(before) : last_kept));
+      const u32 position = opaque(popcount(before));
+      if (kept[step]) next[position] = delta;
+      last_kept = (all ? highest_lane(all) : last_kept) - WAVE;
+      next += u32(popcount(all));
     }
   }
+  const int count = next - row;
   UNROLL_4_FOR (int i = count + lane_index(); i < nk; i += WAVE) row[i] = 0;
   return count;
 }

@@ -24,7 +24,7 @@ struct BlockMapParams {
   PooledBlocks pooled_k;
   float* mean_key;            // [batch, kv_heads, Config::DIM]
   u8* block_map;              // [q_blocks, nk]
-  int* lut;                   // [q_blocks, nk]; holds the sort keys before the selection
+  int* lut;                   // [q_blocks, nk]; holds the scores before the selection
   int* valid_block_num;       // [q_blocks]
   ScalarOrArray simthreshd1;  // NaN stands for None, here and in topk
   ScalarOrArray cdfthreshd;
@@ -36,7 +36,8 @@ struct BlockMapParams {
   float softcap;  // 0 is off, here and in BudgetParams
   int dim;
   int attention_sink;
-  int cached_blocks;  // The capacity of select_blocks' shared memory: whole strides
+  int as_spargeattn;
+  int needs_similarity;  // Unless all thresholds are known to be negative
 };
 
 // Q or K, while it is being ordered. `list` and `counts` are null if the initial order is as given.

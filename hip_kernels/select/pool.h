@@ -20,6 +20,20 @@ class Pooler {
     }
   }
 
+  // Leaves the directions out, which makes the similarity 0.
+  template <Element ELEMENT, int COUNT>
+  DEVICE void add_to_mean(const RowBatch<ELEMENT, DIM, COUNT>& rows, const Slice* mean_key) {
+    UNROLL_FOR (int i = 0; i < COUNT; ++i) row_sum_.add(rows.to_float(i, mean_key));
+  }
+
+  // If so, each row that the wave added was finite.
+  DEVICE bool is_finite() const {
+    float zero = 0;
+    UNROLL_FOR (const Float8& vec : row_sum_.vecs)
+      UNROLL_FOR (float x : vec.items) zero = fma(x, 0, zero);
+    return !any_lane(zero != 0);
+  }
+
   DEVICE void finish(const PooledBlocks& to, u32 index, const Block& block) const {
     SHARED Vector<float, DIM> row_sums[PARTIAL_SUMS], direction_sums[PARTIAL_SUMS];
     const int rows = max(block.count(), 1);
@@ -57,10 +71,21 @@ DEVICE void pool_block(const BlockMapParams& p, bool is_q, u32 index) {
   RowSlice<DIM> mean_key;
   if (SMOOTH) mean_key = mean_key.load(p.mean_key + i64(block.batch_head) * DIM);
   Pooler<DIM> pooler;
+  const RowSlice<DIM>* const mean = SMOOTH ? &mean_key : nullptr;
   using Rows = RowBatch<Config::ELEMENT, DIM>;
-  const auto add = [&](const Rows& x) { pooler.add(x, SMOOTH ? &mean_key : nullptr); };
-  if (is_q) Rows::for_each(block, p.dim, add);
-  else Rows::template for_each<Config::PAGED>(g, p.k, block, p.dim, add);
+  using MoreRows = RowBatch<Config::ELEMENT, DIM, 2 * Rows::SIZE>;
+  // A negative threshold passes any similarity but NaN, which finite rows cannot have.
+  if (!p.needs_similarity) {
+    const auto add = [&](const MoreRows& x) { pooler.add_to_mean(x, mean); };
+    if (is_q) MoreRows::for_each(block, p.dim, add);
+    else MoreRows::template for_each<Config::PAGED>(g, p.k, block, p.dim, add);
+  }
+  if (p.needs_similarity || !pooler.is_finite()) {
+    pooler = {};
+    const auto add = [&](const Rows& x) { pooler.add(x, mean); };
+    if (is_q) Rows::for_each(block, p.dim, add);
+    else Rows::template for_each<Config::PAGED>(g, p.k, block, p.dim, add);
+  }
   pooler.finish(is_q ? p.pooled_q : p.pooled_k, index, block);
 }
 

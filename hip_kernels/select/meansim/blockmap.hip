@@ -14,18 +14,23 @@ KERNEL(pool_raw_keys, BlockMapParams, POOL_THREADS) {
 KERNEL(find_mean_key, BlockMapParams, POOL_THREADS) { average_keys<Config>(p); }
 KERNEL(pool_smoothed, BlockMapParams, POOL_THREADS) { pool_q_or_k<Config, true>(p); }
 
-KERNEL(score_blocks, BlockMapParams, SCORE_THREADS, 4) { score_tile<Config, LARGE_TILE_Q>(p); }
+KERNEL(score_blocks, BlockMapParams, SCORE_THREADS, 4) {
+  score_tile<Config, LARGE_TILE_Q, LARGE_TILE_K>(p);
+}
 // With smaller tiles, for a map whose large tiles would not fill the chip.
-KERNEL(score_few_blocks, BlockMapParams, SCORE_THREADS) { score_tile<Config, SMALL_TILE_Q>(p); }
+KERNEL(score_few_blocks, BlockMapParams, SCORE_THREADS) {
+  score_tile<Config, SMALL_TILE_Q, SMALL_TILE_K>(p);
+}
 
 KERNEL(select_blocks, BlockMapParams, WAVE) {
+  select_q_block<Config, true>(p, p.dense, group_index());
+}
+// For rows that are too long to be cached in shared memory.
+KERNEL(select_in_place, BlockMapParams, WAVE) {
   select_q_block<Config, false>(p, p.dense, group_index());
 }
 // Both in one kernel, for a map so small that a launch takes longer than scoring it.
 KERNEL(score_and_select, BlockMapParams, WAVE) {
   score_q_block<Config::DIM>(p, group_index());
-  select_q_block<Config, false>(p, p.dense, group_index());
-}
-KERNEL(select_as_spargeattn, BlockMapParams, WAVE) {
   select_q_block<Config, true>(p, p.dense, group_index());
 }

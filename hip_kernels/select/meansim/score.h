@@ -2,22 +2,34 @@
 #pragma once
 #include "arch/wave.h"
 #include "attention/block_info.h"
+#include "select/meansim/score_row.h"
 #include "select/params.h"
 
 namespace sparge {
 
 constexpr int SCORE_THREADS = 128;
-constexpr int SCORE_TILE_K = 64;                     // The K blocks that a workgroup scores
-constexpr int LARGE_TILE_Q = 64, SMALL_TILE_Q = 16;  // And its Q blocks
+// The Q blocks and the K blocks that a workgroup scores
+constexpr int LARGE_TILE_Q = 64, LARGE_TILE_K = 128, SMALL_TILE_Q = 16, SMALL_TILE_K = 64;
 
-// A score's sort key: an integer with the same order. It is never 0, which means "no candidate".
-DEVICE u32 score_to_key(float score) {
-  // NaN becomes the lowest score, and adding zero makes -0 tie with +0.
-  const u32 bits = float_to_bits(min(fmax(score, LOWEST_FLOAT), -LOWEST_FLOAT) + 0.f);
-  return bits >> 31 ? ~bits : bits | 0x80000000u;
+constexpr float CDF_SIMILARITY = 0.6f;  // What simthreshd1=None means with a CDF
+
+DEVICE float simthreshd1_of(const BlockMapParams& p, int head) {
+  const float given = value_at(p.simthreshd1, head);
+  return given == given ? given : value_at(p.topk, head) > 0 ? minus_infinity() : CDF_SIMILARITY;
 }
 
-DEVICE float key_to_score(u32 key) { return bits_to_float(key >> 31 ? key & 0x7fffffffu : ~key); }
+// The scores lie in the LUT's memory.
+DEVICE float* scores_of(const BlockMapParams& p, i64 q_block) {
+  return reinterpret_cast<float*>(p.lut) + q_block * p.geometry.nk;
+}
+
+// A NaN becomes the lowest score.
+DEVICE float finite(float score) { return fclamp(score, LOWEST_FLOAT, -LOWEST_FLOAT); }
+
+// Added to a K block's scores, this takes it out of the candidates unless it is similar.
+DEVICE float similarity_term(const BlockMapParams& p, i64 k_block, float simthreshd1) {
+  return p.pooled_k.similarity[k_block] > simthreshd1 ? 0 : no_candidate();
+}
 
 // cap * tanh(score / cap), by a rational function that gives the same bits on every back end.
 DEVICE float capped(float score, float cap) {
@@ -31,7 +43,7 @@ DEVICE float scale_of(const BlockMapParams& p, const QBlock& q_block) {
   return p.scale * float(value_at(p.scale_q, q_block.head)) * of_k;
 }
 
-// One wave writes the sort keys of a short map row. Each lane later reads only its own.
+// One wave writes the scores of a short map row. Each lane later reads only its own.
 template <int DIM>
 DEVICE void score_q_block(const BlockMapParams& p, int index) {
   const Geometry& g = p.geometry;
@@ -48,7 +60,8 @@ DEVICE void score_q_block(const BlockMapParams& p, int index) {
     }
     score *= scale_of(p, q_block);
     if (p.softcap > 0) score = capped(score, p.softcap);
-    p.lut[i64(index) * g.nk + block] = score_to_key(score);
+    scores_of(p, index)[block] =
+        finite(score) + similarity_term(p, first_k_block + block, simthreshd1_of(p, q_block.head));
   }
 }
 
@@ -56,48 +69,50 @@ DEVICE void score_q_block(const BlockMapParams& p, int index) {
 template <int ROWS>
 struct PooledTile {
   // Narrow enough for several workgroups to share a compute unit.
-  static constexpr int COLUMNS = SHARED_KIB > 64 ? 64 : 32, QUADS = COLUMNS / 4;
+  static constexpr int COLUMNS = 32, QUADS = COLUMNS / 4;
   Float4 quads[ROWS][QUADS + 1];  // Padded against bank conflicts
 
   // Rows from `rows` on repeat the last real one.
-  DEVICE void load(const float* first_row, int rows, int row_stride) {
-    UNROLL_FOR (int i = 0; i < ROWS * QUADS / SCORE_THREADS; ++i) {
-      const int at = i * SCORE_THREADS + thread_index(), row = at / QUADS, quad = at % QUADS;
-      const float* source = first_row + min(row, rows - 1) * row_stride;
-      quads[row][quad] = reinterpret_cast<const Float4*>(source)[quad];
+  template <int DIM>
+  DEVICE void load(const float* first_row, int rows) {
+    const u32 quad = thread_index() % QUADS;
+    const Float4* const from = reinterpret_cast<const Float4*>(first_row) + quad;
+    UNROLL_FOR (u32 first = 0; first < ROWS; first += SCORE_THREADS / QUADS) {
+      const u32 row = first + thread_index() / QUADS;
+      quads[row][quad] = from[u64(min<u32>(row, rows - 1)) * (DIM / 4)];
     }
   }
 };
 
-// One workgroup writes one tile of sort keys into the LUT's memory.
-template <class Config, int SCORE_TILE_Q>
+// One workgroup writes one tile of scores.
+template <class Config, int TILE_Q, int TILE_K>
 DEVICE void score_tile(const BlockMapParams& p) {
-  constexpr int DIM = Config::DIM, EACH_K = 4, K_THREADS = SCORE_TILE_K / EACH_K;
-  constexpr int Q_THREADS = SCORE_THREADS / K_THREADS, EACH_Q = SCORE_TILE_Q / Q_THREADS;
-  using QTile = PooledTile<SCORE_TILE_Q>;
+  constexpr int DIM = Config::DIM, K_THREADS = 16, EACH_K = TILE_K / K_THREADS;
+  constexpr int Q_THREADS = SCORE_THREADS / K_THREADS, EACH_Q = TILE_Q / Q_THREADS;
+  using QTile = PooledTile<TILE_Q>;
   SHARED QTile q;
-  SHARED PooledTile<SCORE_TILE_K> k;
+  SHARED PooledTile<TILE_K> k;
 
   const Geometry& g = p.geometry;
-  const u32 q_tiles = ceil_div(g.nq, SCORE_TILE_Q), k_tiles = ceil_div(g.nk, SCORE_TILE_K);
-  const int first_k = group_index() % k_tiles * SCORE_TILE_K;
-  const int first_q = group_index() / k_tiles % q_tiles * SCORE_TILE_Q;
+  const u32 q_tiles = ceil_div(g.nq, TILE_Q), k_tiles = ceil_div(g.nk, TILE_K);
+  const int first_k = group_index() % k_tiles * TILE_K;
+  const int first_q = group_index() / k_tiles % q_tiles * TILE_Q;
   const i64 first_index = group_index() / k_tiles / q_tiles * g.nq + first_q;
-  const int q_rows = min(SCORE_TILE_Q, g.nq - first_q), k_rows = g.nk - first_k;
+  const int q_rows = min(TILE_Q, g.nq - first_q), k_rows = g.nk - first_k;
   const QBlock q_block = QBlock::at(g, first_index);
   const BlockInfo info = BlockInfo::of_several<Config::TOKEN_MASK>(g, q_block, q_rows);
-  if (first_k >= info.end_block || first_k + SCORE_TILE_K <= info.first_block) return;
+  if (first_k >= info.end_block || first_k + TILE_K <= info.first_block) return;
   const i64 first_k_block = q_block.batch_kv_head(g) * g.nk + first_k;
   const float scale = scale_of(p, q_block);
 
   const auto q_row = [](int i) { return int(thread_index() / K_THREADS) + i * Q_THREADS; };
   const auto k_row = [](int j) { return int(thread_index() % K_THREADS) + j * K_THREADS; };
   float scores[EACH_Q][EACH_K] = {};
-  for (int column = 0; column < DIM; column += QTile::COLUMNS) {
-    q.load(p.pooled_q.rows + first_index * DIM + column, q_rows, DIM);
-    k.load(p.pooled_k.rows + first_k_block * DIM + column, k_rows, DIM);
+  UNROLL_1_FOR (int column = 0; column < DIM; column += QTile::COLUMNS) {
+    q.template load<DIM>(p.pooled_q.rows + first_index * DIM + column, q_rows);
+    k.template load<DIM>(p.pooled_k.rows + first_k_block * DIM + column, k_rows);
     group_barrier();
-    UNROLL_2_FOR (int quad = 0; quad < QTile::QUADS; ++quad) {
+    UNROLL_1_FOR (int quad = 0; quad < QTile::QUADS; ++quad) {
       Float4 b[EACH_K];
       UNROLL_FOR (int j = 0; j < EACH_K; ++j) b[j] = k.quads[k_row(j)][quad];
       UNROLL_FOR (int i = 0; i < EACH_Q; ++i) {
@@ -110,19 +125,22 @@ DEVICE void score_tile(const BlockMapParams& p) {
     group_barrier();
   }
 
+  const float simthreshd1 = simthreshd1_of(p, q_block.head);
+  float terms[EACH_K];
+  UNROLL_FOR (int j = 0; j < EACH_K; ++j)
+    terms[j] = similarity_term(p, first_k_block + min(k_row(j), k_rows - 1), simthreshd1);
   UNROLL_FOR (auto& of_row : scores)
     UNROLL_FOR (float& score : of_row) score *= scale;
   if (p.softcap > 0) {
     UNROLL_FOR (auto& of_row : scores)
       UNROLL_FOR (float& score : of_row) score = capped(score, p.softcap);
   }
-  UNROLL_FOR (int i = 0; i < EACH_Q; ++i) {
-    int* keys = p.lut + (first_index + q_row(i)) * g.nk + first_k;
+  float* to = scores_of(p, first_index + q_row(0)) + first_k + k_row(0);
+  UNROLL_FOR (int i = 0; i < EACH_Q; ++i, to += Q_THREADS * g.nk)
     UNROLL_FOR (int j = 0; j < EACH_K; ++j) {
-      const u32 key = score_to_key(scores[i][j]);
-      if (q_row(i) < q_rows && k_row(j) < k_rows) keys[k_row(j)] = key;
+      const float score = finite(scores[i][j]) + terms[j];
+      if (q_row(i) < q_rows && k_row(j) < k_rows) to[j * K_THREADS] = score;
     }
-  }
 }
 
 }  // namespace sparge

@@ -20,11 +20,10 @@ from sparge._runtime.session import Buffer, Session
 
 MEAN_KEY_COLUMNS = constant("VEC_ELEMENTS")
 SCORE_THREADS = constant("SCORE_THREADS")
-SCORE_TILE_K = constant("SCORE_TILE_K")
-LARGE_TILE_Q = constant("LARGE_TILE_Q")
-SMALL_TILE_Q = constant("SMALL_TILE_Q")
-WAVES_IN_STRIDE = constant("WAVES_IN_STRIDE")
-# 8 bytes of shared memory each. Longer rows work too, and read the rest from memory.
+LARGE_TILE = constant("LARGE_TILE_Q"), constant("LARGE_TILE_K")
+SMALL_TILE = constant("SMALL_TILE_Q"), constant("SMALL_TILE_K")
+CACHE_PADDING = constant("CACHE_PADDING")
+# 4 bytes of shared memory each. A longer row is read from memory in each pass.
 MAX_CACHED_BLOCKS = 4096
 # With no more K blocks, and no more multiplications for each compute unit, the kernel that selects
 # also scores.
@@ -40,10 +39,24 @@ def blockmap_program(
 
 
 def _scoring(device: Device, batch: int, heads: int, nq: int, nk: int) -> tuple[str, int, int]:
-    columns = batch * heads * count_blocks(nk, SCORE_TILE_K)
-    if (tiles := columns * count_blocks(nq, LARGE_TILE_Q)) > device.compute_units:
-        return "score_blocks", tiles, SCORE_THREADS
-    return "score_few_blocks", columns * count_blocks(nq, SMALL_TILE_Q), SCORE_THREADS
+    large, small = (
+        batch * heads * count_blocks(nq, rows) * count_blocks(nk, columns)
+        for rows, columns in (LARGE_TILE, SMALL_TILE)
+    )
+    if large > device.compute_units:
+        return "score_blocks", large, SCORE_THREADS
+    return "score_few_blocks", small, SCORE_THREADS
+
+
+def _choosing(
+    device: Device, batch: int, heads: int, nq: int, nk: int, dim: int
+) -> list[tuple[Any, ...]]:
+    q_blocks, padding = batch * heads * nq, CACHE_PADDING * device.wave
+    cache = 4 * count_blocks(nk, padding) * padding
+    if nk <= SHORT_ROW and q_blocks * nk * dim <= FEW_PRODUCTS * device.compute_units:
+        return [("score_and_select", q_blocks, device.wave, cache)]
+    select, cache = ("select_blocks", cache) if nk <= MAX_CACHED_BLOCKS else ("select_in_place", 0)
+    return [_scoring(device, batch, heads, nq, nk), (select, q_blocks, device.wave, cache)]
 
 
 class BlockMapPlan(SelectPlan):
@@ -60,6 +73,7 @@ class BlockMapPlan(SelectPlan):
         smooth_k: bool,
         as_spargeattn: bool,
         is_topk: bool,
+        needs_similarity: bool,
         want_map: bool,
     ) -> None:
         self._shape = shape = batch, q_heads, nq, nk = problem.map_shape(blkq, blkk)
@@ -87,8 +101,7 @@ class BlockMapPlan(SelectPlan):
         fields.set_ranges(p.dense, dense_ranges, problem)
         p.scale, p.dim, p.attention_sink = problem.scale, problem.dim, attention_sink
         p.softcap = problem.options.get("softcap", 0)
-        stride = WAVES_IN_STRIDE * device.wave
-        p.cached_blocks = min(count_blocks(nk, stride) * stride, MAX_CACHED_BLOCKS)
+        p.as_spargeattn, p.needs_similarity = as_spargeattn, needs_similarity
         given = (
             *("q.data", "k.data", "block_map", "lut", "valid_block_num", *MASK_FIELDS),
             *value_fields("scale_q", "scale_k", "simthreshd1", "cdfthreshd", "topk"),
@@ -101,12 +114,7 @@ class BlockMapPlan(SelectPlan):
             ("pool_smoothed", q_blocks + k_blocks, POOL_THREADS),
         ]
         pooling = smoothing if smooth_k else [("pool_blocks", q_blocks + k_blocks, POOL_THREADS)]
-        selecting = q_blocks, device.wave, 8 * p.cached_blocks
-        is_small = nk <= SHORT_ROW and q_blocks * nk * dim <= FEW_PRODUCTS * device.compute_units
-        choosing: list[tuple[Any, ...]] = [("score_and_select", *selecting)]
-        if as_spargeattn or not is_small:
-            select = "select_as_spargeattn" if as_spargeattn else "select_blocks"
-            choosing = [_scoring(device, *shape), (select, *selecting)]
+        choosing = _choosing(device, *shape, dim)
         program = blockmap_program(
             problem.dtype, problem.dim, bool(problem.token_mask), problem.kv.is_paged
         )

@@ -32,6 +32,10 @@ class MeanSimSelector:
         topk = math.nan if rule.topk is None else rule.topk
         are_scalars = float is type(similarity) is type(rule.cdfthreshd) is type(topk)
         self._scalars = (0, similarity, 0, rule.cdfthreshd, 0, topk) if are_scalars else ()
+        is_topk = type(rule.topk) is float and rule.topk > 0 and rule.simthreshd1 is None
+        needs_similarity = not (is_topk or (type(similarity) is float and similarity < 0))
+        options = rule.attention_sink, rule.smooth_k, rule.as_spargeattn
+        self._flags = *options, is_topk, needs_similarity
 
     def check(self, problem: Problem, args: AttentionArgs) -> None:
         rule = self.rule
@@ -62,9 +66,8 @@ class MeanSimSelector:
 
     def plan(self, device: Device, problem: Problem, want_map: bool) -> BlockMapPlan:
         rule = self.rule
-        is_topk = type(rule.topk) is float and rule.topk > 0 and rule.simthreshd1 is None
-        flags = rule.attention_sink, rule.smooth_k, rule.as_spargeattn, is_topk, want_map
-        return plan_blockmap(device, problem, rule.blkq, rule.blkk, rule.dense_ranges, *flags)
+        sizes = rule.blkq, rule.blkk, rule.dense_ranges
+        return plan_blockmap(device, problem, *sizes, *self._flags, want_map)
 
     def on_gpu(
         self, session: Session, plan: BlockMapPlan, inputs: DeviceInputs, workspace: int
