@@ -50,6 +50,7 @@ def blockmap(
     )
     defaults = np.where(topks > 0, -np.inf, CDF_SIMILARITY)
     similarities = np.where(np.isnan(similarities), defaults, similarities).astype(np.float32)
+    needs_similarity = (similarities >= 0).any()
 
     kept = np.empty((batch, q_heads, nq, nk), np.uint8)
     dense_q_blocks = any_in_block(dense_tokens(dense_ranges, QUERIES, sq), blkq)
@@ -64,13 +65,13 @@ def blockmap(
             keys = k[b, kv_head].astype(np.float32)
             if smooth_k:
                 keys -= mean_key(keys, blkk, mask.kept)
-            pooled_k = pool(keys, blkk, mask.kept)
+            pooled_k = pool(keys, blkk, mask.kept, needs_similarity)
             for h in heads:
                 if h == 0 or mask.differs_by_head:
                     visible = mask.of_head(h).visible(blkq, blkk)
                     whole = visible & ~mask.of_head(h).cut_by_token_mask(blkq, blkk)
                     ranked = np.full(nq, nk) if as_spargeattn else visible.sum(1)
-                pooled_q = pool(q[b, h].astype(np.float32), blkq)
+                pooled_q = pool(q[b, h].astype(np.float32), blkq, None, needs_similarity)
                 similar_q = pooled_q.similarity > similarities[h]
                 similar_k = pooled_k.similarity > similarities[h]
                 if as_spargeattn:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from host_ref.geometry import block_sizes, count_blocks, divisors
+from host_ref.geometry import block_sizes, divisors
 from host_ref.mask import only_kept
 
 VEC_ELEMENTS = 8  # Neighbouring elements of a row that one lane reads.
@@ -22,17 +22,23 @@ class Pooled(NamedTuple):
     similarity: NDArray  # float32 [blocks]
 
 
-def pool(x: NDArray, block_rows: int, kept: NDArray | None = None) -> Pooled:
-    """Pool one head's float32 `[tokens, dim]` rows: all, or those that are `kept`."""
+def pool(
+    x: NDArray, block_rows: int, kept: NDArray | None = None, needs_similarity: bool = True
+) -> Pooled:
+    """Pool one head's float32 `[tokens, dim]` rows: all, or those that are `kept`.
+
+    Without `needs_similarity`, a similarity that is not NaN may be given as 0.
+    """
     tokens, dim = x.shape
     kept = np.ones(tokens, bool) if kept is None else kept
     sizes = divisors(kept, block_rows).astype(np.float32)
-    width = count_blocks(dim, VEC_ELEMENTS * ROW_LANES) * VEC_ELEMENTS * ROW_LANES
-    padded = np.zeros((len(sizes) * block_rows, width), np.float32)
-    padded[:tokens, :dim] = only_kept(x, kept)
-    blocks = padded.reshape(len(sizes), block_rows, width)
+    padding = (0, -tokens % block_rows), (0, -dim % (VEC_ELEMENTS * ROW_LANES))
+    x = only_kept(x, kept)
+    blocks = (np.pad(x, padding) if np.any(padding) else x).reshape(len(sizes), block_rows, -1)
 
     means = _sum_rows(blocks) / sizes[:, None]
+    if not needs_similarity and np.isfinite(means).all():
+        return Pooled(means[:, :dim], np.zeros_like(sizes))
     mean_cosine = _squared_norm(_sum_rows(_unit_rows(blocks))) / (sizes * sizes)
     return Pooled(means[:, :dim], np.minimum(mean_cosine, np.float32(1)))
 
@@ -40,7 +46,7 @@ def pool(x: NDArray, block_rows: int, kept: NDArray | None = None) -> Pooled:
 def mean_key(k: NDArray, blkk: int, kept: NDArray) -> NDArray:
     """One head's mean key, as the float64 weighted mean of its pooled rows."""
     sizes = block_sizes(kept, blkk)
-    sums = pool(k, blkk, kept).rows.astype(np.float64) * sizes[:, None]
+    sums = pool(k, blkk, kept, needs_similarity=False).rows.astype(np.float64) * sizes[:, None]
     sums = np.concatenate([sums, np.zeros((-len(sums) % PARTIAL_SUMS, k.shape[1]))])
     return (_sum_rows(sums) / max(sizes.sum(), 1)).astype(np.float32)
 
