@@ -12,17 +12,19 @@ DEVICE int write_lut_row(int* row, int nk, IsKept is_kept) {
   int* next = row;
   int last_kept = 0;  // Relative to the step's first block
   UNROLL_1_FOR (int start = 0; start < nk; start += STEPS * WAVE) {
+    u32 count = 0;
     bool kept[STEPS];
     UNROLL_FOR (int step = 0; step < STEPS; ++step) kept[step] = is_kept(start + step * WAVE);
     UNROLL_FOR (int step = 0; step < STEPS; ++step) {
       const LaneMask all = ballot(kept[step]), before = all & lower_lanes();
       // Without `opaque`, the compiler would branch around this arithmetic.
       const int delta = opaque(lane_index() - (before ? highest_lane(before) : last_kept));
-      const u32 position = opaque(popcount(before));
+      const u32 position = opaque(count + popcount(before));
       if (kept[step]) next[position] = delta;
       last_kept = (all ? highest_lane(all) : last_kept) - WAVE;
-      next += u32(popcount(all));
+      count += popcount(all);
     }
+    next += count;
   }
   const int count = next - row;
   UNROLL_4_FOR (int i = count + lane_index(); i < nk; i += WAVE) row[i] = 0;

@@ -23,11 +23,11 @@ KERNEL(score_few_blocks, BlockMapParams, SCORE_THREADS) {
 }
 
 KERNEL(select_blocks, BlockMapParams, WAVE) {
-  select_q_block<Config, true>(p, p.dense, group_index());
+  select_q_block<Config, true>(p, p.dense, p.geometry.q_blocks - 1 - group_index());
 }
 // For rows that are too long to be cached in shared memory.
 KERNEL(select_in_place, BlockMapParams, WAVE) {
-  select_q_block<Config, false>(p, p.dense, group_index());
+  select_q_block<Config, false>(p, p.dense, p.geometry.q_blocks - 1 - group_index());
 }
 // Both in one kernel, for a map so small that a launch takes longer than scoring it.
 KERNEL(score_and_select, BlockMapParams, WAVE) {

@@ -7,8 +7,6 @@ namespace sparge {
 
 constexpr int EXP_BITS = 31;
 constexpr float WEIGHTLESS = 23;  // This far below the maximum, fixed_point_exp is 0.
-// Added to a small number, it leaves the nearest integer in the low bits.
-constexpr float ROUNDING_BIAS = 0x1.8p23f;
 
 // exp(score - row_max) in fixed point, so that sums do not depend on their order.
 DEVICE u32 fixed_point_exp(float score, float row_max) {
@@ -18,7 +16,7 @@ DEVICE u32 fixed_point_exp(float score, float row_max) {
   const float whole = floor(exponent), fraction = exponent - whole;
   float power = EXP2_POLYNOMIAL[0];
   UNROLL_FOR (int i = 1; i < 6; ++i) power = power * fraction + EXP2_POLYNOMIAL[i];
-  const u32 shift = float_to_bits(whole + (ROUNDING_BIAS + EXP_BITS));
+  const u32 shift = float_to_bits(whole + (0x1.8p23f + EXP_BITS));  // In the low bits
   return u32(bits_to_float(float_to_bits(power) + (shift << 23)));
 }
 
@@ -27,19 +25,25 @@ constexpr int LANE_BINS = 8, SCORE_BINS = LANE_BINS * WAVE;
 // Equal bins from `high` down to `low`. A lower score never has an earlier bin. Unless the two ends
 // are equal, they have the first and the last bin. Nothing else about the bins affects the map.
 struct ScoreBins {
+  // Bin i is named by the float ORIGIN + i * ULP, which one fma rounds to.
+  static constexpr float ORIGIN = 2, ULP = 0x1p-22f;
   float low, high;
   float unit;  // A power of two, in which the range neither overflows nor underflows
   float factor;
 
   DEVICE ScoreBins(float low, float high) : low(low), high(high) {
     unit = fmax(-low, high) > 1 ? 0x1p-32f : 0x1p64f;
-    factor = low < high ? (SCORE_BINS - 1) * fast_reciprocal(below_high(low)) : 0;
+    factor = low < high ? (SCORE_BINS - 1) * ULP * fast_reciprocal(below_high(low)) : 0;
   }
 
   DEVICE float below_high(float score) const { return fma(score, -unit, high * unit); }
   DEVICE bool has(float score) const { return score >= low && score <= high; }
-  // The score's bin, plus ROUNDING_BIAS
-  DEVICE float of(float score) const { return fma(below_high(score), factor, ROUNDING_BIAS); }
+  DEVICE float name_of(float score) const { return fma(below_high(score), factor, ORIGIN); }
+  DEVICE static float name(u32 bin) { return bits_to_float(float_to_bits(ORIGIN) + bin); }
+  // In an array of words. ORIGIN's only bit is shifted out.
+  DEVICE static int* word_of(float name, void* words) {
+    return reinterpret_cast<int*>(static_cast<u8*>(words) + (float_to_bits(name) << 2));
+  }
 };
 
 // How a row is cut.
@@ -83,10 +87,11 @@ class CutoffSearch {
   static constexpr int HALF = 16, CHUNK = 1 << HALF;
   using LaneBins = Vector<int, LANE_BINS>;
 
-  struct Scratch {
+  union Scratch {
     LaneBins sums[2][WAVE + WAVE / LANE_BINS];  // Each lane has a spare bin for other scores.
-    int members[WAVE];
-    int member_count;
+    struct {
+      int blocks[WAVE], count;
+    } members;
   };
 
   DEVICE static Scratch& scratch() {
@@ -102,19 +107,19 @@ class CutoffSearch {
   template <bool BY_CDF>
   DEVICE void weigh_chunk(const ScoreBins& bins, int start, u64 (&weights)[LANE_BINS]) const {
     auto& sums = scratch().sums;
-    const float spare = ROUNDING_BIAS + (SCORE_BINS + lane_index());
+    const float spare = bins.name(SCORE_BINS + lane_index());
+    group_barrier();
     UNROLL_FOR (int half = 0; half <= BY_CDF; ++half) {
       sums[half][lane_index()] = {};
-      reinterpret_cast<int*>(sums[half])[SCORE_BINS + lane_index()] = 0;
+      *bins.word_of(spare, sums[half]) = 0;
     }
     group_barrier();
     row_.for_each(start, min(start + CHUNK, row_.count), [&](const float* scores, int) {
       UNROLL_FOR (int i = 0; i < LANE_SCORES; ++i) {
-        const float biased = bins.has(scores[i]) ? bins.of(scores[i]) : spare;
-        const u32 bin = float_to_bits(biased) - float_to_bits(ROUNDING_BIAS);
+        const float name = bins.has(scores[i]) ? bins.name_of(scores[i]) : spare;
         const u32 weight = BY_CDF ? fixed_point_exp(scores[i], row_.highest) : 1;
-        atomic_add(reinterpret_cast<int*>(sums[0]) + bin, weight % CHUNK);
-        if (BY_CDF) atomic_add(reinterpret_cast<int*>(sums[1]) + bin, weight >> HALF);
+        atomic_add(bins.word_of(name, sums[0]), weight % CHUNK);
+        if (BY_CDF) atomic_add(bins.word_of(name, sums[1]), weight >> HALF);
       }
     });
     group_barrier();
@@ -150,26 +155,32 @@ class CutoffSearch {
 
   // Counts the bin's candidates, lists up to WAVE of them, and finds the range of their scores.
   DEVICE int list_members(const ScoreBins& bins, u32 bin, float& low, float& high) const {
-    Scratch& x = scratch();
-    if (lane_index() == 0) x.member_count = 0;
+    auto& members = scratch().members;
+    group_barrier();
+    if (lane_index() == 0) members.count = 0;
     group_barrier();
     low = bins.high, high = bins.low;
-    row_.for_each(0, row_.count, [&](const float* scores, int first) {
+    constexpr int WORD = 32 * WAVE;  // The blocks for which a lane has one word of bits
+    UNROLL_1_FOR (int start = 0; start < row_.count; start += WORD) {
       u32 hits = 0;
-      UNROLL_FOR (int i = 0; i < LANE_SCORES; ++i)
-        hits |= u32(bins.of(scores[i]) == ROUNDING_BIAS + bin) << i;
+      row_.for_each(start, min(start + WORD, row_.count), [&](const float* scores, int first) {
+        u32 own = 0;
+        UNROLL_FOR (int i = 0; i < LANE_SCORES; ++i)
+          own |= u32(bins.name_of(scores[i]) == bins.name(bin)) << i;
+        hits |= own << u32(first - start) / WAVE;
+      });
       while (hits) {
-        const u32 i = highest_lane(hits), block = Row::block_of(first, i);
-        hits ^= 1 << i;
+        const u32 i = highest_lane(hits), block = Row::block_of(start, i);
+        hits ^= 1u << i;
         const float score = row_[block];
         if (!bins.has(score)) continue;
-        x.members[atomic_add(&x.member_count, 1) % u32(WAVE)] = block;
+        members.blocks[atomic_add(&members.count, 1) % u32(WAVE)] = block;
         low = -fmax(-low, -score), high = fmax(high, score);
       }
-    });
+    }
     low = -reduce<FMax>(-low), high = reduce<FMax>(high);
     group_barrier();
-    return uniform(x.member_count);
+    return uniform(members.count);
   }
 
   // `before` is the weight of the candidates that rank before this one.
@@ -179,15 +190,15 @@ class CutoffSearch {
   }
 
   DEVICE void cut_listed(int members) const {
-    const int block = scratch().members[min(lane_index(), members - 1)];
+    const int block = scratch().members.blocks[min(lane_index(), members - 1)];
     const float score = row_[block];
     const u32 weight = weight_of(score);
     u64 before = above_;
-    UNROLL_2_FOR (int i = 0; i < members; ++i) {
+    UNROLL_4_FOR (int i = 0; i < members; ++i) {
       const float other = bits_to_float(read_lane(float_to_bits(score), i));
       const bool is_earlier = int(read_lane(block, i)) < block;
       const u32 other_weight = read_lane(weight, i);
-      before += (other > score) | (other == score & is_earlier) ? other_weight : 0;
+      before += (other > score) | ((other == score) & is_earlier) ? other_weight : 0;
     }
     if (lane_index() < members) cut(block, before, weight);
   }

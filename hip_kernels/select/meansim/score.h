@@ -65,8 +65,8 @@ DEVICE void score_q_block(const BlockMapParams& p, int index) {
   }
 }
 
-// COLUMNS columns of ROWS pooled rows, in shared memory.
-template <int ROWS>
+// COLUMNS columns of ROWS pooled rows, in shared memory. Column d of a quad lies at d ^ SWAP.
+template <int ROWS, int SWAP>
 struct PooledTile {
   // Narrow enough for several workgroups to share a compute unit.
   static constexpr int COLUMNS = 32, QUADS = COLUMNS / 4;
@@ -75,11 +75,12 @@ struct PooledTile {
   // Rows from `rows` on repeat the last real one.
   template <int DIM>
   DEVICE void load(const float* first_row, int rows) {
-    const u32 quad = thread_index() % QUADS;
-    const Float4* const from = reinterpret_cast<const Float4*>(first_row) + quad;
+    const u32 row = thread_index() / QUADS, quad = thread_index() % QUADS;
+    const u32 own = row * (DIM / 4) + quad, last = (rows - 1) * (DIM / 4) + quad;
     UNROLL_FOR (u32 first = 0; first < ROWS; first += SCORE_THREADS / QUADS) {
-      const u32 row = first + thread_index() / QUADS;
-      quads[row][quad] = from[u64(min<u32>(row, rows - 1)) * (DIM / 4)];
+      const Float4 x =
+          reinterpret_cast<const Float4*>(first_row)[min(own + first * (DIM / 4), last)];
+      quads[first + row][quad] = {x[SWAP], x[1 ^ SWAP], x[2 ^ SWAP], x[3 ^ SWAP]};
     }
   }
 };
@@ -89,9 +90,9 @@ template <class Config, int TILE_Q, int TILE_K>
 DEVICE void score_tile(const BlockMapParams& p) {
   constexpr int DIM = Config::DIM, K_THREADS = 16, EACH_K = TILE_K / K_THREADS;
   constexpr int Q_THREADS = SCORE_THREADS / K_THREADS, EACH_Q = TILE_Q / Q_THREADS;
-  using QTile = PooledTile<TILE_Q>;
+  using QTile = PooledTile<TILE_Q, 1>;
   SHARED QTile q;
-  SHARED PooledTile<TILE_K> k;
+  SHARED PooledTile<TILE_K, 0> k;
 
   const Geometry& g = p.geometry;
   const u32 q_tiles = ceil_div(g.nq, TILE_Q), k_tiles = ceil_div(g.nk, TILE_K);
@@ -118,7 +119,7 @@ DEVICE void score_tile(const BlockMapParams& p) {
       UNROLL_FOR (int i = 0; i < EACH_Q; ++i) {
         const auto a = q.quads[q_row(i)][quad];
         UNROLL_FOR (int d = 0; d < 4; ++d)
-          UNROLL_FOR (int j = 0; j < EACH_K; ++j) scores[i][j] += a[d] * b[j][d];
+          UNROLL_FOR (int j = 0; j < EACH_K; ++j) scores[i][j] += a[d ^ 1] * b[j][d];
       }
       sched_barrier();
     }

@@ -45,13 +45,13 @@ DEVICE void select_q_block(const BlockMapParams p, const Ranges (&dense)[2], int
   const bool selects = p.pooled_q.similarity[index] > simthreshd1_of(p, q_block.head) &&
                        (!by_cdf || cdf < 1) && !is_short &&
                        !holds_dense(dense[0], queries, q_block.m_block, g.blkq);
-  const ScoreRow<CACHED> row(scores, uniform(selects ? end : 0));
+  const ScoreRow<CACHED> row(scores, uniform(end));
   const double amount = by_cdf ? cdf : floor(float(min(topk, 1.)) * float(ranked));
-  const float cutoff =
-      CutoffSearch<ScoreRow<CACHED>>(row, {by_cdf, by_cdf && p.as_spargeattn, amount}).run();
+  const CutoffRule rule = {by_cdf, by_cdf && p.as_spargeattn, amount};
+  const float cutoff = any_lane(selects) ? CutoffSearch<ScoreRow<CACHED>>(row, rule).run() : 0;
 
   // Forced and hidden blocks get scores that fall on their side of any cutoff.
-  const int forced_from = min(g.is_causal ? info.first_diagonal_block(g) : g.nk, row.count);
+  const int forced_from = min(g.is_causal ? info.first_diagonal_block(g) : g.nk, selects ? end : 0);
   const int sink = p.attention_sink ? info.sink_block(g) : -1;
   if (lane_index() == 0 && u32(sink) < u32(row.count)) row[sink] = no_candidate();
   const int start = has_holes(info) || dense[1].count ? 0 : forced_from;
