@@ -1,6 +1,6 @@
 """Block scores, their softmax and the choice of K blocks: steps 4 and 5 of the block-map rule.
 
-The arithmetic is that of `hip_kernels/select/meansim/score.h` and `select.h`.
+The arithmetic is that of `hip_kernels/select/meansim/score.h` and `cutoff.h`.
 """
 
 import numpy as np

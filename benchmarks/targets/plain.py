@@ -98,7 +98,7 @@ def budget(machine: Machine) -> Iterator[Result]:
 
 def blockmap(machine: Machine) -> Iterator[Result]:
     """Random blocks are not self-similar, so the CDF case turns that test off to force a search."""
-    for tokens, limit in ((8 * K, 2), (32 * K, 2), (128 * K, 4)):
+    for tokens, limit in ((8 * K, 2), (32 * K, 2), (128 * K, 2.5)):
         q, k, _ = random_qkv(tokens)
         calls: dict[str, Call] = {
             "top-k": partial(sparge.blockmap, q, k, topk=0.25),

@@ -62,6 +62,12 @@ class Pooler {
   Slice row_sum_ = {}, direction_sum_ = {};
 };
 
+template <class Config, class Rows, class Visit>
+DEVICE void for_each_batch(const BlockMapParams& p, bool is_q, const Block& block, Visit visit) {
+  if (Config::PAGED && !is_q) Rows::template for_each<true>(p.geometry, p.k, block, p.dim, visit);
+  else Rows::for_each(block, p.dim, visit);
+}
+
 // One workgroup pools block `index` of [batch, heads, blocks].
 template <class Config, bool SMOOTH>
 DEVICE void pool_block(const BlockMapParams& p, bool is_q, u32 index) {
@@ -73,18 +79,15 @@ DEVICE void pool_block(const BlockMapParams& p, bool is_q, u32 index) {
   Pooler<DIM> pooler;
   const RowSlice<DIM>* const mean = SMOOTH ? &mean_key : nullptr;
   using Rows = RowBatch<Config::ELEMENT, DIM>;
-  using MoreRows = RowBatch<Config::ELEMENT, DIM, 2 * Rows::SIZE>;
   // A negative threshold passes any similarity but NaN, which finite rows cannot have.
   if (!p.needs_similarity) {
-    const auto add = [&](const MoreRows& x) { pooler.add_to_mean(x, mean); };
-    if (is_q) MoreRows::for_each(block, p.dim, add);
-    else MoreRows::template for_each<Config::PAGED>(g, p.k, block, p.dim, add);
+    using MoreRows = RowBatch<Config::ELEMENT, DIM, 2 * Rows::SIZE>;
+    for_each_batch<Config, MoreRows>(p, is_q, block,
+                                     [&](const MoreRows& x) { pooler.add_to_mean(x, mean); });
   }
   if (p.needs_similarity || !pooler.is_finite()) {
     pooler = {};
-    const auto add = [&](const Rows& x) { pooler.add(x, mean); };
-    if (is_q) Rows::for_each(block, p.dim, add);
-    else Rows::template for_each<Config::PAGED>(g, p.k, block, p.dim, add);
+    for_each_batch<Config, Rows>(p, is_q, block, [&](const Rows& x) { pooler.add(x, mean); });
   }
   pooler.finish(is_q ? p.pooled_q : p.pooled_k, index, block);
 }
@@ -93,8 +96,9 @@ DEVICE void pool_block(const BlockMapParams& p, bool is_q, u32 index) {
 template <class Config, bool SMOOTH_K>
 DEVICE void pool_q_or_k(const BlockMapParams& p) {
   const int k_index = group_index() - p.geometry.q_blocks;
-  if (k_index < 0) pool_block<Config, false>(p, true, group_index());
-  else pool_block<Config, SMOOTH_K>(p, false, k_index);
+  const bool is_q = k_index < 0;
+  if (SMOOTH_K && !is_q) pool_block<Config, true>(p, false, k_index);
+  else pool_block<Config, false>(p, is_q, is_q ? group_index() : k_index);
 }
 
 // One workgroup finds VEC_ELEMENTS columns of a head's mean key, from its pooled blocks.

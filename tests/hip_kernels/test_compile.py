@@ -62,12 +62,7 @@ def assert_fits_cdna(compiler, program, target, spills=0):
     A scalar that spills goes to a vector register. That is limited only for gfx942, and not with
     AMD's builds of LLVM, which spill about 20 more outside the loops.
     """
-    scalars = {
-        "select_blocks": 8,
-        "score_and_select": 8,
-        "select_as_spargeattn": 8,
-        "quantize_blocks": 24,
-    }
+    scalars = {"select_blocks": 8, "score_and_select": 8, "quantize_blocks": 24}
     scalars["score_keys"] = 16
     constants = dict(program.constants)
     scalars["attention"] = 48 * constants.get("masked", 0) + 32 * constants.get("key_lists", 0)

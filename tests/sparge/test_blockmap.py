@@ -14,10 +14,10 @@ from tests.stress.spy import gpu_of, watching
 from tests.truth import assert_follows_rule, assert_same_map, checked_blockmap
 
 
-def with_scores(device, scores, queries=1):
+def with_scores(device, scores, queries=1, dtype=torch.float16):
     """q and k whose K blocks have these scores at scale 1. Every block is self-similar."""
-    q = torch.zeros(1, 1, queries, 8, dtype=torch.float16)
-    k = torch.zeros(1, 1, 64 * len(scores), 8, dtype=torch.float16)
+    q = torch.zeros(1, 1, queries, 8, dtype=dtype)
+    k = torch.zeros(1, 1, 64 * len(scores), 8, dtype=dtype)
     q[..., 0], k[..., 0], k[..., 1] = 1, torch.as_tensor(scores).repeat_interleave(64), 1
     return q.to(device), k.to(device)
 
@@ -52,7 +52,7 @@ def test_random_shapes_and_options(device, seed):
     [("score_and_select", 2**30, 1), ("score_few_blocks", 0, 1000), ("score_blocks", 0, 1)],
 )
 def test_each_way_to_score(any_gpu, monkeypatch, kernel, few_products, compute_units):
-    q, k, _ = make_qkv(any_gpu, 1100, 4200, kv_heads=1, dim=72)
+    q, k, _ = make_qkv(any_gpu, *sized(any_gpu, (4500, 9000), (1100, 4200)), kv_heads=1, dim=72)
     monkeypatch.setattr(plans, "FEW_PRODUCTS", few_products)
     monkeypatch.setattr(gpu_of(any_gpu), "compute_units", compute_units)
     plans.plan_blockmap.cache_clear()
@@ -127,6 +127,38 @@ def test_more_k_blocks_than_shared_memory_holds(device, options, monkeypatch):
     assert kept(device, ties, topk=0.5) == [
         j for j in range(blocks) if j % 3 == 2 or (j % 3 == 1 and j < blocks // 2)
     ]
+
+
+@pytest.mark.every_entry
+@pytest.mark.parametrize(
+    ("powers", "options"),
+    [
+        ((-120, 120), {"topk": 0.45}),
+        ((-20, 4), {"cdfthreshd": 0.9, "scale": 0.2}),
+        ((-20, 0), {"topk": 0.55, "scale": 2.0**-125}),  # Denormal scores
+        ((-20, 4), {"topk": 0.55, "scale": 2.0**126}),  # Their range overflows.
+    ],
+)
+def test_scores_that_crowd_around_the_cutoff(any_gpu, powers, options):
+    """Most share a bin of the first histogram."""
+    rng = np.random.default_rng(0)
+    scores = rng.choice([-1, 1], 140) * 2.0 ** rng.uniform(*powers, 140)
+    q, k = with_scores(any_gpu, scores, dtype=torch.bfloat16)
+    assert 0.3 < checked_blockmap(q, k, **{"scale": 1} | options).density < 0.9
+
+
+@pytest.mark.parametrize("device", ["gpu"], indirect=True)
+def test_weights_that_overflow_one_histogram(device):
+    q, k = with_scores(device, [1.0] * 140_000)
+    assert sparge.blockmap(q, k, cdfthreshd=0.25).valid_block_num.item() == 35_000
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_nan_similarity_fails_even_a_negative_threshold(device, bad):
+    q, k = with_scores(device, [0, 5, 1, 4, 2])
+    k[..., 2 * 64 + 7, 2] = bad
+    blocks = checked_blockmap(q, k, topk=0.2, scale=1)
+    assert blocks.block_map.flatten().tolist() == [0, 1, 1, 0, 0]
 
 
 @pytest.mark.parametrize("kind", [list, torch.tensor])

@@ -5,7 +5,10 @@
 
 using namespace sparge;
 
-KERNEL(pool_blocks, BlockMapParams, POOL_THREADS) { pool_q_or_k<Config, false>(p); }
+// Ten workgroups on an SM hide more latency, and leave enough registers for these inputs.
+KERNEL(pool_blocks, BlockMapParams, POOL_THREADS, Config::DIM <= 128 && !Config::PAGED ? 10 : 1) {
+  pool_q_or_k<Config, false>(p);
+}
 
 // With smooth_k, these three replace pool_blocks.
 KERNEL(pool_raw_keys, BlockMapParams, POOL_THREADS) {
@@ -22,6 +25,7 @@ KERNEL(score_few_blocks, BlockMapParams, SCORE_THREADS) {
   score_tile<Config, SMALL_TILE_Q, SMALL_TILE_K>(p);
 }
 
+// The last rows come first, while their scores are still in L2.
 KERNEL(select_blocks, BlockMapParams, WAVE) {
   select_q_block<Config, true>(p, p.dense, p.geometry.q_blocks - 1 - group_index());
 }

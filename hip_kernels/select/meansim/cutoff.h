@@ -66,7 +66,8 @@ class CutoffSearch {
  public:
   DEVICE CutoffSearch(const Row& row, CutoffRule rule) : row_(row), rule_(rule) {}
 
-  // Afterwards, the candidates that are not chosen are exactly those below the result.
+  // Returns the cutoff: the candidates that are not chosen are those below it. To that end, it
+  // lowers the scores of a few.
   DEVICE float run() {
     float low = row_.lowest, high = row_.highest;
     if (any_lane(low > high)) return 0;
@@ -174,7 +175,8 @@ class CutoffSearch {
         hits ^= 1u << i;
         const float score = row_[block];
         if (!bins.has(score)) continue;
-        members.blocks[atomic_add(&members.count, 1) % u32(WAVE)] = block;
+        if (const int slot = atomic_add(&members.count, 1); slot < WAVE)
+          members.blocks[slot] = block;
         low = -fmax(-low, -score), high = fmax(high, score);
       }
     }
@@ -189,18 +191,21 @@ class CutoffSearch {
       row_[block] = minus_infinity();
   }
 
+  // Each lane ranks one member against the others.
   DEVICE void cut_listed(int members) const {
-    const int block = scratch().members.blocks[min(lane_index(), members - 1)];
-    const float score = row_[block];
+    const bool is_member = lane_index() < members;
+    const int block = is_member ? scratch().members.blocks[lane_index()] : 0;
+    const float score = is_member ? row_[block] : no_candidate();
     const u32 weight = weight_of(score);
     u64 before = above_;
-    UNROLL_4_FOR (int i = 0; i < members; ++i) {
-      const float other = bits_to_float(read_lane(float_to_bits(score), i));
-      const bool is_earlier = int(read_lane(block, i)) < block;
-      const u32 other_weight = read_lane(weight, i);
-      before += (other > score) | ((other == score) & is_earlier) ? other_weight : 0;
-    }
-    if (lane_index() < members) cut(block, before, weight);
+    UNROLL_1_FOR (int first = 0; first < members; first += 4)
+      UNROLL_FOR (int i = 0; i < 4; ++i) {
+        const float other = bits_to_float(read_lane(float_to_bits(score), first + i));
+        const bool is_earlier = int(read_lane(block, first + i)) < block;
+        const u32 other_weight = read_lane(weight, first + i);
+        before += (is_earlier ? other >= score : other > score) ? other_weight : 0;
+      }
+    if (is_member) cut(block, before, weight);
   }
 
   DEVICE void cut_ties(float score) const {

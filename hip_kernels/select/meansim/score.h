@@ -66,10 +66,9 @@ DEVICE void score_q_block(const BlockMapParams& p, int index) {
 }
 
 // COLUMNS columns of ROWS pooled rows, in shared memory. Column d of a quad lies at d ^ SWAP.
-template <int ROWS, int SWAP>
+template <int ROWS, int COLUMNS, int SWAP>
 struct PooledTile {
-  // Narrow enough for several workgroups to share a compute unit.
-  static constexpr int COLUMNS = 32, QUADS = COLUMNS / 4;
+  static constexpr int QUADS = COLUMNS / 4;
   Float4 quads[ROWS][QUADS + 1];  // Padded against bank conflicts
 
   // Rows from `rows` on repeat the last real one.
@@ -90,9 +89,12 @@ template <class Config, int TILE_Q, int TILE_K>
 DEVICE void score_tile(const BlockMapParams& p) {
   constexpr int DIM = Config::DIM, K_THREADS = 16, EACH_K = TILE_K / K_THREADS;
   constexpr int Q_THREADS = SCORE_THREADS / K_THREADS, EACH_Q = TILE_Q / Q_THREADS;
-  using QTile = PooledTile<TILE_Q, 1>;
-  SHARED QTile q;
-  SHARED PooledTile<TILE_K, 0> k;
+  // Narrow enough for four workgroups to share a compute unit.
+  constexpr int COLUMNS = SHARED_KIB > 64 || TILE_K < LARGE_TILE_K ? 32 : 16;
+  // A quad is loaded into four consecutive registers, and NVIDIA's even and odd ones are two banks.
+  // With Q's columns swapped in pairs, the factors of a product never share one.
+  SHARED PooledTile<TILE_Q, COLUMNS, 1> q;
+  SHARED PooledTile<TILE_K, COLUMNS, 0> k;
 
   const Geometry& g = p.geometry;
   const u32 q_tiles = ceil_div(g.nq, TILE_Q), k_tiles = ceil_div(g.nk, TILE_K);
@@ -109,11 +111,11 @@ DEVICE void score_tile(const BlockMapParams& p) {
   const auto q_row = [](int i) { return int(thread_index() / K_THREADS) + i * Q_THREADS; };
   const auto k_row = [](int j) { return int(thread_index() % K_THREADS) + j * K_THREADS; };
   float scores[EACH_Q][EACH_K] = {};
-  UNROLL_1_FOR (int column = 0; column < DIM; column += QTile::COLUMNS) {
+  UNROLL_1_FOR (int column = 0; column < DIM; column += COLUMNS) {
     q.template load<DIM>(p.pooled_q.rows + first_index * DIM + column, q_rows);
     k.template load<DIM>(p.pooled_k.rows + first_k_block * DIM + column, k_rows);
     group_barrier();
-    UNROLL_1_FOR (int quad = 0; quad < QTile::QUADS; ++quad) {
+    UNROLL_2_FOR (int quad = 0; quad < COLUMNS / 4; ++quad) {
       Float4 b[EACH_K];
       UNROLL_FOR (int j = 0; j < EACH_K; ++j) b[j] = k.quads[k_row(j)][quad];
       UNROLL_FOR (int i = 0; i < EACH_Q; ++i) {

@@ -32,6 +32,11 @@ class ScoreRow {
     group_barrier();
   }
 
+  // The entries that may be touched in a row of `nk` blocks
+  DEVICE static int padded(int nk) {
+    return CACHED ? ceil_div(nk, CACHE_PADDING * WAVE) * CACHE_PADDING * WAVE : nk;
+  }
+
   DEVICE float& operator[](int block) const {
     extern SHARED Float4 cache[];
     return CACHED ? reinterpret_cast<float*>(cache)[block] : scores_[block];

@@ -54,19 +54,22 @@ DEVICE void select_q_block(const BlockMapParams p, const Ranges (&dense)[2], int
   const int forced_from = min(g.is_causal ? info.first_diagonal_block(g) : g.nk, selects ? end : 0);
   const int sink = p.attention_sink ? info.sink_block(g) : -1;
   if (lane_index() == 0 && u32(sink) < u32(row.count)) row[sink] = no_candidate();
+  group_barrier();
   const int start = has_holes(info) || dense[1].count ? 0 : forced_from;
   UNROLL_1_FOR (int block = start + lane_index(); block < info.end_block; block += WAVE) {
     if (!info.is_visible(g, block)) row[block] = minus_infinity();
     else if (block >= forced_from || holds_dense(dense[1], info.kept, block, g.blkk))
       row[block] = no_candidate();
   }
+  UNROLL_1_FOR (int block = info.end_block + lane_index(); block < row.padded(g.nk); block += WAVE)
+    row[block] = minus_infinity();
   group_barrier();
 
   u8* const block_map = p.block_map + i64(index) * g.nk + lane_index();
-  const int in_sight = info.end_block - lane_index(), in_row = g.nk - lane_index();
+  const int left = g.nk - lane_index();
   const int kept_blocks = write_lut_row(p.lut + i64(index) * g.nk, g.nk, [&](int first) {
-    const bool kept = !((first < in_sight ? row[first + lane_index()] : minus_infinity()) < cutoff);
-    if (first < in_row) block_map[first] = kept;
+    const bool kept = (CACHED || first < left) && !(row[first + lane_index()] < cutoff);
+    if (first < left) block_map[first] = kept;
     return kept;
   });
   if (lane_index() == 0) p.valid_block_num[index] = kept_blocks;
