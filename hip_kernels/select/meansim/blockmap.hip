@@ -6,7 +6,7 @@
 using namespace sparge;
 
 // Ten workgroups on an SM hide more latency, and leave enough registers for these inputs.
-KERNEL(pool_blocks, BlockMapParams, POOL_THREADS, Config::DIM <= 128 && !Config::PAGED ? 10 : 1) {
+KERNEL(pool_blocks, BlockMapParams, POOL_THREADS, Config::DIM <= 128 && !Config::PAGED ? 10 : 0) {
   pool_q_or_k<Config, false>(p);
 }
 

@@ -27,8 +27,8 @@ DEVICE float* scores_of(const BlockMapParams& p, i64 q_block) {
 DEVICE float finite(float score) { return fclamp(score, LOWEST_FLOAT, -LOWEST_FLOAT); }
 
 // Added to a K block's scores, this takes it out of the candidates unless it is similar.
-DEVICE float similarity_term(const BlockMapParams& p, i64 k_block, float simthreshd1) {
-  return p.pooled_k.similarity[k_block] > simthreshd1 ? 0 : no_candidate();
+DEVICE float similarity_term(const BlockMapParams& p, i64 k_block, int head) {
+  return p.pooled_k.similarity[k_block] > simthreshd1_of(p, head) ? 0 : no_candidate();
 }
 
 // cap * tanh(score / cap), by a rational function that gives the same bits on every back end.
@@ -61,7 +61,7 @@ DEVICE void score_q_block(const BlockMapParams& p, int index) {
     score *= scale_of(p, q_block);
     if (p.softcap > 0) score = capped(score, p.softcap);
     scores_of(p, index)[block] =
-        finite(score) + similarity_term(p, first_k_block + block, simthreshd1_of(p, q_block.head));
+        finite(score) + similarity_term(p, first_k_block + block, q_block.head);
   }
 }
 
@@ -106,7 +106,10 @@ DEVICE void score_tile(const BlockMapParams& p) {
   const BlockInfo info = BlockInfo::of_several<Config::TOKEN_MASK>(g, q_block, q_rows);
   if (first_k >= info.end_block || first_k + TILE_K <= info.first_block) return;
   const i64 first_k_block = q_block.batch_kv_head(g) * g.nk + first_k;
-  const float scale = scale_of(p, q_block);
+  SHARED float scale, terms[TILE_K];  // The main loop has no register to spare for them.
+  if (thread_index() == 0) scale = scale_of(p, q_block);
+  if (const int j = thread_index(); j < TILE_K)
+    terms[j] = similarity_term(p, first_k_block + min(j, k_rows - 1), q_block.head);
 
   const auto q_row = [](int i) { return int(thread_index() / K_THREADS) + i * Q_THREADS; };
   const auto k_row = [](int j) { return int(thread_index() % K_THREADS) + j * K_THREADS; };
@@ -128,10 +131,6 @@ DEVICE void score_tile(const BlockMapParams& p) {
     group_barrier();
   }
 
-  const float simthreshd1 = simthreshd1_of(p, q_block.head);
-  float terms[EACH_K];
-  UNROLL_FOR (int j = 0; j < EACH_K; ++j)
-    terms[j] = similarity_term(p, first_k_block + min(k_row(j), k_rows - 1), simthreshd1);
   UNROLL_FOR (auto& of_row : scores)
     UNROLL_FOR (float& score : of_row) score *= scale;
   if (p.softcap > 0) {
@@ -141,7 +140,7 @@ DEVICE void score_tile(const BlockMapParams& p) {
   float* to = scores_of(p, first_index + q_row(0)) + first_k + k_row(0);
   UNROLL_FOR (int i = 0; i < EACH_Q; ++i, to += Q_THREADS * g.nk)
     UNROLL_FOR (int j = 0; j < EACH_K; ++j) {
-      const float score = finite(scores[i][j]) + terms[j];
+      const float score = finite(scores[i][j]) + terms[k_row(j)];
       if (q_row(i) < q_rows && k_row(j) < k_rows) to[j * K_THREADS] = score;
     }
 }

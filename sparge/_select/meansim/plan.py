@@ -22,6 +22,7 @@ MEAN_KEY_COLUMNS = constant("VEC_ELEMENTS")
 SCORE_THREADS = constant("SCORE_THREADS")
 LARGE_TILE = constant("LARGE_TILE_Q"), constant("LARGE_TILE_K")
 SMALL_TILE = constant("SMALL_TILE_Q"), constant("SMALL_TILE_K")
+LARGE_TILES_PER_UNIT = 1.5  # With no more for each compute unit, small tiles are quicker.
 CACHE_PADDING = constant("CACHE_PADDING")
 # 4 bytes of shared memory each. A longer row is read from memory in each pass.
 MAX_CACHED_BLOCKS = 4096
@@ -43,7 +44,7 @@ def _scoring(device: Device, batch: int, heads: int, nq: int, nk: int) -> tuple[
         batch * heads * count_blocks(nq, rows) * count_blocks(nk, columns)
         for rows, columns in (LARGE_TILE, SMALL_TILE)
     )
-    if large > device.compute_units:
+    if large > LARGE_TILES_PER_UNIT * device.compute_units:
         return "score_blocks", large, SCORE_THREADS
     return "score_few_blocks", small, SCORE_THREADS
 
