@@ -25,8 +25,8 @@ constexpr int LANE_BINS = 8, SCORE_BINS = LANE_BINS * WAVE;
 // Equal bins from `high` down to `low`. A lower score never has an earlier bin. Unless the two ends
 // are equal, they have the first and the last bin. Nothing else about the bins affects the map.
 struct ScoreBins {
-  // Bin i is named by the float ORIGIN + i * ULP, which one fma rounds to.
-  static constexpr float ORIGIN = 2, ULP = 0x1p-22f;
+  // A biased bin is the float BIAS + bin * ULP, which one fma rounds to.
+  static constexpr float BIAS = 2, ULP = 0x1p-22f;
   float low, high;
   float unit;  // A power of two, in which the range neither overflows nor underflows
   float factor;
@@ -38,11 +38,11 @@ struct ScoreBins {
 
   DEVICE float below_high(float score) const { return fma(score, -unit, high * unit); }
   DEVICE bool has(float score) const { return score >= low && score <= high; }
-  DEVICE float name_of(float score) const { return fma(below_high(score), factor, ORIGIN); }
-  DEVICE static float name(u32 bin) { return bits_to_float(float_to_bits(ORIGIN) + bin); }
-  // In an array of words. ORIGIN's only bit is shifted out.
-  DEVICE static int* word_of(float name, void* words) {
-    return reinterpret_cast<int*>(static_cast<u8*>(words) + (float_to_bits(name) << 2));
+  DEVICE float biased_bin(float score) const { return fma(below_high(score), factor, BIAS); }
+  DEVICE static float biased(u32 bin) { return bits_to_float(float_to_bits(BIAS) + bin); }
+  // A bin's entry in an array of words. BIAS's only bit is shifted out.
+  DEVICE static int* word_of(float biased_bin, void* words) {
+    return reinterpret_cast<int*>(static_cast<u8*>(words) + (float_to_bits(biased_bin) << 2));
   }
 };
 
@@ -108,7 +108,7 @@ class CutoffSearch {
   template <bool BY_CDF>
   DEVICE void weigh_chunk(const ScoreBins& bins, int start, u64 (&weights)[LANE_BINS]) const {
     auto& sums = scratch().sums;
-    const float spare = bins.name(SCORE_BINS + lane_index());
+    const float spare = bins.biased(SCORE_BINS + lane_index());
     group_barrier();
     UNROLL_FOR (int half = 0; half <= BY_CDF; ++half) {
       sums[half][lane_index()] = {};
@@ -117,10 +117,10 @@ class CutoffSearch {
     group_barrier();
     row_.for_each(start, min(start + CHUNK, row_.count), [&](const float* scores, int) {
       UNROLL_FOR (int i = 0; i < LANE_SCORES; ++i) {
-        const float name = bins.has(scores[i]) ? bins.name_of(scores[i]) : spare;
+        const float bin = bins.has(scores[i]) ? bins.biased_bin(scores[i]) : spare;
         const u32 weight = BY_CDF ? fixed_point_exp(scores[i], row_.highest) : 1;
-        atomic_add(bins.word_of(name, sums[0]), weight % CHUNK);
-        if (BY_CDF) atomic_add(bins.word_of(name, sums[1]), weight >> HALF);
+        atomic_add(bins.word_of(bin, sums[0]), weight % CHUNK);
+        if (BY_CDF) atomic_add(bins.word_of(bin, sums[1]), weight >> HALF);
       }
     });
     group_barrier();
@@ -167,7 +167,7 @@ class CutoffSearch {
       row_.for_each(start, min(start + WORD, row_.count), [&](const float* scores, int first) {
         u32 own = 0;
         UNROLL_FOR (int i = 0; i < LANE_SCORES; ++i)
-          own |= u32(bins.name_of(scores[i]) == bins.name(bin)) << i;
+          own |= u32(bins.biased_bin(scores[i]) == bins.biased(bin)) << i;
         hits |= own << u32(first - start) / WAVE;
       });
       while (hits) {

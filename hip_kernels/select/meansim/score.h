@@ -106,8 +106,8 @@ DEVICE void score_tile(const BlockMapParams& p) {
   const BlockInfo info = BlockInfo::of_several<Config::TOKEN_MASK>(g, q_block, q_rows);
   if (first_k >= info.end_block || first_k + TILE_K <= info.first_block) return;
   const i64 first_k_block = q_block.batch_kv_head(g) * g.nk + first_k;
-  SHARED float scale, terms[TILE_K];  // The main loop has no register to spare for them.
-  if (thread_index() == 0) scale = scale_of(p, q_block);
+  const float scale = scale_of(p, q_block);
+  SHARED float terms[TILE_K];
   if (const int j = thread_index(); j < TILE_K)
     terms[j] = similarity_term(p, first_k_block + min(j, k_rows - 1), q_block.head);
 
@@ -118,7 +118,7 @@ DEVICE void score_tile(const BlockMapParams& p) {
     q.template load<DIM>(p.pooled_q.rows + first_index * DIM + column, q_rows);
     k.template load<DIM>(p.pooled_k.rows + first_k_block * DIM + column, k_rows);
     group_barrier();
-    UNROLL_2_FOR (int quad = 0; quad < COLUMNS / 4; ++quad) {
+    UNROLL_1_FOR (int quad = 0; quad < COLUMNS / 4; ++quad) {
       Float4 b[EACH_K];
       UNROLL_FOR (int j = 0; j < EACH_K; ++j) b[j] = k.quads[k_row(j)][quad];
       UNROLL_FOR (int i = 0; i < EACH_Q; ++i) {
