@@ -16,7 +16,7 @@ from sparge._runtime.device import Device
 from sparge._runtime.jit.source import Launch, Program, constant
 from sparge._runtime.params import new_params
 from sparge._select.chosen import Stats
-from sparge._select.keys.slabs import Slab, segment_q_blocks
+from sparge._select.keys.slabs import Slab, segment_q_blocks, usual_segments
 
 MMA_WAVES, GRID, LIST_TILE = constant("MMA_WAVES"), constant("GRID"), constant("LIST_TILE")
 SCORED_VALUES, DRAWN_Q_BLOCKS = constant("SCORED_VALUES"), constant("DRAWN_Q_BLOCKS")
@@ -24,7 +24,6 @@ COUNT_THREADS, SEGMENT_THREADS = constant("COUNT_THREADS"), constant("SEGMENT_TH
 DRAW_THREADS, LIST_THREADS = constant("DRAW_THREADS"), constant("LIST_THREADS")
 MAX_LSE_SPLITS, RING_BYTES = constant("MAX_LSE_SPLITS"), constant("RING_KIB") * 1024
 GROUPS_PER_UNIT = 2  # Of the kernels that multiply
-USUAL_SLAB_PAIRS = 2**28  # Of a Q block and a key
 SPARE_ENTRIES = 256  # In a list: its padding, the least that it draws, and the draw's deviation
 PAIR_BYTES, PAIR_SUMS_BYTES = 32, 776
 
@@ -83,15 +82,13 @@ class KeyKernels:
         p.dim, p.v_dim, p.dense_last_queries = problem.dim, problem.v_dim, task.dense_last_queries
         p.weighs_values = task.aim == "rel_l1"
         p.shrinkage = CAUSAL_SHRINKAGE if problem.is_causal else 1
-        p.segment_q_blocks = size = self.segment_q_blocks
+        p.segment_q_blocks = self.segment_q_blocks
         p.piece_spans = nk = p.geometry.nk
         if problem.backend == "hip" and not problem.kv.is_paged:  # A buffer load reaches 2 GiB.
             stride = max(problem.kv.k.token, problem.kv.v.token, 1)
             p.piece_spans = min(2**30 // (stride * BLKK), nk)
 
-        # Splits change the last bits of a result, so they may not depend on the real slabs.
-        segments = problem.batch * problem.q_heads * count_blocks(p.geometry.nq, size)
-        segments = min(segments, max(USUAL_SLAB_PAIRS // (size * nk * BLKK), 1))
+        segments = usual_segments(problem)
         lse_splits = self._count_splits(segments * self._scoring, count_blocks(nk, LSE_STRIDE))
         p.lse_splits = min(lse_splits, MAX_LSE_SPLITS)
         p.estimate_splits = self._count_splits(segments * self._estimating, nk)

@@ -8,6 +8,7 @@ from sparge._attention.problem import Problem
 
 SEGMENT_PAIRS = 7 << 23  # Of a Q block and a key. So many fit in a slab at any density.
 SLAB_BYTES = 480 << 20
+USUAL_SLAB_PAIRS = 5 << 25  # So many fit at a density of 0.25.
 
 
 class Slab(NamedTuple):
@@ -23,13 +24,26 @@ def segment_q_blocks(problem: Problem) -> int:
     return nq if nq <= most else 1 << most.bit_length() - 1  # Kernels take powers of two at once.
 
 
+def usual_segments(problem: Problem) -> int:
+    """Of a slab, for which kernels split the keys. Splits change the last bits of a result, so they
+    may not depend on the real slabs."""
+    batch, heads, nq, nk = problem.map_shape(BLKQ, BLKK)
+    size = segment_q_blocks(problem)
+    segments = batch * heads * count_blocks(nq, size)
+    most = max(USUAL_SLAB_PAIRS // (size * nk * BLKK), 1)
+    return count_blocks(segments, count_blocks(segments, most))
+
+
 def cut_into_slabs(problem: Problem, bytes_in_segment: int) -> list[Slab]:
     """As few as fit, of about equal size."""
     batch, heads, nq, _ = problem.map_shape(BLKQ, BLKK)
     size = segment_q_blocks(problem)
     in_head = count_blocks(nq, size)
     segments = batch * heads * in_head
-    slabs = count_blocks(segments, max(SLAB_BYTES // bytes_in_segment, 1))
+    most, usual = max(SLAB_BYTES // bytes_in_segment, 1), usual_segments(problem)
+    if usual < most < segments:  # Whole multiples leave no round of workgroups half empty.
+        most -= most % usual
+    slabs = count_blocks(segments, most)
     edges = [i * segments // slabs for i in range(slabs + 1)]
     starts = [x // in_head * nq + x % in_head * size for x in edges]
     return [
