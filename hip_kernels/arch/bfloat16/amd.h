@@ -18,6 +18,8 @@ struct BFloat16x2 {
   DEVICE u32 bits() const { return pack<Element::BF16>(low, high); }
 
   DEVICE BFloat16x2 operator*(BFloat16x2 x) const { return {low * x.low, high * x.high}; }
+  DEVICE BFloat16x2 operator-(BFloat16x2 x) const { return {low - x.low, high - x.high}; }
+  DEVICE BFloat16x2 min(BFloat16x2 x) const { return {-fmax(-low, -x.low), -fmax(-high, -x.high)}; }
   DEVICE BFloat16x2 max(BFloat16x2 x) const { return {fmax(low, x.low), fmax(high, x.high)}; }
   DEVICE BFloat16x2 fma(BFloat16x2 factor, BFloat16x2 x) const {
     return {sparge::fma(low, factor.low, x.low), sparge::fma(high, factor.high, x.high)};

@@ -22,6 +22,11 @@ struct BFloat16x2 {
   DEVICE u32 bits() const { return pair; }
 
   DEVICE BFloat16x2 operator*(BFloat16x2 x) const { return fma(x, of(0x80008000)); }
+  DEVICE BFloat16x2 operator-(BFloat16x2 x) const { return x.fma(of(0xbf80bf80), *this); }
+  DEVICE BFloat16x2 min(BFloat16x2 x) const {
+    asm("min.bf16x2 %0, %0, %1;" : "+r"(x.pair) : "r"(pair));
+    return x;
+  }
   DEVICE BFloat16x2 max(BFloat16x2 x) const {
     asm("max.bf16x2 %0, %0, %1;" : "+r"(x.pair) : "r"(pair));
     return x;

@@ -12,10 +12,18 @@ constexpr int RUN = 16;       // Consecutive keys that are drawn together: a Vec
 constexpr u32 WHOLE_RUN = (1 << RUN) - 1;
 
 DEVICE float infinity() { return -minus_infinity(); }
-DEVICE u32 byte_at(const Vec128& bytes, int i) { return bytes[i / 4] >> i % 4 * 8 & 255; }
+
+// One instruction. Compilers would merge a shift and a mask with `decode`, and make three of two.
+DEVICE u32 byte_at(const Vec128& bytes, int i) {
+  const u32 word = bytes[i / 4];
+  return i % 4 == 0   ? byte_perm<0, 4, 4, 4>(word, 0)
+         : i % 4 == 1 ? byte_perm<1, 4, 4, 4>(word, 0)
+         : i % 4 == 2 ? byte_perm<2, 4, 4, 4>(word, 0)
+                      : byte_perm<3, 4, 4, 4>(word, 0);
+}
 
 // 2**(score / 4 - 63), linear between powers of two.
-DEVICE float decode(u32 score) { return bits_to_float(score << 21 | 64 << 23); }
+DEVICE float decode(u32 score) { return bits_to_float((score << 21) + (64 << 23)); }
 DEVICE float inverse_norm(u32 value_score) { return bits_to_float((127 * 4 - value_score) << 21); }
 
 DEVICE Vec128 priorities_of(Vec128 scores, const Vec128& value_scores) {
@@ -95,9 +103,8 @@ class RunDraw {
 
   // 1 if the next key is missed, and 0 if it is drawn.
   DEVICE float next(float miss_chance) {
-    remainder_ -= miss_chance;
-    const float missed = remainder_ < 0 ? 1.f : 0.f;
-    remainder_ += missed;
+    const float missed = remainder_ < miss_chance ? 1.f : 0.f;
+    remainder_ += missed - miss_chance;
     return missed;
   }
 

@@ -14,9 +14,9 @@ class SegmentCurve {
 
  public:
   Segment segment;
-  int visible, of_last_queries, real_queries;
+  int visible, of_last_queries;
 
-  DEVICE explicit SegmentCurve(const KeyParams& p) : segment(Segment::at(p, group_index())) {
+  DEVICE SegmentCurve(const KeyParams& p, int index) : segment(Segment::at(p, index)) {
     SHARED Float4 parts[PARTS][GRID / 4];
     const int column = thread_index() % (GRID / 4), part = thread_index() / (GRID / 4);
     const Float4* const curves =
@@ -30,10 +30,10 @@ class SegmentCurve {
     Counts counts = {};
     for (int i = thread_index(); i < segment.size; i += SEGMENT_THREADS) {
       const QBlockSummary x = p.summaries[segment.start + i];
-      counts = counts + Counts{x.visible, x.visible * x.is_last, x.real_queries};
+      counts = counts + Counts{x.visible, x.visible * x.is_last};
     }
     counts = reduce_over_group<Sum, SEGMENT_THREADS>(counts);
-    visible = counts.visible, of_last_queries = counts.last, real_queries = counts.real;
+    visible = counts.visible, of_last_queries = counts.last;
     if (const u32 i = thread_index(); i < GRID) {
       float total = 0;
       UNROLL_FOR (int j = 0; j < PARTS; ++j) total += parts[j][i / 4][i % 4];
@@ -67,11 +67,9 @@ class SegmentCurve {
 
  private:
   struct Counts {
-    int visible, last, real;
+    int visible, last;
 
-    DEVICE Counts operator+(const Counts& x) const {
-      return {visible + x.visible, last + x.last, real + x.real};
-    }
+    DEVICE Counts operator+(const Counts& x) const { return {visible + x.visible, last + x.last}; }
   };
 
   DEVICE static float* keys() {
@@ -82,7 +80,7 @@ class SegmentCurve {
 
 // Budget. It aims three standard deviations of the draw below the density.
 DEVICE void spend_budget(const KeyParams& p) {
-  const SegmentCurve curve(p);
+  const SegmentCurve curve(p, group_index());
   const float density = p.goal, visible = curve.visible, last = curve.of_last_queries;
   const float budget =
       density * visible + (last > density * visible / 2 ? (1 - density) * last : 0);

@@ -26,15 +26,14 @@ DEVICE Vec128 only_finite(Vec128 vec) {
 
 // Returns the bits of the missed keys, and gives each key's term.
 template <class Config>
-DEVICE u32 draw_run(RunDraw draw, const Vec128& priorities, const Vec128& value_scores,
+DEVICE u32 draw_run(RunDraw draw, const Vec128& priorities, const Float4* inverse_norms,
                     float factor, float shrinkage, Vec128& first_terms, Vec128& last_terms) {
   float bits = 0x1p23f;  // Its lowest bits count in ones.
   const auto term = [&](int i) {
     const float chance = miss_chance(decode(byte_at(priorities, i)), factor);
     const float missed = draw.next(chance), x = missed - chance;
     bits = fma(missed, 1 << i, bits);
-    return (Config::POSITIONAL ? fmax(x, x * shrinkage) : x) *
-           inverse_norm(byte_at(value_scores, i));
+    return (Config::POSITIONAL ? fmax(x, x * shrinkage) : x) * element(inverse_norms, i);
   };
   UNROLL_FOR (int i = 0; i < RUN; i += 2) {
     const float first = term(i), second = term(i + 1);
@@ -50,26 +49,28 @@ class Drawer {
   static constexpr int STRIPS = Config::V_DIM / STRIP_ROWS;
   static_assert(DRAWN_Q_BLOCKS == DRAW_THREADS / WAVE * 2 * STRIP_ROWS);
 
+  // So many threads each copy the value scores of a run, and decode four of them for all.
+  static constexpr int DECODERS = SPAN / 4, IN_RUN = RUN / 4;
+
   struct Stage {
     SharedTile<Config::V_DIM> values;
-    Vec128 scores[2][DRAW_THREADS], value_scores[SPAN / RUN];
+    Vec128 scores[2][DRAW_THREADS], value_scores[DECODERS];
+    Float4 inverse_norms[SPAN / RUN][IN_RUN + 1];  // Padded against bank conflicts
   };
-  using Copies = TileCopies<DRAW_THREADS, Config::V_DIM>;
+  using Copies = TileCopies<Config, DRAW_THREADS, Config::V_DIM>;
   using Loop = Pipeline<Stage, Copies::COUNT + 3>;
 
  public:
   DEVICE Drawer(const KeyParams& p, const SegmentPart<DRAWN_Q_BLOCKS>& part)
       : p_(p), g_(p.geometry), part_(part), info_(part.template info<Config>(g_)),
-        values_(kv_tokens<Config>(p.geometry, p.v, part.first)) {
+        values_(g_, p.v, part.first, p.v_dim),
+        plain_(plain_spans<Config>(p, info_.kept, sampled_keys(g_, info_))) {
     UNROLL_FOR (int r = 0; r < 2; ++r) {
       const BlockInfo own = info_of<Config>(g_, part.q_block(in_part(r)));
       sampled_[r] = sampled_keys(g_, own), entries_[r] = own.entries;
       factors_[r] = p.draws[index(r)].factor;
       first_runs_[r] = opaque(index(r) * g_.nk * (SPAN / RUN) + lane_run(0));
     }
-    const KeyInterval by_all = sampled_keys(g_, info_);
-    const bool has_holes = Config::TOKEN_MASK || info_.kept.bits || p.dense[1].count;
-    plain_ = {ceil_div(by_all.first, SPAN), has_holes ? 0 : max(by_all.end, 0) / SPAN};
   }
 
   DEVICE void run() {
@@ -82,7 +83,8 @@ class Drawer {
         .run(
             copy,
             [&](int span, Stage& stage) {
-              if constexpr (Config::POSITIONAL) amend(span, stage);
+              decode_norms(stage);
+              if constexpr (Config::POSITIONAL) keep_finite(span, stage);
             },
             [&](int span, Stage& stage) {
               // With the widest sums, the branch would spill registers.
@@ -98,39 +100,50 @@ class Drawer {
   }
   // For either half of the workgroup, since four warps may have to multiply together.
   DEVICE bool has_q_blocks() const {
-    return uniform(thread_index() < DRAW_THREADS / 2 || part_.size > DRAWN_Q_BLOCKS / 2);
+    return any_lane(thread_index() < DRAW_THREADS / 2 || part_.size > DRAWN_Q_BLOCKS / 2);
   }
   DEVICE int index(int r) const { return part_.start + min(in_part(r), part_.size - 1); }
   DEVICE u32 run_in_slab(int r, int span) const { return first_runs_[r] + span * (SPAN / RUN); }
 
   DEVICE void copy_span(int span, Stage& stage, typename Loop::Copier& copier) const {
-    Copies::copy(copier, stage.values, values_, p_.v_dim, info_.kept,
-                 [&](int i) { return span * SPAN + i; });
+    const u64 kept = plain_.has(span) ? ~u64(0) : info_.kept.from(span * SPAN);
+    values_.copy(
+        copier, stage.values, [&](int i) { return span * SPAN + i; },
+        [&](int i, int) { return kept >> i & 1; });
     UNROLL_FOR (int r = 0; r < 2; ++r)
       copier(Copies::COUNT + r, stage.scores[r][thread_index()],
              score_runs(p_, 0) + run_in_slab(r, span), true);
-    if (const u32 i = thread_index(); i < SPAN / RUN)
+    if (const u32 i = thread_index(); i < DECODERS)
       copier(Copies::COUNT + 2, stage.value_scores[i],
-             value_score_runs(p_, part_.first) + span * (SPAN / RUN) + i, true);
+             value_score_runs(p_, part_.first) + span * (SPAN / RUN) + i / IN_RUN, true);
+  }
+
+  DEVICE static void decode_norms(Stage& stage) {
+    const u32 i = thread_index();
+    if (i >= DECODERS) return;
+    const Vec128 four = {stage.value_scores[i][i % IN_RUN]};
+    Float4 decoded;
+    UNROLL_FOR (int j = 0; j < 4; ++j) decoded[j] = inverse_norm(byte_at(four, j));
+    stage.inverse_norms[i / IN_RUN][i % IN_RUN] = decoded;
   }
 
   // A term of 0 does not cancel a NaN or an infinity in a value that only other Q blocks see.
-  DEVICE void amend(int span, Stage& stage) const {
+  DEVICE void keep_finite(int span, Stage& stage) const {
     if (!Config::TOKEN_MASK && !info_.is_partial(g_, span)) return;
     UNROLL_FOR (int i = 0; i < Copies::COUNT; ++i) {
-      Vec128& vec = stage.values.at(Copies::row(i), Copies::vec(i));
+      Vec128& vec = Copies::vec(stage.values, i);
       vec = only_finite<ELEMENT>(vec);
     }
   }
 
   DEVICE void draw(int span, Stage& stage) {
     const int run = lane_run(span);
-    const Vec128 value_scores = stage.value_scores[lane_quarter()];
+    const Vec128 value_scores = stage.value_scores[lane_quarter() * IN_RUN];
     Vec128 priorities[2], terms[2][2];
     UNROLL_FOR (int r = 0; r < 2; ++r)
       priorities[r] = priorities_of(stage.scores[r][thread_index()], value_scores);
     u32 kept = WHOLE_RUN;
-    if (span < plain_.first || span >= plain_.end) {
+    if (!plain_.has(span)) {
       kept = unpadded_in_run(info_.kept, run) &
              KeyInterval{info_.kept.first, info_.kept.end}.in_run(run);
       const u32 eligible = kept & ~dense_in_run(p_, run);
@@ -141,9 +154,9 @@ class Drawer {
       }
     }
     UNROLL_FOR (int r = 0; r < 2; ++r) {
-      const u32 missed =
-          draw_run<Config>({part_.first.m_block + in_part(r), run}, priorities[r], value_scores,
-                           factors_[r], p_.shrinkage, terms[0][r], terms[1][r]);
+      const u32 missed = draw_run<Config>({part_.first.m_block + in_part(r), run}, priorities[r],
+                                          stage.inverse_norms[lane_quarter()], factors_[r],
+                                          p_.shrinkage, terms[0][r], terms[1][r]);
       if (in_part(r) < part_.size)
         reinterpret_cast<u16*>(p_.drawn)[run_in_slab(r, span)] = kept & ~missed;
     }
@@ -166,10 +179,10 @@ class Drawer {
   const Geometry& g_;
   const SegmentPart<DRAWN_Q_BLOCKS> part_;
   const BlockInfo info_;
-  const HeadTokens<Config::PAGED> values_;
+  const Copies values_;
+  const SpanRange plain_;  // For all Q blocks
   KeyInterval sampled_[2];
   const int* entries_[2];
-  SpanRange plain_;  // Each of their keys is sampled for all Q blocks.
   u32 first_runs_[2];
   float factors_[2];
   float sums_[STRIPS][2][STRIP_COLUMNS] = {}, term_sums_[2][STRIP_COLUMNS] = {};

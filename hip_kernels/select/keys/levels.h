@@ -13,18 +13,30 @@ DEVICE float keys_at(const SegmentCurve& curve, float level) {
   return curve.least_keys() + share * (curve.visible - curve.least_keys());
 }
 
-// One workgroup writes a segment's levels and pairs.
+// A segment has a workgroup for its levels, one for V, and the others for its pairs.
+constexpr int SURVEY_GROUPS = 6;
+
 template <class Config>
-DEVICE void place_levels_and_pairs(const KeyParams& p) {
-  const SegmentCurve curve(p);
-  const Segment& segment = curve.segment;
+DEVICE void survey_segment(const KeyParams& p) {
+  constexpr int IN_GROUP = PAIRS / (SURVEY_GROUPS - 2);
+  const u32 index = group_index() / SURVEY_GROUPS, task = group_index() % SURVEY_GROUPS;
   const u32 i = thread_index();
-  if (i < LEVELS) p.level_scales[group_index() * LEVELS + i] = curve.scale_for(keys_at(curve, i));
-  const float* const magnitudes = column_magnitudes<Config>(p, segment.first);
-  SampledPair pair = sample_pair<Config>(p, segment, curve.real_queries);
-  const u32 index = row_group();
-  pair.columns = draw_by_magnitude(magnitudes, p.v_dim / VEC_ELEMENTS, index / VEC_ELEMENTS);
-  if (i % ROW_LANES == 0) p.pairs[i64(group_index()) * PAIRS + index] = pair;
+  const Segment segment = Segment::at(p, index);
+  Survey& survey = p.surveys[index];
+  if (task == 0) {
+    const SegmentCurve curve(p, index);
+    if (i < LEVELS) survey.scales[i] = curve.scale_for(keys_at(curve, i));
+  } else if (task == 1) {
+    const float* const magnitudes = column_magnitudes<Config>(p, segment.first);
+    const float margin = margin_for_large_values(p, segment.first);
+    if (i == 0) survey.allowed_error = float(p.goal) / margin;
+    if (i < COLUMN_GROUPS)
+      survey.columns[i] = draw_by_magnitude(magnitudes, p.v_dim / VEC_ELEMENTS, i);
+  } else if (row_group() < IN_GROUP) {
+    const u32 pair = (task - 2) * IN_GROUP + row_group();
+    const SampledPair drawn = sample_pair<Config>(p, segment, pair);
+    if (i % ROW_LANES == 0) p.pairs[i64(index) * PAIRS + pair] = drawn;
+  }
 }
 
 // The error at each level, and then the sum of |exact output|.
@@ -37,63 +49,69 @@ struct LevelErrors {
   }
 };
 
-// Eight adjacent threads take a pair, with one column each. All get the sums over the pair.
-DEVICE LevelErrors errors_of_pair(const KeyParams& p, const Segment& segment) {
-  const i64 pair_index = i64(group_index()) * PAIRS + thread_index() / VEC_ELEMENTS;
+constexpr int ERROR_THREADS = 128, PAIR_ERRORS_BYTES = 28;
+static_assert(sizeof(LevelErrors) == PAIR_ERRORS_BYTES);
+
+// Eight adjacent threads take a pair, with one column each.
+DEVICE void write_pair_errors(const KeyParams& p) {
+  const i64 pair_index = (i64(group_index()) * ERROR_THREADS + thread_index()) / VEC_ELEMENTS;
+  const int segment = pair_index / PAIRS;
+  const SampledPair pair = p.pairs[pair_index];
+  const float score_sum = p.summaries[Segment::at(p, segment).start + pair.q_block].score_sum;
+  const float column_weight = p.surveys[segment].columns[pair_index % PAIRS / VEC_ELEMENTS].weight;
   const int column = thread_index() % VEC_ELEMENTS;
   const PairSums* const splits = p.pair_sums + pair_index * p.estimate_splits;
   float row_max[2] = {LOWEST_FLOAT, LOWEST_FLOAT}, sums[PRODUCTS][2] = {};
-  UNROLL_2_FOR (int split = 0; split < p.estimate_splits; ++split)
+  UNROLL_4_FOR (int split = 0; split < p.estimate_splits; ++split)
     UNROLL_FOR (int r = 0; r < 2; ++r) {
       const float own = splits[split].row_max[r], highest = fmax(row_max[r], own);
       const float before = fast_exp2(row_max[r] - highest), now = fast_exp2(own - highest);
       UNROLL_FOR (int product = 0; product < PRODUCTS; ++product) {
         const float x = splits[split].products[product][r][column];
         float& sum = sums[product][r];
-        sum = product <= EXACT || product == ROW_SUMS ? sum * before + x * now : sum + x;
+        sum = product <= ROW_SUMS ? sum * before + x * now : sum + x;
       }
       row_max[r] = highest;
     }
 
-  const auto in_column = [&](float x, int i) {
-    return bits_to_float(shuffle(float_to_bits(x), lane_index() - column + i));
-  };
   const auto output = [&](int product, int r) {
-    const float row_sum = in_column(sums[ROW_SUMS][r], product);
+    const float row_sum =
+        bits_to_float(shuffle(float_to_bits(sums[ROW_SUMS][r]), lane_index() - column + product));
     return row_sum == 0 ? 0 : sums[product][r] / row_sum;
   };
   const float exact[2] = {output(EXACT, 0), output(EXACT, 1)};
-  const SampledPair& pair = p.pairs[pair_index];
-  const QBlockSummary summary = p.summaries[segment.start + pair.q_block];
+  const float scale = RESIDUAL_SHARE * fast_reciprocal(score_sum);
   LevelErrors errors = {};
   errors.items[LEVELS] = fabs(exact[0]) * pair.weights[0] + fabs(exact[1]) * pair.weights[1];
   UNROLL_FOR (int level = 0; level < LEVELS; ++level) {
-    const float scale = summary.draw(p.level_scales[group_index() * LEVELS + level]).residual_scale;
-    const float out_factor = 1 - scale * in_column(sums[RESIDUAL_SUMS][level % 2], level / 2);
+    const float out_factor = 1 - scale * sums[TERM_SUMS + level / 2][level % 2];
     const float residual = scale * sums[RESIDUALS + level / 2][level % 2];
     UNROLL_FOR (int r = 0; r < 2; ++r)
       errors.items[level] +=
           fabs(output(level, r) * out_factor + residual - exact[r]) * pair.weights[r];
   }
-  UNROLL_FOR (float& x : errors.items) x *= pair.columns.weight;
-  return reduce<Sum, VEC_ELEMENTS>(errors);
+  UNROLL_FOR (float& x : errors.items) x *= column_weight;
+  errors = reduce<Sum, VEC_ELEMENTS>(errors);
+  if (column == 0) p.pair_errors[pair_index] = errors;
 }
 
-// The relative error at each level, plus a margin for the sample's own.
+// The relative error at each level, plus a margin for the sample's own. One wave calls this.
 template <class Config>
-DEVICE LevelErrors relative_errors(const KeyParams& p, const Segment& segment) {
+DEVICE LevelErrors relative_errors(const LevelErrors* of_pairs) {
   constexpr float STANDARD_ERRORS = Config::POSITIONAL ? 2 : 1.25f;
-  static_assert(SEGMENT_THREADS == PAIRS * VEC_ELEMENTS);
-  const LevelErrors own = errors_of_pair(p, segment);
-  LevelErrors sums = reduce_over_group<Sum, SEGMENT_THREADS>(own), squares = {};
+  LevelErrors own[PAIRS / WAVE], sums = {}, squares = {};
+  UNROLL_FOR (int i = 0; i < PAIRS / WAVE; ++i)
+    sums = sums + (own[i] = of_pairs[i * WAVE + lane_index()]);
+  sums = reduce<Sum>(sums);
   const float inverse_size = 1 / fmax(sums.items[LEVELS], 0x1p-120f);
   UNROLL_FOR (int level = 0; level < LEVELS; ++level) {
     sums.items[level] *= inverse_size;
-    const float deviation =
-        own.items[level] * inverse_size * VEC_ELEMENTS - sums.items[level] / PAIRS;
-    squares.items[level] = deviation * deviation / VEC_ELEMENTS;
+    UNROLL_FOR (const LevelErrors& x : own) {
+      const float deviation = x.items[level] * inverse_size - sums.items[level] / PAIRS;
+      squares.items[level] += deviation * deviation;
+    }
   }
-  squares = reduce_over_group<Sum, SEGMENT_THREADS>(squares);
+  squares = reduce<Sum>(squares);
   UNROLL_FOR (int level = 0; level < LEVELS; ++level)
     sums.items[level] += STANDARD_ERRORS * sqrt(squares.items[level]);
   return sums;
@@ -124,9 +142,13 @@ template <class Config>
 DEVICE void meet_error(const KeyParams& p) {
   constexpr float DENSE_FROM = 0.92f;
   constexpr int FEW_QUERIES = 512;
-  const SegmentCurve curve(p);
-  const float allowed = float(p.goal) / margin_for_large_values(p, curve.segment.first);
-  const float keys = keys_at(curve, level_for(relative_errors<Config>(p, curve.segment), allowed));
+  SHARED float level;
+  const int index = group_index();
+  if (thread_index() < WAVE)
+    level = level_for(relative_errors<Config>(p.pair_errors + i64(index) * PAIRS),
+                      p.surveys[index].allowed_error);
+  const SegmentCurve curve(p, index);  // It has a barrier.
+  const float keys = keys_at(curve, level);
   const bool is_short = sequence_of(p.geometry, curve.segment.first.batch).sq <= FEW_QUERIES;
   curve.write_draws(p, is_short || keys > DENSE_FROM * curve.visible ? curve.visible : keys);
 }

@@ -51,7 +51,7 @@ class ListWriter {
     return (entries + LIST_TILE - 1) / LIST_TILE * LIST_TILE;
   }
   DEVICE bool is_listable(int span) const {
-    return span >= spans_.first && span < spans_.end && !info_.is_cut_by_token_mask(g_, span);
+    return spans_.has(span) && !info_.is_cut_by_token_mask(g_, span);
   }
   DEVICE u64 listed(int span) const {
     return info_.is_cut_by_token_mask(g_, span) ? 0 : drawn_[span];

@@ -28,15 +28,16 @@ DEVICE void for_each_span(const KeyParams& p, const QBlock& head, SpanRange span
   struct Stage : Extras::Stage {
     SharedTile<Config::DIM> keys;
   };
-  using Copies = TileCopies<MMA_THREADS, Config::DIM>;
+  using Copies = TileCopies<Config, MMA_THREADS, Config::DIM>;
   using Loop = Pipeline<Stage, Copies::COUNT + Extras::COPIES>;
   if (spans.first >= spans.end) return;
   const Geometry& g = p.geometry;
   const Sequence sequence = sequence_of(g, head.batch);
-  const auto keys = kv_tokens<Config>(g, p.k, head);
+  const Copies keys(g, p.k, head, p.dim);
   const auto copy = [&](int span, Stage& stage, typename Loop::Copier& copier) {
-    Copies::copy(copier, stage.keys, keys, p.dim, {nullptr, 0, sequence.end_key},
-                 [&](int i) { return key_of(span * SPAN + i); });
+    keys.copy(
+        copier, stage.keys, [&](int i) { return key_of(span * SPAN + i); },
+        [&](int, int key) { return key < sequence.end_key; });
     extras.copy(span, stage, copier, Copies::COUNT);
   };
   Loop loop(spans.first, spans.end, copy);
@@ -71,14 +72,17 @@ DEVICE void mask_runs(float (&scores)[ROWS][RUN], Seen seen) {
 struct OnlineSoftmax {
   float row_max = LOWEST_FLOAT;
 
-  // Turns scores into P. Returns the factor for all that was summed before.
-  DEVICE float exponentiate(float (&scores)[RUN], float to_logit) {
+  // To `headroom` above the highest logit. Returns the factor for all that was summed before.
+  DEVICE float raise(const float (&scores)[RUN], float to_logit, float headroom = 0) {
     float highest = scores[0];
     UNROLL_FOR (int i = 1; i < RUN; ++i) highest = fmax(highest, scores[i]);
     const float before = row_max;
-    row_max = fmax(row_max, reduce_quarters<FMax>(highest) * to_logit);
-    UNROLL_FOR (int i = 0; i < RUN; ++i) scores[i] = fast_exp2(fma(scores[i], to_logit, -row_max));
+    row_max = fmax(row_max, reduce_quarters<FMax>(highest) * to_logit + headroom);
     return fast_exp2(before - row_max);
+  }
+
+  DEVICE float p(float score, float to_logit) const {
+    return fast_exp2(fma(score, to_logit, -row_max));
   }
 };
 

@@ -16,8 +16,10 @@ struct KeyCounts {
 };
 
 struct QBlockSummary;
+struct Survey;
 struct SampledPair;
 struct PairSums;
+struct LevelErrors;
 
 // `pitch` means nk * SPAN.
 struct KeyParams {
@@ -34,9 +36,10 @@ struct KeyParams {
   u8* scores;                // [q_blocks, pitch]
   QBlockSummary* summaries;  // [q_blocks]
   float* curves;             // [q_blocks, GRID]: the keys expected at each scale of the grid
-  float* level_scales;       // [segments, LEVELS]; these three: Within only
+  Survey* surveys;           // [segments]; these four: Within only
   SampledPair* pairs;        // [segments, PAIRS]
   PairSums* pair_sums;       // [segments, PAIRS, estimate_splits]
+  LevelErrors* pair_errors;  // [segments, PAIRS]
   Draw* draws;               // [q_blocks]
   u64* drawn;                // [q_blocks, nk]: a bit for each key
   float* residual_sums;      // [q_blocks, draw_splits, Config::V_DIM + 4]

@@ -28,34 +28,71 @@ DEVICE int key_in_row(u32 row) {
   return row / STRIP_COLUMNS % 4 * RUN + row / STRIP_ROWS * STRIP_COLUMNS + row % STRIP_COLUMNS;
 }
 
+// A head's keys or values, from a column on. Outside pages an address takes one instruction.
+template <class Config>
+class KvRows {
+ public:
+  DEVICE KvRows(const Geometry& g, const Tensor& x, const QBlock& head, int column)
+      : tokens_(kv_tokens<Config>(g, x, head, column)), row_bytes_(2 * u32(x.token_stride)) {
+    if constexpr (Config::PAGED) return;
+    const u64 first = reinterpret_cast<u64>(tokens_.address(0));  // Opaque, or it is taken apart.
+    first_ = u64(u32(opaque(first >> 32))) << 32 | u32(opaque(first));
+  }
+
+  DEVICE const u16* address(u32 key) const {
+    if constexpr (Config::PAGED) return tokens_.address(key);
+    else return as_global(reinterpret_cast<const u16*>(first_ + u64(key) * row_bytes_));
+  }
+
+ private:
+  HeadTokens<Config::PAGED> tokens_;
+  u32 row_bytes_;
+  u64 first_;
+};
+
 // A thread's part of a tile. Eight adjacent lanes read a cache line.
-template <int THREADS, int DIM>
-struct TileCopies {
+template <class Config, int THREADS, int DIM>
+class TileCopies {
   static constexpr int ROWS_AT_ONCE = THREADS / 8, LINES = DIM / 64;
+
+ public:
   static constexpr int COUNT = SPAN / ROWS_AT_ONCE * LINES;
 
-  DEVICE static int row(int i) { return i / LINES * ROWS_AT_ONCE + thread_index() / 8; }
-  DEVICE static int vec(int i) { return i % LINES * 8 + thread_index() % 8; }
+  // Columns from `dim` on become zeros.
+  DEVICE TileCopies(const Geometry& g, const Tensor& x, const QBlock& head, int dim)
+      : rows_(g, x, head, first_vec() * VEC_ELEMENTS),
+        has_last_line_(DIM - 64 + first_vec() * VEC_ELEMENTS < dim) {}
 
-  // Copies the keys `key_of(i)` of `head`. Hidden keys and columns from `dim` on become zeros.
-  template <class Copier, class Head, class KeyOf>
-  DEVICE static void copy(Copier& copier, SharedTile<DIM>& to, const Head& head, int dim,
-                          const KeptTokens& kept, KeyOf key_of) {
+  // Each lies a constant distance from the first, whatever the swizzle.
+  DEVICE static Vec128& vec(SharedTile<DIM>& tile, int i) {
+    const int distance = &tile.at(i / LINES * ROWS_AT_ONCE, i % LINES * 8) - &tile.at(0, 0);
+    return (&tile.at(first_row(), first_vec()))[distance];
+  }
+
+  // For each i of a span, copies the key `key_of(i)` if `exists(i, key)`, and otherwise zeros.
+  template <class Copier, class KeyOf, class Exists>
+  DEVICE void copy(Copier& copier, SharedTile<DIM>& to, KeyOf key_of, Exists exists) const {
     UNROLL_FOR (int first = 0; first < COUNT; first += LINES) {
-      const u32 key = key_of(key_in_row(row(first)));
-      const u16* const line = head.address(key) + vec(0) * VEC_ELEMENTS;
-      const bool is_kept = kept.has(key);
+      const int in_span = key_in_row(first_row()) + key_in_row(first / LINES * ROWS_AT_ONCE);
+      const int key = key_of(in_span);
       UNROLL_FOR (int i = 0; i < LINES; ++i)
-        copier(first + i, to.at(row(first), vec(i)), line + 64 * i,
-               is_kept && (i < LINES - 1 || vec(i) * VEC_ELEMENTS < dim));
+        copier(first + i, vec(to, first + i), rows_.address(key) + 64 * i,
+               exists(in_span, key) && (i < LINES - 1 || has_last_line_));
     }
   }
+
+ private:
+  DEVICE static int first_row() { return thread_index() / 8; }
+  DEVICE static int first_vec() { return thread_index() % 8; }
+
+  KvRows<Config> rows_;
+  bool has_last_line_;
 };
 
 // For a product that sums the other operand's rows.
 template <Element ELEMENT>
 DEVICE Vec128 ones() {
-  const u32 pair = pack<ELEMENT>(1, 1);
+  constexpr u32 pair = ELEMENT == Element::BF16 ? 0x3f803f80 : 0x3c003c00;
   return {pair, pair, pair, pair};
 }
 

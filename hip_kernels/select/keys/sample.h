@@ -75,14 +75,18 @@ class Candidates {
   float squares_[2] = {};  // Of the distance from the probe
 };
 
-// Each row group of a workgroup draws one pair. If all queries are padding, all count.
+// A row group draws pair `index`. If all queries are padding, all count.
 template <class Config>
-DEVICE SampledPair sample_pair(const KeyParams& p, const Segment& segment, int real_queries) {
+DEVICE SampledPair sample_pair(const KeyParams& p, const Segment& segment, u32 index) {
   const Geometry& g = p.geometry;
+  int real_queries = 0;
+  UNROLL_4_FOR (int i = lane_index(); i < segment.size; i += WAVE)
+    real_queries += p.summaries[segment.start + i].real_queries;
+  real_queries = sum_lanes(real_queries);
   const int all = BlockInfo::of_several<false>(g, segment.first, segment.size).queries,
             total = real_queries ? real_queries : all;
   if (all <= 0) return {};
-  const u32 stratum = row_group() % VEC_ELEMENTS * COLUMN_GROUPS + row_group() / VEC_ELEMENTS;
+  const u32 stratum = index % VEC_ELEMENTS * COLUMN_GROUPS + index / VEC_ELEMENTS;
   int n = stratified_sample<PAIRS>(stratum, total, segment.first.head), block = 0;
   if (total == all) block = n / g.blkq, n %= g.blkq;
   else

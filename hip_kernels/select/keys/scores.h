@@ -80,8 +80,9 @@ DEVICE void sample_probe_lses(const KeyParams& p) {
     }
     mask_runs(scores, [&](int r) { return seen[r / P::IN_BLOCK % RANGES]; });
     UNROLL_FOR (int r = 0; r < P::LANE_ROWS; ++r) {
-      sums[r] *= softmax[r].exponentiate(scores[r], to_probe_logit(p));
-      UNROLL_FOR (int i = 0; i < RUN; ++i) sums[r] += fmax(scores[r][i], 0);  // Leaves out a NaN.
+      sums[r] *= softmax[r].raise(scores[r], to_probe_logit(p));
+      UNROLL_FOR (float x : scores[r])
+        sums[r] += fmax(softmax[r].p(x, to_probe_logit(p)), 0);  // Leaves out a NaN.
     }
   };
   const SpanRange spans = {info.first_block / LSE_STRIDE, ceil_div(info.end_block, LSE_STRIDE)};

@@ -1,7 +1,7 @@
 // Segments: the runs of a head's Q blocks that share a budget. A slab holds whole segments.
 #pragma once
 #include "attention/block_info.h"
-#include "select/keys/params.h"
+#include "select/keys/chances.h"
 
 namespace sparge {
 
@@ -39,11 +39,20 @@ struct Segment {
 struct SpanRange {
   int first, end;
 
+  DEVICE bool has(int span) const { return span >= first && span < end; }
+
   DEVICE SpanRange split(u32 index, u32 count) const {
     const u32 size = ceil_div(end - first, count);
     return {min<int>(first + index * size, end), min<int>(first + (index + 1) * size, end)};
   }
 };
+
+// Those whose keys all lie in `sampled`, and need no test of their own.
+template <class Config>
+DEVICE SpanRange plain_spans(const KeyParams& p, const KeptTokens& kept, KeyInterval sampled) {
+  const bool has_holes = Config::TOKEN_MASK || kept.bits || p.dense[1].count;
+  return {ceil_div(sampled.first, SPAN), has_holes ? 0 : max(sampled.end, 0) / SPAN};
+}
 
 // The work of a workgroup that takes up to Q_BLOCKS of a segment, and a split of their keys.
 template <int Q_BLOCKS>

@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 from host_ref.budget.blocks import BLKK, BLKQ
+from host_ref.budget.estimate import COLUMNS
 from host_ref.geometry import count_blocks
 from host_ref.keys.draw import CAUSAL_SHRINKAGE
-from host_ref.keys.estimate import LEVELS
 from host_ref.keys.sample import PAIRS
 from host_ref.keys.scores import LSE_STRIDE, count_probes
 from sparge._attention import fields
@@ -23,9 +23,11 @@ SCORED_VALUES, DRAWN_Q_BLOCKS = constant("SCORED_VALUES"), constant("DRAWN_Q_BLO
 COUNT_THREADS, SEGMENT_THREADS = constant("COUNT_THREADS"), constant("SEGMENT_THREADS")
 DRAW_THREADS, LIST_THREADS = constant("DRAW_THREADS"), constant("LIST_THREADS")
 MAX_LSE_SPLITS, RING_BYTES = constant("MAX_LSE_SPLITS"), constant("RING_KIB") * 1024
+SURVEY_GROUPS, ERROR_THREADS = constant("SURVEY_GROUPS"), constant("ERROR_THREADS")
+SURVEY_BYTES, PAIR_BYTES = constant("SURVEY_BYTES"), constant("PAIR_BYTES")
+PAIR_SUMS_BYTES, PAIR_ERRORS_BYTES = constant("PAIR_SUMS_BYTES"), constant("PAIR_ERRORS_BYTES")
 GROUPS_PER_UNIT = 2  # Of the kernels that multiply
 SPARE_ENTRIES = 256  # In a list: its padding, the least that it draws, and the draw's deviation
-PAIR_BYTES, PAIR_SUMS_BYTES = 32, 776
 
 
 class Task(NamedTuple):
@@ -137,8 +139,12 @@ class KeyKernels:
 
     def segment_bytes(self) -> dict[str, int]:
         """Those that have a row for each segment."""
-        sums = PAIR_SUMS_BYTES * PAIRS * self._params.estimate_splits
-        sizes = {"level_scales": 4 * LEVELS, "pairs": PAIR_BYTES * PAIRS, "pair_sums": sums}
+        sizes = {
+            "surveys": SURVEY_BYTES,
+            "pairs": PAIR_BYTES * PAIRS,
+            "pair_sums": PAIR_SUMS_BYTES * PAIRS * self._params.estimate_splits,
+            "pair_errors": PAIR_ERRORS_BYTES * PAIRS,
+        }
         return sizes if self._task.aim == "rel_l1" else {}
 
     def bind(self, p: Any, slab: Slab, is_first: bool) -> list[Launch]:
@@ -157,12 +163,18 @@ class KeyKernels:
             "density": [*scoring, ("keys", "choose_for_density", segments, SEGMENT_THREADS)],
             "rel_l1": [
                 *scoring,
-                ("within", "place_levels", segments, SEGMENT_THREADS),
+                ("within", "place_levels", segments * SURVEY_GROUPS, SEGMENT_THREADS),
                 (
                     "within",
                     "estimate_errors",
                     segments * self._estimating * p.estimate_splits,
                     *multiplying,
+                ),
+                (
+                    "within",
+                    "sum_pair_errors",
+                    segments * PAIRS * COLUMNS // ERROR_THREADS,
+                    ERROR_THREADS,
                 ),
                 ("within", "choose_for_error", segments, SEGMENT_THREADS),
             ],
