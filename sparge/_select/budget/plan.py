@@ -11,7 +11,6 @@ from host_ref.budget.outliers import PILOT_KEYS
 from host_ref.geometry import count_blocks
 from sparge._attention import fields
 from sparge._attention.blocks import BlockLayout, SelectPlan, SparseBlocks
-from sparge._attention.copies import CopyPlan
 from sparge._attention.fields import MASK_FIELDS, POOL_THREADS, means_pitch, padded_dim
 from sparge._attention.inputs import DeviceInputs
 from sparge._attention.kv import KvLayout
@@ -59,9 +58,6 @@ class BudgetPlan(SelectPlan):
         last_queries: int,
         finds_order: bool,
     ) -> None:
-        # Block means need more bits than FP8 has.
-        self._dequantizer = CopyPlan(device, problem) if problem.is_fp8 else None
-        problem = self._dequantizer.problem if self._dequantizer else problem
         self._map_shape = batch, heads, nq, nk = problem.map_shape(BLKQ, BLKK)
         q_blocks, pitch = batch * heads * nq, means_pitch(nk)
         if nq * pitch > MAX_BLOCKS_IN_HEAD:
@@ -133,8 +129,6 @@ class BudgetPlan(SelectPlan):
     ) -> SparseBlocks:
         """Null orders leave the tokens as they lie, and with a null given map one is chosen."""
         buffers = [session.empty(self._map_shape, "uint8")]
-        if self._dequantizer:
-            inputs = self._dequantizer.launch(session, inputs)
         if self._ordering:
             buffers += [session.empty(x, "int32") for x in self.layout.problem.token_shapes]
             order = [x.data_ptr() for x in buffers[1:]]

@@ -9,7 +9,8 @@ import host_ref
 from host_ref.budget.blocks import BLKK, BLKQ
 from host_ref.quantize import dequantize
 from sparge._attention.args import FP8_SCALES, AttentionArgs
-from sparge._attention.blocks import BlockLayout, SparseBlocks
+from sparge._attention.blocks import BlockLayout, SelectPlan, SparseBlocks
+from sparge._attention.copies import OnCopies
 from sparge._attention.host import map_of, order_of
 from sparge._attention.inputs import DeviceInputs, HostInputs
 from sparge._attention.problem import Problem
@@ -78,14 +79,18 @@ class BudgetSelector(NamedTuple):
         chosen = [block_map, *orders] if finds_order else [block_map]
         return SparseBlocks(layout, inputs, lut, counts, log2_weights, q_order, k_order, chosen)
 
-    def plan(self, device: Device, problem: Problem, want_map: bool) -> BudgetPlan:
+    def plan(self, device: Device, problem: Problem, want_map: bool) -> SelectPlan:
+        if problem.is_fp8:  # Block means need more bits than FP8 has.
+            return OnCopies(self).plan(device, problem, want_map)
         finds_order = self.finds_order(problem.is_positional)
         dense = self.dense_ranges, self.dense_last_queries
         return plan_budget(device, problem, self.aim, *dense, finds_order)
 
     def on_gpu(
-        self, session: Session, plan: BudgetPlan, inputs: DeviceInputs, workspace: int
+        self, session: Session, plan: Any, inputs: DeviceInputs, workspace: int
     ) -> SparseBlocks:
+        if not isinstance(plan, BudgetPlan):
+            return OnCopies(self).on_gpu(session, plan, inputs, workspace)
         order = [*map(session.address_of, (self.order.q, self.order.k))] if self.order else [0, 0]
         given_map = 0 if self.block_map is None else session.address_of(self.block_map)
         return plan.launch(session, inputs, order, self.goal, given_map, workspace)
