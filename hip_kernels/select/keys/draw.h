@@ -90,8 +90,11 @@ class Drawer {
               // With the widest sums, the branch would spill registers.
               if (Config::V_DIM == 256 || has_q_blocks()) draw(span, stage);
             });
+    // Found again, since it would spill if it were kept.
+    const auto part = SegmentPart<DRAWN_Q_BLOCKS>::of_group(p_, p_.draw_splits);
     UNROLL_FOR (int r = 0; r < 2; ++r)
-      if (in_part(r) < part_.size) store_sums(r, part_.start + opaque(in_part(r)));
+      if (const int i = opaque(in_part(r)); i < part.size)
+        store_sums(r, i64(part.start + i) * p_.draw_splits + part.split);
   }
 
  private:
@@ -164,9 +167,8 @@ class Drawer {
     add_product<ELEMENT>(sums_, terms, stage.values);
   }
 
-  DEVICE void store_sums(int r, int index) const {
-    const i64 split = i64(index) * p_.draw_splits + part_.split;
-    float* const row = p_.residual_sums + split * RESIDUAL_PITCH<Config>;
+  DEVICE void store_sums(int r, i64 index) const {
+    float* const row = p_.residual_sums + index * RESIDUAL_PITCH<Config>;
     UNROLL_FOR (int strip = 0; strip < STRIPS; ++strip) {
       Vector<float, STRIP_COLUMNS> columns;
       UNROLL_FOR (int i = 0; i < STRIP_COLUMNS; ++i) columns[i] = sums_[strip][r][i];

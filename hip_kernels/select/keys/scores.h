@@ -71,6 +71,7 @@ DEVICE void sample_probe_lses(const KeyParams& p) {
 
   OnlineSoftmax softmax[P::LANE_ROWS];
   float sums[P::LANE_ROWS] = {};
+  const float scale = to_probe_logit(p);
   const auto add = [&](int span, typename P::Scores& scores, const NoExtras::Stage&) {
     u32 seen[RANGES];
     UNROLL_FOR (int i = 0; i < RANGES; ++i) {
@@ -80,9 +81,9 @@ DEVICE void sample_probe_lses(const KeyParams& p) {
     }
     mask_runs(scores, [&](int r) { return seen[r / P::IN_BLOCK % RANGES]; });
     UNROLL_FOR (int r = 0; r < P::LANE_ROWS; ++r) {
-      sums[r] *= softmax[r].raise(scores[r], to_probe_logit(p));
+      sums[r] *= softmax[r].raise(scores[r], scale);
       UNROLL_FOR (float x : scores[r])
-        sums[r] += fmax(softmax[r].p(x, to_probe_logit(p)), 0);  // Leaves out a NaN.
+        sums[r] += fmax(softmax[r].p(x, scale), 0);  // Leaves out a NaN.
     }
   };
   const SpanRange spans = {info.first_block / LSE_STRIDE, ceil_div(info.end_block, LSE_STRIDE)};

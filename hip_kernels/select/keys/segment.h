@@ -63,7 +63,7 @@ struct SegmentPart : Segment {
   // as under a causal mask they take longest.
   DEVICE static SegmentPart of_group(const KeyParams& p, u32 splits) {
     const u32 parts = ceil_div(p.segment_q_blocks, Q_BLOCKS);
-    const u32 index = p.segments * splits * parts - 1 - group_index();
+    const u32 index = p.segments * splits * parts - 1 - uniform(opaque(group_index()));
     const Segment whole = at(p, index / parts / splits);
     return {whole.part(index % parts * Q_BLOCKS, Q_BLOCKS), index / parts % splits};
   }
