@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from host_ref.attention import Head
-from host_ref.budget.estimate import COLUMNS, GROUPS
+from host_ref.budget.estimate import GROUPS
 from host_ref.keys.choose import Segment, Summary
 from host_ref.keys.draw import ScoredHead
 from host_ref.keys.sample import PAIRS, sample_pairs
@@ -40,10 +40,7 @@ def keys_for_error(
     queries = np.concatenate([x.queries for x in pairs])
     p = np.where(head.mask.sees(queries), logits_of(q[queries], k, options), -np.inf)
     p = np.exp2(p - np.fmax(p.max(1, keepdims=True), np.finfo(np.float32).min))
-    columns = [
-        np.float32(weight) * v[:, first : first + COLUMNS]
-        for first, weight in zip(*draw_columns(v, head.mask.kept), strict=True)
-    ]
+    columns = draw_columns(v, head.mask.kept)
     errors, size = np.empty((PAIRS, LEVELS)), 0.0
     for i, (pair, of_pair) in enumerate(zip(pairs, p.reshape(PAIRS, 2, -1), strict=True)):
         if i == 0 or pair.block is not pairs[i - 1].block:

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from host_ref.budget.blocks import stratified_sample
 from host_ref.budget.draw import draw_by_magnitude
-from host_ref.budget.estimate import Draw
+from host_ref.budget.estimate import COLUMNS
 from host_ref.keys.choose import GRID
 
 SAMPLED_VALUES = 32
@@ -14,11 +14,18 @@ OUTLIER_NORM = 44  # An outlier counts for this value score: 1,000 times the typ
 MARGIN = 48
 
 
-def draw_columns(v: NDArray, kept: NDArray) -> Draw:
-    """The first column of each group of pairs. Large columns get more groups, at less weight."""
+def draw_columns(v: NDArray, kept: NDArray) -> list[NDArray]:
+    """The weighted columns of each group of pairs. Large columns get more groups, at less weight.
+
+    Each group leaves out another of its 8. A GPU puts ones there, which give it the sums of P.
+    """
     first, end = kept.argmax(), len(kept) - kept[::-1].argmax()
     sample = v[first + stratified_sample(SAMPLED_VALUES, int(end - first))]
-    return draw_by_magnitude(np.abs(sample).sum(0))
+    drawn = zip(*draw_by_magnitude(np.abs(sample).sum(0)), strict=True)
+    return [
+        np.float32(weight) * np.delete(v[:, start : start + COLUMNS], group % COLUMNS, 1)
+        for group, (start, weight) in enumerate(drawn)
+    ]
 
 
 def margin_for_large_values(value_scores: NDArray) -> float:

@@ -169,11 +169,8 @@ class Drawer {
 
   DEVICE void store_sums(int r, i64 index) const {
     float* const row = p_.residual_sums + index * RESIDUAL_PITCH<Config>;
-    UNROLL_FOR (int strip = 0; strip < STRIPS; ++strip) {
-      Vector<float, STRIP_COLUMNS> columns;
-      UNROLL_FOR (int i = 0; i < STRIP_COLUMNS; ++i) columns[i] = sums_[strip][r][i];
-      *reinterpret_cast<decltype(columns)*>(row + strip * STRIP_ROWS + lane_column(0)) = columns;
-    }
+    UNROLL_FOR (int strip = 0; strip < STRIPS; ++strip)
+      store_strip(row + strip * STRIP_ROWS + lane_column(0), sums_[strip][r]);
     row[Config::V_DIM] = term_sums_[r][0];
   }
 

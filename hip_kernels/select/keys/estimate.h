@@ -9,6 +9,9 @@ namespace sparge {
 constexpr int PAIRS = 128;
 static_assert(PAIRS == COLUMN_GROUPS * VEC_ELEMENTS);  // A group of 8 pairs takes 8 columns of V.
 
+// The one of them that ones replace. It differs between groups that take the same columns.
+DEVICE u32 column_of_ones(u32 pair) { return pair / VEC_ELEMENTS % VEC_ELEMENTS; }
+
 // What a segment measures, and against what.
 struct Survey {
   float scales[LEVELS];
@@ -24,12 +27,12 @@ struct SampledPair {
 };
 
 // Of one pair, over one split of the keys.
-struct PairSums {
+struct alignas(16) PairSums {
   float products[PRODUCTS][2][VEC_ELEMENTS];
   float row_max[2];
 };
 
-constexpr int SURVEY_BYTES = 160, PAIR_BYTES = 20, PAIR_SUMS_BYTES = 904;
+constexpr int SURVEY_BYTES = 160, PAIR_BYTES = 20, PAIR_SUMS_BYTES = 656;
 static_assert(sizeof(Survey) == SURVEY_BYTES && sizeof(SampledPair) == PAIR_BYTES &&
               sizeof(PairSums) == PAIR_SUMS_BYTES);
 
@@ -53,7 +56,7 @@ struct PairExtras {
     Vec128 scores[MMA_THREADS], value_scores[MMA_THREADS];
 
     // The lane's column for half of its run, in bfloat16.
-    DEVICE Vec128 operand(int half) const {
+    DEVICE Vec128 operand(int half, bool is_ones) const {
       const u32 column = thread_index() / WAVE * STRIP_ROWS + lane_row();
       const u16* const all = reinterpret_cast<const u16*>(values[column / VEC_ELEMENTS]);
       const auto at = [&](int i) {
@@ -62,7 +65,9 @@ struct PairExtras {
       Vec128 vec;
       UNROLL_FOR (int word = 0; word < WORDS; ++word) {
         const u32 pair = at(word) | at(word + WORDS) << 16;
-        vec[word] = ELEMENT == Element::BF16 ? pair : pack<Element::BF16>(unpack<ELEMENT>(pair))[0];
+        const u32 converted =
+            ELEMENT == Element::BF16 ? pair : pack<Element::BF16>(unpack<ELEMENT>(pair))[0];
+        vec[word] = is_ones ? ones<Element::BF16>()[word] : converted;
       }
       return vec;
     }
@@ -126,6 +131,7 @@ DEVICE void compute_pairs(const KeyParams& p) {
 
   LevelProducts<Config> products(p.summaries[segment.start + pair.q_block], survey.scales,
                                  p.shrinkage);
+  const bool is_ones = lane_row() % VEC_ELEMENTS == column_of_ones(pair_index);
   const auto apply_masks = [&](int span, float (&logits)[2][RUN], Vec128& priorities) {
     const int run = lane_run(span);
     const u32 kept =
@@ -148,7 +154,7 @@ DEVICE void compute_pairs(const KeyParams& p) {
     typename LevelProducts<Config>::RunOfP run_of_p;
     products.exponentiate(logits, to_logit(p), run_of_p);
     products.add(start_of_run(q_block.m_block, lane_run(span)), run_of_p, priorities, value_scores,
-                 [&](int half) { return stage.operand(half); });
+                 [&](int half) { return stage.operand(half, is_ones); });
   };
   const auto address = [&](int r) {
     return token_address(p.q, head.batch, head.head, pair.tokens[r], sequence.q_start);
@@ -163,8 +169,8 @@ DEVICE void compute_pairs(const KeyParams& p) {
   UNROLL_FOR (int r = 0; r < 2; ++r) {
     to.row_max[r] = products.softmax[r].row_max;
     UNROLL_FOR (int product = 0; product < PRODUCTS; ++product)
-      UNROLL_FOR (int i = 0; i < STRIP_COLUMNS; ++i)
-        to.products[product][r][lane_column(0) % VEC_ELEMENTS + i] = products.sums[product][r][i];
+      store_strip(to.products[product][r] + lane_column(0) % VEC_ELEMENTS,
+                  products.sums[product][r]);
   }
 }
 

@@ -33,9 +33,9 @@ DEVICE void survey_segment(const KeyParams& p) {
     if (i < COLUMN_GROUPS)
       survey.columns[i] = draw_by_magnitude(magnitudes, p.v_dim / VEC_ELEMENTS, i);
   } else if (row_group() < IN_GROUP) {
-    const u32 pair = (task - 2) * IN_GROUP + row_group();
-    const SampledPair drawn = sample_pair<Config>(p, segment, pair);
-    if (i % ROW_LANES == 0) p.pairs[i64(index) * PAIRS + pair] = drawn;
+    const u32 pair = opaque(index * PAIRS + (task - 2) * IN_GROUP + row_group());
+    const SampledPair drawn = sample_pair<Config>(p, segment, pair % PAIRS);
+    if (i % ROW_LANES == 0) p.pairs[pair] = drawn;
   }
 }
 
@@ -69,14 +69,17 @@ DEVICE void write_pair_errors(const KeyParams& p) {
       UNROLL_FOR (int product = 0; product < PRODUCTS; ++product) {
         const float x = splits[split].products[product][r][column];
         float& sum = sums[product][r];
-        sum = product <= ROW_SUMS ? sum * before + x * now : sum + x;
+        sum = product <= EXACT ? sum * before + x * now : sum + x;
       }
       row_max[r] = highest;
     }
 
+  const int ones = column_of_ones(pair_index);
+  const auto sum_of_row = [&](int product, int r) {
+    return bits_to_float(shuffle(float_to_bits(sums[product][r]), lane_index() - column + ones));
+  };
   const auto output = [&](int product, int r) {
-    const float row_sum =
-        bits_to_float(shuffle(float_to_bits(sums[ROW_SUMS][r]), lane_index() - column + product));
+    const float row_sum = sum_of_row(product, r);
     return row_sum == 0 ? 0 : sums[product][r] / row_sum;
   };
   const float exact[2] = {output(EXACT, 0), output(EXACT, 1)};
@@ -84,13 +87,13 @@ DEVICE void write_pair_errors(const KeyParams& p) {
   LevelErrors errors = {};
   errors.items[LEVELS] = fabs(exact[0]) * pair.weights[0] + fabs(exact[1]) * pair.weights[1];
   UNROLL_FOR (int level = 0; level < LEVELS; ++level) {
-    const float out_factor = 1 - scale * sums[TERM_SUMS + level / 2][level % 2];
+    const float out_factor = 1 - scale * sum_of_row(RESIDUALS + level / 2, level % 2);
     const float residual = scale * sums[RESIDUALS + level / 2][level % 2];
     UNROLL_FOR (int r = 0; r < 2; ++r)
       errors.items[level] +=
           fabs(output(level, r) * out_factor + residual - exact[r]) * pair.weights[r];
   }
-  UNROLL_FOR (float& x : errors.items) x *= column_weight;
+  UNROLL_FOR (float& x : errors.items) x = column == ones ? 0 : x * column_weight;
   errors = reduce<Sum, VEC_ELEMENTS>(errors);
   if (column == 0) p.pair_errors[pair_index] = errors;
 }

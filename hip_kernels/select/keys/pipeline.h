@@ -89,6 +89,13 @@ class TileCopies {
   bool has_last_line_;
 };
 
+// A lane's sums of one row of a strip, at once.
+DEVICE void store_strip(float* to, const float (&sums)[STRIP_COLUMNS]) {
+  Vector<float, STRIP_COLUMNS> columns;
+  UNROLL_FOR (int i = 0; i < STRIP_COLUMNS; ++i) columns[i] = sums[i];
+  *reinterpret_cast<decltype(columns)*>(to) = columns;
+}
+
 // For a product that sums the other operand's rows.
 template <Element ELEMENT>
 DEVICE Vec128 ones() {

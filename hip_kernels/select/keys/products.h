@@ -16,13 +16,11 @@ constexpr int LEVELS = 6;
 // Half a run makes one operand. Its word w holds keys w and w + WORDS: see RoundedDraw.
 constexpr int HALF_RUN = RUN / 2, WORDS = HALF_RUN / 2;
 
-// Each has two rows.
+// Each has two rows. One column of the values holds ones, and so gives the rows' sums.
 enum Product {
-  EXACT = LEVELS,                      // This and those before it: P V for the two queries
-  ROW_SUMS,                            // Column i has the sum of P for product i.
-  RESIDUALS,                           // For two levels each
-  TERM_SUMS = RESIDUALS + LEVELS / 2,  // Likewise, in every column
-  PRODUCTS = TERM_SUMS + LEVELS / 2
+  EXACT = LEVELS,  // This and those before it: P V for the two queries
+  RESIDUALS,       // For two levels each
+  PRODUCTS = RESIDUALS + LEVELS / 2
 };
 
 // As RunDraw, but its sums are multiples of 2**-16, so about one key in 50,000 fares differently.
@@ -51,7 +49,7 @@ class RoundedDraw {
 struct HalfRun {
   float priorities[HALF_RUN];
   BFloat16x2 two_priorities[WORDS], p[2][WORDS], slopes[2][WORDS];  // slope = -P / priority
-  Vec128 inverse_norms, unit_values;  // The terms' common factor goes into the other operand.
+  Vec128 unit_values;  // The terms' common factor goes into the other operand.
 
   DEVICE HalfRun(int half, const Vec128 (&p_words)[2], const Vec128& priority_bytes,
                  const Vec128& value_scores, const Vec128& values) {
@@ -59,9 +57,8 @@ struct HalfRun {
     UNROLL_FOR (int word = 0; word < WORDS; ++word) {
       // As `decode` and `inverse_norm`, for two at once.
       const u32 bits = (two_bytes(priority_bytes, half, word) << 5) + (64 << 7) * BOTH;
-      inverse_norms[word] = (127 * 4 * BOTH - two_bytes(value_scores, half, word)) << 5;
-      unit_values[word] =
-          (BFloat16x2::of(inverse_norms[word]) * BFloat16x2::of(values[word])).bits();
+      const u32 inverse_norms = (127 * 4 * BOTH - two_bytes(value_scores, half, word)) << 5;
+      unit_values[word] = (BFloat16x2::of(inverse_norms) * BFloat16x2::of(values[word])).bits();
       const Float2 two = unpack<Element::BF16>(bits);
       two_priorities[word] = BFloat16x2::of(bits);
       priorities[word] = two[0], priorities[word + WORDS] = two[1];
@@ -116,7 +113,7 @@ class LevelProducts {
     if (try_maxima()) return;
     UNROLL_FOR (int r = 0; r < 2; ++r) {
       const float factor = softmax[r].raise(scores[r], to_logit, HEADROOM);
-      UNROLL_FOR (int product = 0; product <= ROW_SUMS; ++product)
+      UNROLL_FOR (int product = 0; product <= EXACT; ++product)
         UNROLL_FOR (float& sum : sums[product][r]) sum *= factor;
     }
     try_maxima();
@@ -130,13 +127,12 @@ class LevelProducts {
     UNROLL_FOR (int half = 0; half < 2; ++half) {
       const Vec128 values = values_of(half);
       const HalfRun keys(half, p[half], priorities, value_scores, values);
-      add_outputs(EXACT, p[half], values);
+      mma_strip<Element::BF16>(sums[EXACT], p[half], values);
       UNROLL_FOR (int i = 0; i < LEVELS / 2; ++i) {
         Vec128 terms[2];
         UNROLL_FOR (int j = 0; j < 2; ++j)
           terms[j] = add_level(2 * i + j, draws[2 * i + j], keys, values);
         mma_strip<Element::BF16>(sums[RESIDUALS + i], terms, keys.unit_values);
-        mma_strip<Element::BF16>(sums[TERM_SUMS + i], terms, keys.inverse_norms);
       }
     }
   }
@@ -155,14 +151,8 @@ class LevelProducts {
       UNROLL_FOR (int r = 0; r < 2; ++r)
         weighted[r][word] = term.fma_relu(keys.slopes[r][word], keys.p[r][word]).bits();
     }
-    add_outputs(level, weighted, values);
+    mma_strip<Element::BF16>(sums[level], weighted, values);
     return terms;
-  }
-
-  DEVICE void add_outputs(int product, const Vec128 (&p)[2], const Vec128& values) {
-    const u32 one = lane_row() % VEC_ELEMENTS == product ? ones<Element::BF16>()[0] : 0;
-    mma_strip<Element::BF16>(sums[product], p, values);
-    mma_strip<Element::BF16>(sums[ROW_SUMS], p, {one, one, one, one});
   }
 
   const BFloat16x2 shrinkage_;
