@@ -4,6 +4,7 @@ import math
 import pickle
 import random
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -229,6 +230,16 @@ def test_no_bit_depends_on_slabs_or_rounds(any_gpu, limit, options):
         again, reused = run(qkv, stats.blocks, **options)
         assert torch.equal(again, out)
         assert reused.density == stats.density
+
+
+@pytest.mark.parametrize("density", [0.003, 0.1, 0.25])
+@pytest.mark.parametrize("tokens", [2**16, 2**17, 2**18])
+def test_slabs_are_whole_multiples_of_what_the_splits_suit(tokens, density):
+    """Otherwise a round of workgroups leaves much of the GPU idle."""
+    problem = SimpleNamespace(map_shape=lambda blkq, blkk: (1, 40, tokens // blkq, tokens // blkk))
+    size = int(slabs.segment_q_blocks(problem) * tokens * (1.2 + plan.ENTRY_BYTES * density))
+    most = max(x.segments for x in slabs.cut_into_slabs(problem, size))
+    assert most % slabs.usual_segments(problem) == 0
 
 
 def test_keys_that_lie_more_than_2_gib_apart(any_gpu):
