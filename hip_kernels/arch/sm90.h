@@ -82,13 +82,6 @@ struct Mbarrier {
                  "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
                  "@!done bra.uni again;}" : : "r"(address()), "r"(phase) : "memory");
   }
-
-  DEVICE bool test_wait(u32 phase) {
-    u32 done;
-    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
-                 "selp.u32 %0, 1, 0, p;}" : "=r"(done) : "r"(address()), "r"(phase) : "memory");
-    return done;
-  }
 };
 
 DEVICE void cluster_barrier() {

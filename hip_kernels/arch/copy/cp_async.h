@@ -15,6 +15,11 @@ DEVICE void cp_async_word(u32 to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" : : "r"(to), "l"(from) : "memory");
 }
 
+DEVICE void cp_async_word(u32 to, const void* from, bool exists) {
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, p;}"
+               : : "r"(to), "l"(from), "r"(u32(exists)) : "memory");
+}
+
 DEVICE Vec128 load_shared(u32 from) {
   Vec128 x;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]),

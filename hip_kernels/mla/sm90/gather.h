@@ -31,25 +31,15 @@ struct Sources {
 // Moves COLUMNS columns of each token, from column `first` on, into a Matrix.
 //
 // A run of FP8 columns is copied into the first of the two panels that it will fill. There odd
-// tokens swap the halves of their row, against bank conflicts.
+// tokens swap the halves of their row, against bank conflicts. The scales go into the second panel.
 template <class Format, int COLUMNS>
 class Gather {
   static constexpr int PANEL = Matrix::PANEL_COLUMNS, PANELS = COLUMNS / PANEL;
+  static constexpr int SCALE_WORDS = Format::SCALE_BYTES / sizeof(u32) * COLUMNS / V_DIM;
   using Bytes = Vector<u32, 2>;
+  using Scales = Vector<u32, max(SCALE_WORDS, 1)>;
 
  public:
-  // Those of one HALF of a token. Lanes 16 to 31 hold the second half's.
-  using Scales = Vector<u32, 2>;
-
-  DEVICE static Scales load_scales(const Token& token) {
-    if (!Format::SCALES || !token.exists) return {};
-    const int half = u32(opaque(thread_index())) % WAVE / WARP_ROWS;  // Not kept in a register
-    if (Format::SCALES == E8M0_SCALES)
-      return {load_constant(reinterpret_cast<const u32*>(token.scales) + half)};
-    const uint2 pair = load_constant(reinterpret_cast<const uint2*>(token.scales) + half);
-    return {pair.x, pair.y};
-  }
-
   DEVICE static void copy(Matrix to, const Sources& sources, int first, int pass) {
     const bool exists = sources.valid >> token_in_warp(0) & 1 << pass * TOKENS_AT_ONCE;
     UNROLL_FOR (int panel = 0; panel < PANELS; ++panel) {
@@ -62,22 +52,24 @@ class Gather {
     }
   }
 
-  // In place. `wait_for(pass)` returns once this lane's copies of that pass are done.
-  template <class Wait>
-  DEVICE static void dequantize(Matrix matrix, Scales lane_scales, int first, Wait wait_for) {
-    if (!is_fp8(first)) return;
-    const auto read_when_done = [&](int pass) {
-      wait_for(pass);
-      __syncwarp();
-      return read(matrix, pass, lane_scales, first);
-    };
-    Raw next = read_when_done(0);
+  // `token` is that of the lane's row. Lanes 16 to 31 copy its second word.
+  DEVICE static void copy_scales(Matrix to, const Token& token, int first) {
+    const int word = lane_index() / WARP_ROWS;
+    if (word < SCALE_WORDS)
+      cp_async_word(scales_address(to, lane_index() % WARP_ROWS) + word * sizeof(u32),
+                    token.scales + first / COLUMNS * sizeof(Scales) + word * sizeof(u32),
+                    token.exists);
+  }
+
+  // In place, by any warpgroup.
+  DEVICE static void dequantize(Matrix matrix, int first) {
+    Raw next = read(matrix, 0);
     UNROLL_FOR (int pass = 0; pass < PASSES; ++pass) {
       const Raw raw = next;
-      if (pass + 1 < PASSES) next = read_when_done(pass + 1);
+      if (pass + 1 < PASSES) next = read(matrix, pass + 1);
       __syncwarp();
       UNROLL_FOR (int panel = 0; panel < PANELS; ++panel) {
-        if (!is_fp8(first + panel * PANEL)) continue;
+        if (!is_fp8(V_DIM - HALF + panel * PANEL) && !is_fp8(first + panel * PANEL)) continue;
         const Bytes bytes = raw.bytes[panel];
         at<Vec128>(lane_address(matrix, pass) + panel * Matrix::PANEL_BYTES) =
             Format::dequantize(bytes[0], bytes[1], raw.scales, panel / 2, panel % 2);
@@ -113,15 +105,19 @@ class Gather {
            (lane_vec() * size ^ swap);
   }
 
-  DEVICE static Raw read(Matrix matrix, int pass, Scales lane_scales, int first) {
-    const int owner = first / HALF * WARP_ROWS + token_in_warp(pass);
+  DEVICE static u32 scales_address(Matrix matrix, int token) {
+    return matrix.address + Matrix::offset(Layout::first_row() + token, PANEL) +
+           token % TOKENS_AT_ONCE * sizeof(Vec128);
+  }
+
+  DEVICE static Raw read(Matrix matrix, int pass) {
     Raw raw;
-    UNROLL_FOR (int i = 0; i < Format::SCALE_BYTES / HALVES / 4; ++i)
-      raw.scales[i] = shuffle(lane_scales[i], owner);
+    if (SCALE_WORDS)
+      raw.scales = at<Scales>(scales_address(matrix, token_in_warp(0)) +
+                              Matrix::offset(pass * TOKENS_AT_ONCE, 0));
     UNROLL_FOR (int panel = 0; panel < PANELS; ++panel)
-      if (is_fp8(first + panel * PANEL))
-        raw.bytes[panel] = at<Bytes>(raw_address(matrix, pass, sizeof(Bytes), panel % 2) +
-                                     panel / 2 * 2 * Matrix::PANEL_BYTES);
+      raw.bytes[panel] = at<Bytes>(raw_address(matrix, pass, sizeof(Bytes), panel % 2) +
+                                   panel / 2 * 2 * Matrix::PANEL_BYTES);
     return raw;
   }
 };

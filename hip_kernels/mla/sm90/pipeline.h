@@ -31,7 +31,7 @@ struct TileInfo {
   u16 valid[WARPS];  // A bit for each key
   // For each pair of rows: the rescaling of the output for this tile, and its final factor
   Float2 corrections[GROUP_ROWS / 2], out_scales[GROUP_ROWS / 2];
-  Mbarrier p_ready[HALVES];
+  Mbarrier dequantized[HALVES], p_ready[HALVES];
 
   DEVICE u64 valid_bits() const { return *reinterpret_cast<const u64*>(valid); }
 };
@@ -50,8 +50,10 @@ struct alignas(1024) Pipeline {
 
   DEVICE void init(const RowGroup& row_group) {
     UNROLL_FOR (StageBarriers& stage : halves) stage.init(WARPS, WARPGROUP + WARPS);
-    UNROLL_FOR (TileInfo& stage : info)
+    UNROLL_FOR (TileInfo& stage : info) {
+      UNROLL_FOR (Mbarrier& dequantized : stage.dequantized) dequantized.init(WARPGROUP);
       UNROLL_FOR (Mbarrier& p_ready : stage.p_ready) p_ready.init(WARPS);
+    }
     rows = row_group;
   }
 };

@@ -2,13 +2,15 @@
 #pragma once
 #include "attention/sm90/output.h"
 #include "mla/epilogue.h"
-#include "mla/sm90/pipeline.h"
+#include "mla/sm90/gather.h"
 
 namespace sparge::mla {
 
 template <class Config>
 class PvWarpgroup {
   static constexpr int WIDTH = 128;  // ptxas refuses 256 in a kernel of four warpgroups.
+  static constexpr bool IS_FP8 = Config::FP8_COLUMNS;
+  using Cache = CacheFormat<Config>;
 
  public:
   DEVICE PvWarpgroup(const MlaParams& params, Pipeline& pipeline, int half)
@@ -17,13 +19,15 @@ class PvWarpgroup {
   DEVICE void run() {
     for (TileEnd ends = ENDS_SPLIT; any_lane(ends == ENDS_SPLIT);) {
       UNROLL_FOR (float& sum : out_) sum = 0;
-      ropes_.advance(), next_half();  // Skips the queries' stages.
+      skip_queries();
+      if (IS_FP8) dequantize_next();
       Float2 out_scales;
       TilePlace place;
       do {
         const auto at = ropes_.advance();
-        const int values = next_half();
+        const int values = own_half(halves_).stage;
         TileInfo& info = pipeline_.info[at.stage];
+        if (IS_FP8 && any_lane(info.place.ends == NOT_LAST)) dequantize_next();
         info.p_ready[half_].wait(at.phase);
         const auto corrections = info.corrections[Layout::pair_of_rows()];
         if (any_lane(corrections[0] != 1 || corrections[1] != 1)) scale(corrections);
@@ -41,9 +45,30 @@ class PvWarpgroup {
   }
 
  private:
-  DEVICE int next_half() {
-    const int first = halves_.advance().stage, second = halves_.advance().stage;
+  // Advances by a whole tile.
+  DEVICE auto own_half(PipelineState<HALF_STAGES>& halves) const {
+    const auto first = halves.advance(), second = halves.advance();
     return half_ ? second : first;
+  }
+
+  // The barriers of the queries' TileInfo must change their phase as a tile's do.
+  DEVICE void skip_queries() {
+    const auto at = ropes_.advance();
+    own_half(halves_);
+    if (!IS_FP8) return;
+    TileInfo& info = pipeline_.info[at.stage];
+    info.p_ready[half_].wait(at.phase);
+    info.dequantized[half_].arrive();
+  }
+
+  DEVICE void dequantize_next() {
+    auto halves = halves_;
+    const auto at = own_half(halves);
+    pipeline_.halves[at.stage].full.wait(at.phase);
+    Gather<Cache, HALF>::dequantize(pipeline_.half(at.stage), half_ * HALF);
+    if (Config::FP8_COLUMNS > V_DIM && half_ == 0)
+      Gather<Cache, ROPE_DIM>::dequantize(pipeline_.rope(ropes_.stage), V_DIM);
+    pipeline_.info[ropes_.stage].dequantized[half_].arrive();
   }
 
   DEVICE void scale(Float2 factors) {

@@ -28,9 +28,10 @@ class QkWarpgroup {
     for (bool more = true; more;) {
       load_queries(ropes_.advance().stage);
       for (bool is_last = false; !is_last;) {
-        const int stage = ropes_.advance().stage;
+        const auto at = ropes_.advance();
+        const int stage = at.stage;
         Scores scores;
-        issue_qk(scores, stage);
+        issue_qk(scores, at);
         const TileInfo& info = pipeline_.info[stage];
         const u64 valid = info.valid_bits();
         const TilePlace place = info.place;
@@ -50,17 +51,26 @@ class QkWarpgroup {
   }
 
  private:
-  // Signals before it waits, since the producer may be waiting for a PV warpgroup.
-  DEVICE int next_half() {
-    const auto at = halves_.advance();
-    Mbarrier& full = pipeline_.halves[at.stage].full;
-    if (any_lane(!full.test_wait(at.phase))) {
+  // Signals before it waits, since the data may be waiting for a PV warpgroup.
+  DEVICE void wait_for(Mbarrier& data, u32 phase) {
+    if (any_lane(!data.test(phase))) {
       signal_all();
-      full.wait(at.phase);
+      data.wait(phase);
     }
     fence_proxy_async();
     __syncwarp();
+  }
+
+  DEVICE int next_half() {
+    const auto at = halves_.advance();
+    wait_for(pipeline_.halves[at.stage].full, at.phase);
     return at.stage;
+  }
+
+  DEVICE int next_keys(PipelineState<ROPE_STAGES> tile, int half) {
+    if (!Config::FP8_COLUMNS) return next_half();
+    wait_for(pipeline_.info[tile.stage].dequantized[half], tile.phase);
+    return halves_.advance().stage;
   }
 
   DEVICE void signal_p(int half) {
@@ -68,7 +78,7 @@ class QkWarpgroup {
     pending_ &= ~(1 << half);
   }
 
-  // The fence publishes P. For the other signals, that of `next_half` does.
+  // The fence publishes P. For the other signals, that of `wait_for` does.
   DEVICE void signal_all() {
     fence_proxy_async();
     __syncwarp();
@@ -117,10 +127,10 @@ class QkWarpgroup {
     else Wgmma<ELEMENT, TILE_KEYS, true, false>::run(scores, a, b);
   }
 
-  DEVICE void issue_qk(Scores& scores, int rope) {
-    const Matrix q = pipeline_.q(), k_rope = pipeline_.rope(rope);
+  DEVICE void issue_qk(Scores& scores, PipelineState<ROPE_STAGES> tile) {
+    const Matrix q = pipeline_.q(), k_rope = pipeline_.rope(tile.stage);
     UNROLL_FOR (int half = 0; half < HALVES; ++half) {
-      const Matrix k = pipeline_.half(next_half());
+      const Matrix k = pipeline_.half(next_keys(tile, half));
       wgmma_fence();
       UNROLL_FOR (int column = 0; column < ROPE_STEPS * MMA_DEPTH * !half; column += MMA_DEPTH)
         multiply(scores, column == 0, q.descriptor(0, HALF + column), k_rope.descriptor(0, column));
