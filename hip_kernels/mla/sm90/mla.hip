@@ -10,9 +10,9 @@ static_assert(sizeof(mla::Pipeline) <= Config::SHARED_BYTES);
 
 // A PV warpgroup needs 154 registers. The QK warpgroup holds Q in what the producer can spare.
 constexpr int PV_REGISTERS = Config::FP8_COLUMNS ? 168 : 160;
-constexpr int PRODUCER_REGISTERS = Config::FP8_COLUMNS ? 40 : 32;
+constexpr int PRODUCER_REGISTERS = 32;
 constexpr int QK_REGISTERS = 512 - mla::HALVES * PV_REGISTERS - PRODUCER_REGISTERS;
-constexpr int REGISTER_COLUMNS = Config::FP8_COLUMNS ? 256 : 384;
+constexpr int REGISTER_COLUMNS = Config::FP8_COLUMNS ? 320 : 384;
 
 KERNEL(attend_to_latents, MlaParams, (mla::HALVES + 2) * WARPGROUP, 1) {
   extern SHARED mla::Pipeline pipeline[];

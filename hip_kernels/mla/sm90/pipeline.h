@@ -26,11 +26,16 @@ struct alignas(16) TilePlace {
   int sequence, slot;
 };
 
+// Of a pair of rows, after a split's last tile
+struct RowStats {
+  Float2 inverse_sum, lse, max_score;
+};
+
 struct TileInfo {
   TilePlace place;
   u16 valid[WARPS];  // A bit for each key
-  // For each pair of rows: the rescaling of the output for this tile, and its final factor
-  Float2 corrections[GROUP_ROWS / 2], out_scales[GROUP_ROWS / 2];
+  Float2 corrections[GROUP_ROWS / 2];  // For each pair of rows: the rescaling of the output
+  RowStats stats[GROUP_ROWS / 2];
   Mbarrier dequantized[HALVES], p_ready[HALVES];
 
   DEVICE u64 valid_bits() const { return *reinterpret_cast<const u64*>(valid); }
@@ -39,7 +44,7 @@ struct TileInfo {
 struct alignas(1024) Pipeline {
   u16 half_data[HALF_STAGES][TILE_KEYS * HALF];
   u16 rope_data[ROPE_STAGES][TILE_KEYS * ROPE_DIM];
-  u16 q_data[GROUP_ROWS * (HALF + ROPE_DIM)];  // The columns of Q that are not in registers
+  u16 q_data[GROUP_ROWS * HALF];  // The columns of Q that are not in registers
   TileInfo info[ROPE_STAGES];
   StageBarriers halves[HALF_STAGES];
   RowGroup rows;

@@ -33,7 +33,7 @@ class PvWarpgroup {
         if (any_lane(corrections[0] != 1 || corrections[1] != 1)) scale(corrections);
         start(pipeline_.rope(at.stage), pipeline_.half(values));
         place = info.place;
-        out_scales = info.out_scales[Layout::pair_of_rows()];  // Only the last tile's are used.
+        if (any_lane(place.ends != NOT_LAST)) out_scales = finish_rows(info);
         wgmma_wait<0>(out_);
         pipeline_.halves[values].release();
       } while (any_lane(place.ends == NOT_LAST));
@@ -85,13 +85,27 @@ class PvWarpgroup {
     wgmma_commit();
   }
 
+  // Returns the final factors of the output. The first warpgroup also stores the rows' statistics.
+  DEVICE Float2 finish_rows(const TileInfo& info) const {
+    const RowStats& stats = info.stats[Layout::pair_of_rows()];
+    Float2 out_scales;
+    UNROLL_FOR (int i = 0; i < Layout::ROWS; ++i) {
+      const int row = opaque(Layout::query(i));
+      const bool stores = row < pipeline_.rows.count && half_ == 0 && Layout::first_column() == 0;
+      out_scales[i] = store_stats(p_, info.place.sequence, info.place.slot, pipeline_.rows.first + row,
+                                  stores, stats.inverse_sum[i], stats.lse[i], stats.max_score[i]);
+    }
+    __syncwarp();
+    return out_scales;
+  }
+
   template <int R>
   DEVICE void store(int sequence, int slot) const {
     const int row = Layout::query(R);
     const RowGroup& rows = pipeline_.rows;
     Output to = output_of(p_, sequence, slot, rows.first + row, row < rows.count);
     to.out = static_cast<u16*>(to.out) + half_ * HALF * (to.is_partial ? 2 : 1);
-    to.lse = nullptr;  // The QK warpgroup has stored it.
+    to.lse = nullptr;
     store_query<Config::ELEMENT, R>(to, HALF, out_, 0);
     __syncwarp();  // Or ptxas would treat the whole loop as divergent.
   }

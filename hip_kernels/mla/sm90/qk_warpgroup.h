@@ -17,7 +17,8 @@ class QkWarpgroup {
   static constexpr int HALF_STEPS = HALF / MMA_DEPTH,
                        ROPE_STEPS = (Config::QK_DIM - V_DIM) / MMA_DEPTH;
   static constexpr int REGISTER_STEPS = REGISTER_COLUMNS / MMA_DEPTH, NAMED_BARRIER = 1;
-  static_assert(REGISTER_STEPS >= HALF_STEPS);
+  static constexpr int SHARED_ROPE = V_DIM - REGISTER_COLUMNS;  // Its column in `Pipeline::q`
+  static_assert(SHARED_ROPE + ROPE_DIM <= HALF);
   using Scores = float[TILE_KEYS / 2];
 
  public:
@@ -45,7 +46,7 @@ class QkWarpgroup {
         softmax(scores, stage);
       }
       more = any_lane(pipeline_.info[p_stage_].place.ends == ENDS_SPLIT);
-      store_stats(pipeline_.info[p_stage_]);
+      publish_stats(pipeline_.info[p_stage_]);
       signal_all();
     }
   }
@@ -106,11 +107,11 @@ class QkWarpgroup {
       const int stage = next_half();
       UNROLL_FOR (int step = 0; step < ROPE_STEPS * (half == 0); ++step)
         Fragment::ldmatrix(address.in(pipeline_.rope(rope), step))
-            .stmatrix(address.in(pipeline_.q(), HALF_STEPS + step));
+            .stmatrix(address.in(pipeline_.q(), SHARED_ROPE / MMA_DEPTH + step));
       UNROLL_FOR (int i = 0; i < HALF_STEPS; ++i) {
         const auto operand = Fragment::ldmatrix(address.in(pipeline_.half(stage), i));
         if (const int step = half * HALF_STEPS + i; step < REGISTER_STEPS) q_[step] = operand;
-        else operand.stmatrix(address.in(pipeline_.q(), i));
+        else operand.stmatrix(address.in(pipeline_.q(), step - REGISTER_STEPS));
       }
       pipeline_.halves[stage].release();
     }
@@ -133,12 +134,12 @@ class QkWarpgroup {
       const Matrix k = pipeline_.half(next_keys(tile, half));
       wgmma_fence();
       UNROLL_FOR (int column = 0; column < ROPE_STEPS * MMA_DEPTH * !half; column += MMA_DEPTH)
-        multiply(scores, column == 0, q.descriptor(0, HALF + column), k_rope.descriptor(0, column));
+        multiply(scores, column == 0, q.descriptor(0, SHARED_ROPE + column), k_rope.descriptor(0, column));
       UNROLL_FOR (int column = 0; column < HALF; column += MMA_DEPTH) {
         const int step = (half * HALF + column) / MMA_DEPTH;
         const u64 keys = k.descriptor(0, column);
         if (step < REGISTER_STEPS) multiply(scores, ROPE_STEPS + step == 0, q_[step], keys);
-        else multiply(scores, false, q.descriptor(0, column), keys);
+        else multiply(scores, false, q.descriptor(0, (step - REGISTER_STEPS) * MMA_DEPTH), keys);
       }
       wgmma_commit();
     }
@@ -168,17 +169,13 @@ class QkWarpgroup {
     defer_signal(stage);
   }
 
-  DEVICE void store_stats(TileInfo& info) {
+  // The PV warpgroups store them, since a fence here would wait for stores to global memory.
+  DEVICE void publish_stats(TileInfo& info) {
     const auto stats = softmax_.finish();
-    Float2 out_scales;
-    UNROLL_FOR (int i = 0; i < Layout::ROWS; ++i) {
-      const int row = Layout::query(i);
-      const bool stores = row < pipeline_.rows.count && Layout::first_column() == 0;
-      out_scales[i] = mla::store_stats(p_, info.place.sequence, info.place.slot,
-                                       pipeline_.rows.first + row, stores, stats.inverse_sum[i],
-                                       stats.lse[i], Layout::reduce_row<FMax>(max_score_[i]));
-    }
-    info.out_scales[Layout::pair_of_rows()] = out_scales;
+    RowStats& to = info.stats[Layout::pair_of_rows()];
+    to.inverse_sum = {stats.inverse_sum[0], stats.inverse_sum[1]};
+    to.lse = {stats.lse[0], stats.lse[1]};
+    to.max_score = {Layout::reduce_row<FMax>(max_score_[0]), Layout::reduce_row<FMax>(max_score_[1])};
   }
 
   const MlaParams& p_;
