@@ -33,15 +33,9 @@ DEVICE void finish_row(const MlaParams& p, u32 row, float& out_scale, float& lse
   out_scale *= factor_or_one(p.descale_k);
 }
 
-// Stores a row's LSE and maximum logit, and returns the factor of its output.
-DEVICE float store_stats(const MlaParams& p, int sequence, int slot, u32 row, bool stores,
-                         float out_scale, float lse, float max_score) {
-  const Output to = output_of(p, sequence, slot, row, stores);
-  if (!to.is_partial) finish_row(p, row, out_scale, lse);
-  if (stores) *to.lse = lse;
-  // Only prefill wants these, and it never splits.
-  if (stores && p.max_logits) p.max_logits[to.lse - p.lse] = max_score * logit_scale(p);
-  return out_scale;
+// Where a row's largest logit goes, or null. Only prefill wants it, and prefill never splits.
+DEVICE float* max_logit_of(const MlaParams& p, const Output& to) {
+  return p.max_logits ? p.max_logits + (to.lse - p.lse) : nullptr;
 }
 
 // One workgroup combines the splits of one row of one sequence.

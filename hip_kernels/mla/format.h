@@ -1,6 +1,7 @@
 // The formats of a cached token. host_ref/mla_cache.py describes them.
 #pragma once
 #include "arch/bfloat16.h"
+#include "arch/bytes.h"
 #include "mla/params.h"
 
 namespace sparge::mla {
@@ -45,7 +46,7 @@ struct Format {
         const float scale = e8m0_to_float(scales[run / 2] >> (run % 2 * 2 + upper) * 8 & 255);
         words[i] = (BFloat16x2::of_exact(x[0], x[1]) * BFloat16x2::of_exact(scale, scale)).bits();
       } else {
-        words[i] = join_halves(float_to_bits(x[0]), float_to_bits(x[1]), 1);
+        words[i] = widen_pair<Element::E4M3, Element::BF16>(i < 2 ? first : second, i % 2);
       }
     }
     return words;

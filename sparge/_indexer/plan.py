@@ -34,6 +34,11 @@ SHORTEST_SPLIT, TOPK_THREADS, LANE_ITEMS = map(
 )
 
 
+def _padded(heads: int) -> int:
+    """The heads that a kernel is compiled for."""
+    return 32 if heads <= 32 else MAX_HEADS
+
+
 class IndexerKernel(Kernel):
     file: str
     worker_threads: int
@@ -50,7 +55,7 @@ class IndexerKernel(Kernel):
     @classmethod
     def count_queries(cls, sq: int, heads: int) -> int:
         """Those of one worker, a power of two."""
-        fewest, most = cls.columns[0] // heads, cls.columns[1] // MAX_HEADS
+        fewest, most = cls.columns[0] // _padded(heads), cls.columns[1] // MAX_HEADS
         return min(max(1 << (sq - 1).bit_length(), fewest), most)
 
 
@@ -69,9 +74,8 @@ KERNELS = Sm90Indexer, WarpIndexer
 
 def indexer_program(target: str, dtype: str, sq: int, heads: int, is_paged: bool) -> Program:
     kernel = written_for(arch_of(target), KERNELS)[0]
-    heads = 32 if heads <= 32 else MAX_HEADS
     queries = kernel.count_queries(sq, heads)
-    constants: dict[str, int | str] = {"input": dtype, "heads": heads, "queries": queries}
+    constants: dict[str, int | str] = {"input": dtype, "heads": _padded(heads), "queries": queries}
     constants |= {"is_paged": is_paged, "workers": kernel.workers}
     return Program(kernel.file, constants=tuple(constants.items()))
 
@@ -86,7 +90,7 @@ class IndexerPlan:
         p.q_strides[:] = problem.q_strides
         shape = problem.sq, problem.heads, problem.is_paged
         program = indexer_program(device.target, problem.dtype, *shape)
-        queries = int(dict(program.constants)["queries"])
+        queries = kernel.count_queries(problem.sq, problem.heads)
 
         groups = p.groups = problem.batch * count_blocks(problem.sq, queries)
         p.logits_stride, self.workspace_bytes = problem.width, 0

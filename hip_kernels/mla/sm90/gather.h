@@ -19,12 +19,17 @@ DEVICE int token_in_warp(int pass) { return pass * TOKENS_AT_ONCE + lane_index()
 // Where a lane reads in each pass. It is made from one token of each of the first 16 lanes.
 struct Sources {
   const u8* vecs[PASSES];
-  u32 valid;  // A bit for each of the warp's tokens. The others become zeros.
+  u32 valid;       // A bit for each of the warp's tokens. The others become zeros.
+  u32 lane_valid;  // The same, from the lane's first token on
 
   DEVICE Sources(const u8* token, bool exists) : valid(ballot(exists)) {
+    // Opaque, or a lane and a mask for each pass would be kept in registers.
+    const int first = opaque(token_in_warp(0));
+    lane_valid = valid >> first;
     UNROLL_FOR (int pass = 0; pass < PASSES; ++pass)
-      vecs[pass] = reinterpret_cast<const u8*>(shuffle_64(u64(token), token_in_warp(pass))) +
-                   lane_vec() * sizeof(Vec128);
+      vecs[pass] =
+          reinterpret_cast<const u8*>(shuffle_64(u64(token), first + pass * TOKENS_AT_ONCE)) +
+          lane_vec() * sizeof(Vec128);
   }
 };
 
@@ -41,7 +46,7 @@ class Gather {
 
  public:
   DEVICE static void copy(Matrix to, const Sources& sources, int first, int pass) {
-    const bool exists = sources.valid >> token_in_warp(0) & 1 << pass * TOKENS_AT_ONCE;
+    const bool exists = sources.lane_valid & 1 << pass * TOKENS_AT_ONCE;
     UNROLL_FOR (int panel = 0; panel < PANELS; ++panel) {
       const int column = first + panel * PANEL, offset = panel * Matrix::PANEL_BYTES;
       const u8* const from = sources.vecs[pass] + Format::byte_of(column);
@@ -59,6 +64,14 @@ class Gather {
       cp_async_word(scales_address(to, lane_index() % WARP_ROWS) + word * sizeof(u32),
                     token.scales + first / COLUMNS * sizeof(Scales) + word * sizeof(u32),
                     token.exists);
+  }
+
+  // `token` is that of the lane's row. Its two lanes take every other line of the L2 cache.
+  DEVICE static void prefetch(const Token& token, int first) {
+    constexpr int LINE = 128;
+    const int last = Format::byte_of(first + COLUMNS - 1), own = lane_index() / WARP_ROWS * LINE;
+    UNROLL_FOR (int at = Format::byte_of(first); at < last; at += 2 * LINE)
+      if (token.exists) prefetch_l2(token.data + (at + LINE < last ? at + own : last));
   }
 
   // In place, by any warpgroup.
@@ -101,8 +114,8 @@ class Gather {
   // The address of a lane's `size` FP8 bytes.
   DEVICE static u32 raw_address(Matrix matrix, int pass, int size, int half_of_row = 0) {
     const u32 swap = (token_in_warp(0) + half_of_row) % 2 * Matrix::ROW_BYTES / 2;
-    return matrix.address + Matrix::offset(Layout::first_row() + token_in_warp(pass), 0) +
-           (lane_vec() * size ^ swap);
+    const u32 first = Matrix::offset(Layout::first_row() + token_in_warp(0), 0) + lane_vec() * size;
+    return (matrix.address + first ^ swap) + Matrix::offset(pass * TOKENS_AT_ONCE, 0);
   }
 
   DEVICE static u32 scales_address(Matrix matrix, int token) {

@@ -26,16 +26,12 @@ struct alignas(16) TilePlace {
   int sequence, slot;
 };
 
-// Of a pair of rows, after a split's last tile
-struct RowStats {
-  Float2 inverse_sum, lse, max_score;
-};
-
 struct TileInfo {
   TilePlace place;
   u16 valid[WARPS];  // A bit for each key
-  Float2 corrections[GROUP_ROWS / 2];  // For each pair of rows: the rescaling of the output
-  RowStats stats[GROUP_ROWS / 2];
+  // For each pair of rows: the rescaling of the output for this tile, and its final factor
+  Float2 corrections[GROUP_ROWS / 2], out_scales[GROUP_ROWS / 2];
+  Float2 stats[HALVES][GROUP_ROWS / 2];  // The LSE and the largest logit, after a split's last tile
   Mbarrier dequantized[HALVES], p_ready[HALVES];
 
   DEVICE u64 valid_bits() const { return *reinterpret_cast<const u64*>(valid); }

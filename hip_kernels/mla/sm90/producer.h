@@ -69,6 +69,7 @@ class Producer {
       }
       if (half == 0) describe(pipeline_.info[rope], sources.valid);
       announce(stage);
+      if (half == 0) Half::prefetch(token, HALF);
     }
   }
 

@@ -21,7 +21,7 @@ class PvWarpgroup {
       UNROLL_FOR (float& sum : out_) sum = 0;
       skip_queries();
       if (IS_FP8) dequantize_next();
-      Float2 out_scales;
+      Float2 out_scales, stats;
       TilePlace place;
       do {
         const auto at = ropes_.advance();
@@ -33,14 +33,15 @@ class PvWarpgroup {
         if (any_lane(corrections[0] != 1 || corrections[1] != 1)) scale(corrections);
         start(pipeline_.rope(at.stage), pipeline_.half(values));
         place = info.place;
-        if (any_lane(place.ends != NOT_LAST)) out_scales = finish_rows(info);
+        out_scales = info.out_scales[Layout::pair_of_rows()];  // Only the last tile's are used.
+        stats = info.stats[half_][Layout::pair_of_rows()];
         wgmma_wait<0>(out_);
         pipeline_.halves[values].release();
       } while (any_lane(place.ends == NOT_LAST));
       ends = place.ends;
       scale(out_scales);
-      store<0>(place.sequence, place.slot);
-      store<1>(place.sequence, place.slot);
+      store<0>(place.sequence, place.slot, stats[0]);
+      store<1>(place.sequence, place.slot, stats[1]);
     }
   }
 
@@ -85,28 +86,15 @@ class PvWarpgroup {
     wgmma_commit();
   }
 
-  // Returns the final factors of the output. The first warpgroup also stores the rows' statistics.
-  DEVICE Float2 finish_rows(const TileInfo& info) const {
-    const RowStats& stats = info.stats[Layout::pair_of_rows()];
-    Float2 out_scales;
-    UNROLL_FOR (int i = 0; i < Layout::ROWS; ++i) {
-      const int row = opaque(Layout::query(i));
-      const bool stores = row < pipeline_.rows.count && half_ == 0 && Layout::first_column() == 0;
-      out_scales[i] = store_stats(p_, info.place.sequence, info.place.slot, pipeline_.rows.first + row,
-                                  stores, stats.inverse_sum[i], stats.lse[i], stats.max_score[i]);
-    }
-    __syncwarp();
-    return out_scales;
-  }
-
+  // `stat` is the LSE in the first warpgroup, and the largest logit in the second.
   template <int R>
-  DEVICE void store(int sequence, int slot) const {
+  DEVICE void store(int sequence, int slot, float stat) const {
     const int row = Layout::query(R);
     const RowGroup& rows = pipeline_.rows;
     Output to = output_of(p_, sequence, slot, rows.first + row, row < rows.count);
     to.out = static_cast<u16*>(to.out) + half_ * HALF * (to.is_partial ? 2 : 1);
-    to.lse = nullptr;
-    store_query<Config::ELEMENT, R>(to, HALF, out_, 0);
+    if (half_) to.lse = max_logit_of(p_, to);
+    store_query<Config::ELEMENT, R>(to, HALF, out_, stat);
     __syncwarp();  // Or ptxas would treat the whole loop as divergent.
   }
 

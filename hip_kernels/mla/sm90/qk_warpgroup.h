@@ -19,6 +19,7 @@ class QkWarpgroup {
   static constexpr int REGISTER_STEPS = REGISTER_COLUMNS / MMA_DEPTH, NAMED_BARRIER = 1;
   static constexpr int SHARED_ROPE = V_DIM - REGISTER_COLUMNS;  // Its column in `Pipeline::q`
   static_assert(SHARED_ROPE + ROPE_DIM <= HALF);
+  static constexpr bool IS_FP8 = Config::FP8_COLUMNS;
   using Scores = float[TILE_KEYS / 2];
 
  public:
@@ -52,26 +53,26 @@ class QkWarpgroup {
   }
 
  private:
-  // Signals before it waits, since the data may be waiting for a PV warpgroup.
-  DEVICE void wait_for(Mbarrier& data, u32 phase) {
-    if (any_lane(!data.test(phase))) {
-      signal_all();
-      data.wait(phase);
-    }
+  // Makes the stores of this warp, and those that it has waited for, visible to wgmma.
+  DEVICE static void fence() {
     fence_proxy_async();
     __syncwarp();
   }
 
-  DEVICE int next_half() {
-    const auto at = halves_.advance();
-    wait_for(pipeline_.halves[at.stage].full, at.phase);
-    return at.stage;
-  }
-
+  // Waits for a half of a tile, and returns its stage. A PV warpgroup can use the time meanwhile.
   DEVICE int next_keys(PipelineState<ROPE_STAGES> tile, int half) {
-    if (!Config::FP8_COLUMNS) return next_half();
-    wait_for(pipeline_.info[tile.stage].dequantized[half], tile.phase);
-    return halves_.advance().stage;
+    const auto at = halves_.advance();
+    Mbarrier& ready =
+        IS_FP8 ? pipeline_.info[tile.stage].dequantized[half] : pipeline_.halves[at.stage].full;
+    const u32 phase = IS_FP8 ? tile.phase : at.phase;
+    if (any_lane(!ready.test(phase))) {
+      if (half == 0) fence();
+      signal_p(0);
+      if (IS_FP8) signal_p(1);
+      ready.wait(phase);
+    }
+    if (IS_FP8 || half == 0) fence();  // The first also publishes the previous tile's P.
+    return at.stage;
   }
 
   DEVICE void signal_p(int half) {
@@ -79,10 +80,8 @@ class QkWarpgroup {
     pending_ &= ~(1 << half);
   }
 
-  // The fence publishes P. For the other signals, that of `wait_for` does.
   DEVICE void signal_all() {
-    fence_proxy_async();
-    __syncwarp();
+    fence();
     UNROLL_FOR (int half = 0; half < HALVES; ++half) signal_p(half);
   }
 
@@ -104,7 +103,7 @@ class QkWarpgroup {
   DEVICE void load_queries(int rope) {
     const Operands address;
     UNROLL_FOR (int half = 0; half < HALVES; ++half) {
-      const int stage = next_half();
+      const int stage = halves_.consumer_wait(pipeline_.halves);
       UNROLL_FOR (int step = 0; step < ROPE_STEPS * (half == 0); ++step)
         Fragment::ldmatrix(address.in(pipeline_.rope(rope), step))
             .stmatrix(address.in(pipeline_.q(), SHARED_ROPE / MMA_DEPTH + step));
@@ -134,7 +133,8 @@ class QkWarpgroup {
       const Matrix k = pipeline_.half(next_keys(tile, half));
       wgmma_fence();
       UNROLL_FOR (int column = 0; column < ROPE_STEPS * MMA_DEPTH * !half; column += MMA_DEPTH)
-        multiply(scores, column == 0, q.descriptor(0, SHARED_ROPE + column), k_rope.descriptor(0, column));
+        multiply(scores, column == 0, q.descriptor(0, SHARED_ROPE + column),
+                 k_rope.descriptor(0, column));
       UNROLL_FOR (int column = 0; column < HALF; column += MMA_DEPTH) {
         const int step = (half * HALF + column) / MMA_DEPTH;
         const u64 keys = k.descriptor(0, column);
@@ -169,13 +169,19 @@ class QkWarpgroup {
     defer_signal(stage);
   }
 
-  // The PV warpgroups store them, since a fence here would wait for stores to global memory.
+  // The PV warpgroups store these, since a fence here would wait for stores to global memory.
   DEVICE void publish_stats(TileInfo& info) {
     const auto stats = softmax_.finish();
-    RowStats& to = info.stats[Layout::pair_of_rows()];
-    to.inverse_sum = {stats.inverse_sum[0], stats.inverse_sum[1]};
-    to.lse = {stats.lse[0], stats.lse[1]};
-    to.max_score = {Layout::reduce_row<FMax>(max_score_[0]), Layout::reduce_row<FMax>(max_score_[1])};
+    Float2 out_scales, lse, max_logits;
+    UNROLL_FOR (int i = 0; i < Layout::ROWS; ++i) {
+      out_scales[i] = stats.inverse_sum[i], lse[i] = stats.lse[i];
+      if (info.place.slot == NO_SLOT)
+        finish_row(p_, pipeline_.rows.first + Layout::query(i), out_scales[i], lse[i]);
+      max_logits[i] = Layout::reduce_row<FMax>(max_score_[i]) * logit_scale(p_);
+    }
+    const int pair = Layout::pair_of_rows();
+    info.out_scales[pair] = out_scales;
+    info.stats[0][pair] = lse, info.stats[1][pair] = max_logits;
   }
 
   const MlaParams& p_;

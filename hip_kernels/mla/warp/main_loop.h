@@ -123,11 +123,15 @@ class MainLoop {
     const auto stats = softmax_.finish();
     const int row = rows_.first + Layout::query(0);
     const bool exists = Layout::query(0) < rows_.count;
-    const float out_scale =
-        store_stats(p, split_.sequence, split_.slot, row, exists && half() == 0 && mma_half() == 0,
-                    stats.inverse_sum[0], stats.lse[0], Layout::reduce_row<FMax>(max_score_));
+    const float max_score = Layout::reduce_row<FMax>(max_score_);
     const Output to = output_of(p, split_.sequence, split_.slot, row, exists);
+    float out_scale = stats.inverse_sum[0], lse = stats.lse[0];
+    if (!to.is_partial) finish_row(p, row, out_scale, lse);
     if (!exists) return;
+    if (half() == 0 && mma_half() == 0) {
+      *to.lse = lse;
+      if (float* const max_logit = max_logit_of(p, to)) *max_logit = max_score * logit_scale(p);
+    }
     UNROLL_FOR (int i = 0; i < MMA_REGISTERS; ++i) {
       const int vec = half() * HALF / VEC_ELEMENTS + Layout::first_column() + Layout::column_of(i);
       Float8 values;
