@@ -28,7 +28,7 @@ class MlaKernel(Kernel):
 
 
 class Sm90Mla(MlaKernel):
-    mma, file, threads, shared_bytes = ("wgmma",), "mla/sm90/mla.hip", 512, 220 * 1024
+    mma, file, threads, shared_bytes = ("wgmma",), "mla/sm90/mla.hip", 512, 223 * 1024
 
 
 class WarpMla(MlaKernel):

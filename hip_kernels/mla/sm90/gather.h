@@ -13,6 +13,7 @@ using WarpRows = RowGather<WARPS, TILE_KEYS>;
 constexpr int TOKEN_LANES = WarpRows::LANES_IN_ROW, TOKENS_AT_ONCE = WarpRows::ROWS_AT_ONCE;
 constexpr int PASSES = WarpRows::PASSES;
 
+DEVICE int lane_row() { return Layout::first_row() + lane_index() % WARP_ROWS; }
 DEVICE int lane_vec() { return lane_index() % TOKEN_LANES; }
 DEVICE int token_in_warp(int pass) { return pass * TOKENS_AT_ONCE + lane_index() / TOKEN_LANES; }
 
@@ -33,10 +34,19 @@ struct Sources {
   }
 };
 
+// `token` is that of the lane's row. Lanes 16 to 31 hold the same tokens as the others.
+template <class Format>
+DEVICE void copy_scales(TileInfo& to, const Token& token) {
+  const u32 row = shared_address(to.scales + lane_row()), second = lane_index() / WARP_ROWS;
+  if (Format::SCALES == FLOAT_SCALES && !second) cp_async(row, token.scales, token.exists);
+  if (Format::SCALES == E8M0_SCALES)
+    cp_async_word(row + second * sizeof(u32), token.scales + second * sizeof(u32), token.exists);
+}
+
 // Moves COLUMNS columns of each token, from column `first` on, into a Matrix.
 //
 // A run of FP8 columns is copied into the first of the two panels that it will fill. There odd
-// tokens swap the halves of their row, against bank conflicts. The scales go into the second panel.
+// tokens swap the halves of their row, against bank conflicts.
 template <class Format, int COLUMNS>
 class Gather {
   static constexpr int PANEL = Matrix::PANEL_COLUMNS, PANELS = COLUMNS / PANEL;
@@ -57,15 +67,6 @@ class Gather {
     }
   }
 
-  // `token` is that of the lane's row. Lanes 16 to 31 copy its second word.
-  DEVICE static void copy_scales(Matrix to, const Token& token, int first) {
-    const int word = lane_index() / WARP_ROWS;
-    if (word < SCALE_WORDS)
-      cp_async_word(scales_address(to, lane_index() % WARP_ROWS) + word * sizeof(u32),
-                    token.scales + first / COLUMNS * sizeof(Scales) + word * sizeof(u32),
-                    token.exists);
-  }
-
   // `token` is that of the lane's row. Its two lanes take every other line of the L2 cache.
   DEVICE static void prefetch(const Token& token, int first) {
     constexpr int LINE = 128;
@@ -74,15 +75,15 @@ class Gather {
       if (token.exists) prefetch_l2(token.data + (at + LINE < last ? at + own : last));
   }
 
-  // In place, by any warpgroup.
-  DEVICE static void dequantize(Matrix matrix, int first) {
-    Raw next = read(matrix, 0);
+  // In place, once the copies are done. Each warp reads a pass ahead of what it overwrites.
+  DEVICE static void dequantize(Matrix matrix, const TileInfo& info, int first) {
+    Raw next = read(matrix, info, first, 0);
     UNROLL_FOR (int pass = 0; pass < PASSES; ++pass) {
       const Raw raw = next;
-      if (pass + 1 < PASSES) next = read(matrix, pass + 1);
+      if (pass + 1 < PASSES) next = read(matrix, info, first, pass + 1);
       __syncwarp();
       UNROLL_FOR (int panel = 0; panel < PANELS; ++panel) {
-        if (!is_fp8(V_DIM - HALF + panel * PANEL) && !is_fp8(first + panel * PANEL)) continue;
+        if (!is_fp8(first + panel * PANEL)) continue;
         const Bytes bytes = raw.bytes[panel];
         at<Vec128>(lane_address(matrix, pass) + panel * Matrix::PANEL_BYTES) =
             Format::dequantize(bytes[0], bytes[1], raw.scales, panel / 2, panel % 2);
@@ -118,16 +119,10 @@ class Gather {
     return (matrix.address + first ^ swap) + Matrix::offset(pass * TOKENS_AT_ONCE, 0);
   }
 
-  DEVICE static u32 scales_address(Matrix matrix, int token) {
-    return matrix.address + Matrix::offset(Layout::first_row() + token, PANEL) +
-           token % TOKENS_AT_ONCE * sizeof(Vec128);
-  }
-
-  DEVICE static Raw read(Matrix matrix, int pass) {
+  DEVICE static Raw read(Matrix matrix, const TileInfo& info, int first, int pass) {
     Raw raw;
-    if (SCALE_WORDS)
-      raw.scales = at<Scales>(scales_address(matrix, token_in_warp(0)) +
-                              Matrix::offset(pass * TOKENS_AT_ONCE, 0));
+    const Vec128* const scales = info.scales + Layout::first_row() + token_in_warp(pass);
+    if (SCALE_WORDS) raw.scales = reinterpret_cast<const Scales*>(scales)[first / COLUMNS];
     UNROLL_FOR (int panel = 0; panel < PANELS; ++panel)
       raw.bytes[panel] = at<Bytes>(raw_address(matrix, pass, sizeof(Bytes), panel % 2) +
                                    panel / 2 * 2 * Matrix::PANEL_BYTES);

@@ -8,9 +8,8 @@ using namespace sparge;
 
 static_assert(sizeof(mla::Pipeline) <= Config::SHARED_BYTES);
 
-// A PV warpgroup needs 154 registers. The QK warpgroup holds Q in what the producer can spare.
-constexpr int PV_REGISTERS = Config::FP8_COLUMNS ? 168 : 160;
-constexpr int PRODUCER_REGISTERS = 32;
+// A PV warpgroup needs a few more to dequantize. The QK warpgroup holds Q in what remains.
+constexpr int PV_REGISTERS = Config::FP8_COLUMNS ? 168 : 160, PRODUCER_REGISTERS = 32;
 constexpr int QK_REGISTERS = 512 - mla::HALVES * PV_REGISTERS - PRODUCER_REGISTERS;
 constexpr int REGISTER_COLUMNS = Config::FP8_COLUMNS ? 320 : 384;
 

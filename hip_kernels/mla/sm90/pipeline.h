@@ -2,10 +2,10 @@
 //
 // The producer sends a split's queries, and then its key tiles, through two rings. One holds halves
 // of the first V_DIM columns, since three whole tiles would not fit. The other holds a TileInfo and
-// any further columns, which are RoPE. The QK warpgroup computes P and stores it in the place of
-// those. Each PV warpgroup multiplies P by one half, and releases that half. When the producer
-// acquires a tile's first half, both have finished the third tile before it, so the RoPE ring needs
-// no empty barriers.
+// any further columns, which are RoPE. With an FP8 cache, each PV warpgroup first dequantizes one
+// half. The QK warpgroup computes P and stores it in the place of the RoPE. Each PV warpgroup
+// multiplies P by its half, and releases that half. When the producer acquires a tile's first half,
+// both have finished the third tile before it, so the RoPE ring needs no empty barriers.
 #pragma once
 #include "arch/mma/wgmma.h"
 #include "arch/sm90.h"
@@ -28,7 +28,8 @@ struct alignas(16) TilePlace {
 
 struct TileInfo {
   TilePlace place;
-  u16 valid[WARPS];  // A bit for each key
+  Vec128 scales[TILE_KEYS];  // Those of each FP8 token
+  u16 valid[WARPS];          // A bit for each key
   // For each pair of rows: the rescaling of the output for this tile, and its final factor
   Float2 corrections[GROUP_ROWS / 2], out_scales[GROUP_ROWS / 2];
   Float2 stats[HALVES][GROUP_ROWS / 2];  // The LSE and the largest logit, after a split's last tile

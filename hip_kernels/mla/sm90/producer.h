@@ -43,8 +43,6 @@ class Producer {
   }
 
  private:
-  DEVICE static int lane_row() { return Layout::first_row() + lane_index() % WARP_ROWS; }
-
   // Each thread arrives for its data, and one lane of each warp for the TileInfo.
   DEVICE void announce(int stage) {
     Mbarrier& full = pipeline_.halves[stage].full;
@@ -54,6 +52,8 @@ class Producer {
   }
 
   // `token` is that of the lane's row. A tile's RoPE and its TileInfo go with its first half.
+  // The second half's stage is free only shortly before its keys are needed, so they are
+  // prefetched.
   template <class Format, class Describe>
   DEVICE void copy(const Token& token, Describe describe) {
     using Half = Gather<Format, HALF>;
@@ -61,7 +61,7 @@ class Producer {
     const int rope = ropes_.advance().stage;
     UNROLL_FOR (int half = 0; half < HALVES; ++half) {
       const int stage = halves_.producer_acquire(pipeline_.halves);
-      Half::copy_scales(pipeline_.half(stage), token, half * HALF);
+      if (half == 0) copy_scales<Format>(pipeline_.info[rope], token);
       UNROLL_FOR (int pass = 0; pass < PASSES; ++pass) {
         Half::copy(pipeline_.half(stage), sources, half * HALF, pass);
         if (HAS_ROPE && half == 0)

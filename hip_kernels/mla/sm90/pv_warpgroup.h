@@ -1,4 +1,6 @@
 // A PV warpgroup: out += P V, for half the columns of the output.
+//
+// While it would wait for a tile's P, it dequantizes the same columns of the next FP8 tile.
 #pragma once
 #include "attention/sm90/output.h"
 #include "mla/epilogue.h"
@@ -33,7 +35,8 @@ class PvWarpgroup {
         if (any_lane(corrections[0] != 1 || corrections[1] != 1)) scale(corrections);
         start(pipeline_.rope(at.stage), pipeline_.half(values));
         place = info.place;
-        out_scales = info.out_scales[Layout::pair_of_rows()];  // Only the last tile's are used.
+        // Of these two, only the last tile's are used.
+        out_scales = info.out_scales[Layout::pair_of_rows()];
         stats = info.stats[half_][Layout::pair_of_rows()];
         wgmma_wait<0>(out_);
         pipeline_.halves[values].release();
@@ -52,7 +55,8 @@ class PvWarpgroup {
     return half_ ? second : first;
   }
 
-  // The barriers of the queries' TileInfo must change their phase as a tile's do.
+  // With FP8 it waits until the queries have been read, so that the next wait for one of their
+  // stages cannot see the phase before theirs. Their `dequantized` changes phase as a tile's does.
   DEVICE void skip_queries() {
     const auto at = ropes_.advance();
     own_half(halves_);
@@ -62,14 +66,16 @@ class PvWarpgroup {
     info.dequantized[half_].arrive();
   }
 
+  // The tile that the rings will give next.
   DEVICE void dequantize_next() {
     auto halves = halves_;
     const auto at = own_half(halves);
+    TileInfo& info = pipeline_.info[ropes_.stage];
     pipeline_.halves[at.stage].full.wait(at.phase);
-    Gather<Cache, HALF>::dequantize(pipeline_.half(at.stage), half_ * HALF);
+    Gather<Cache, HALF>::dequantize(pipeline_.half(at.stage), info, half_ ? HALF : 0);
     if (Config::FP8_COLUMNS > V_DIM && half_ == 0)
-      Gather<Cache, ROPE_DIM>::dequantize(pipeline_.rope(ropes_.stage), V_DIM);
-    pipeline_.info[ropes_.stage].dequantized[half_].arrive();
+      Gather<Cache, ROPE_DIM>::dequantize(pipeline_.rope(ropes_.stage), info, V_DIM);
+    info.dequantized[half_].arrive();
   }
 
   DEVICE void scale(Float2 factors) {

@@ -59,7 +59,8 @@ class QkWarpgroup {
     __syncwarp();
   }
 
-  // Waits for a half of a tile, and returns its stage. A PV warpgroup can use the time meanwhile.
+  // Waits for a half of a tile, and returns its stage. Signals let the PV warpgroups use the
+  // time. cp_async needs no fence, but dequantized keys and the previous tile's P do.
   DEVICE int next_keys(PipelineState<ROPE_STAGES> tile, int half) {
     const auto at = halves_.advance();
     Mbarrier& ready =
@@ -71,7 +72,7 @@ class QkWarpgroup {
       if (IS_FP8) signal_p(1);
       ready.wait(phase);
     }
-    if (IS_FP8 || half == 0) fence();  // The first also publishes the previous tile's P.
+    if (IS_FP8 || half == 0) fence();
     return at.stage;
   }
 
