@@ -23,8 +23,8 @@ KERNEL(store_values, StoreParams, WAVE) {
 
 KERNEL(describe_sequences, SequenceParams, SEQUENCE_THREADS) { write_sequence(p, group_index()); }
 
-KERNEL(part_sequences, DecodingParams, WAVE) {
-  if (lane_index() == 0) part_sequence(p, group_index());
+KERNEL(separate_decoding, DecodingParams, WAVE) {
+  if (lane_index() == 0) separate_if_decoding(p, group_index());
 }
 
 KERNEL(list_q_blocks, AttentionParams, SCHEDULE_THREADS) { list_sequence(p, group_index()); }

@@ -16,7 +16,9 @@ DEVICE void mask(float (&scores)[N], const Tile<SPANS, false>& tile, int sk) {
   }
 }
 
-// Masks score i if its key's bit is clear in the word of its query and span.
+// Masks score i if its key's bit is clear in the word of its query and span. It is quickest if the
+// word starts at the thread's first column: the compiler would shift each score's bit, not the
+// word.
 template <class Layout, int N>
 DEVICE void mask_by_bit(float (&scores)[N], int i, u64 visible, int first_column) {
   const int column = Layout::column_of(i);
@@ -36,9 +38,11 @@ DEVICE void mask_by_bits(float (&scores)[N], int first_column, VisibleBits visib
 // Masks the keys that are not kept, or lie outside a query's window.
 template <class Layout, int N, int SPANS>
 DEVICE void mask(float (&scores)[N], const Tile<SPANS, true>& tile, int) {
-  mask_by_bits<Layout>(scores, Layout::first_column(), [&](int query, int span) {
-    const int shift = query - tile.first_key[span];
-    return tile.kept[span] & bits_between(tile.window_start + shift, tile.diagonal + shift + 1);
+  const int first_column = Layout::first_column();
+  mask_by_bits<Layout>(scores, 0, [&](int query, int span) {
+    const int shift = query - tile.first_key[span] - first_column;
+    return tile.kept[span] >> first_column &
+           bits_between(tile.window_start + shift, tile.diagonal + shift + 1);
   });
 }
 
@@ -61,25 +65,26 @@ DEVICE void apply_token_mask(float (&scores)[N], const TileOf<Config>& tile, con
   constexpr bool HAS_BIAS = Config::BIAS_DTYPE != NO_MASK_TENSOR;
   constexpr int SPANS = ceil_div(Config::TILE_KEYS, SPAN);
   const TokenMask& mask = g.token_mask;
-  const int first_query = opaque(q_block.first_query(g));
+  const int first_query = opaque(tile.first_query);
   const int first_column = opaque(Layout::first_column());
   UNROLL_FOR (int part = 0; part < SPANS * Layout::ROWS; ++part) {
     const int span = part / Layout::ROWS, row = part % Layout::ROWS;
-    const int query = first_query + Layout::query(row), first_key = tile.first_key[span];
+    const int query = first_query + Layout::query(row);
+    const int first_key = tile.first_key[span] + first_column;
     int entry = tile.entries[span];
     if constexpr (HAS_BIAS) {
       if (any_lane(entry >= FIRST_STORED)) {
         const TensorRow<Config::BIAS_DTYPE> biases(mask.bias, mask.row_offsets, q_block.batch,
                                                    q_block.head, min(query, g.sq - 1), g.sk);
-        add_bias<Layout>(scores, row, span, biases.from(first_key + first_column), scale);
+        add_bias<Layout>(scores, row, span, biases.from(first_key), scale);
         entry = mask.key_ranges ? PARTIAL_BLOCK : FULL_BLOCK;
       }
     }
     if (!any_lane(entry != FULL_BLOCK)) continue;
-    const u64 word = visible_word(g, entry, q_block.batch, query, first_key);
+    const u64 word = visible_word(g, entry, tile.batch, query, first_key);
     UNROLL_FOR (int i = 0; i < N; ++i)
       if (Layout::row_of(i) == row && Layout::column_of(i) / SPAN == span)
-        mask_by_bit<Layout>(scores, i, word, first_column);
+        mask_by_bit<Layout>(scores, i, word, 0);
   }
 }
 

@@ -3,6 +3,7 @@
 // PAGED also serves an FP8 cache that has no block table. There each sequence is one page.
 #pragma once
 #include "attention/block_info.h"
+#include "common/divisor.h"
 
 namespace sparge {
 
@@ -15,9 +16,8 @@ struct PagedKey {
     const Pages& pages = g.pages;
     key = min<u32>(key, g.sk - 1);
     if (!pages.table) return {batch, int(key) + sequence_of(g, batch).k_start};
-    const u32 entry = u64(key) * u32(pages.multiplier) >> pages.shift;
-    return {load_constant(pages.table + batch * pages.table_stride + entry),
-            int(key - entry * pages.size)};
+    const int* const row = pages.table + batch * pages.table_stride;
+    return {load_constant(row + key / pages.size), int(key % pages.size)};
   }
 };
 

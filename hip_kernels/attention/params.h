@@ -45,7 +45,7 @@ struct SequenceParams {
   int v_dim;
 };
 
-// Parts a batch into the sequences with one query, and the others. See sequences.h.
+// Separates the sequences with one query from the others. See sequences.h.
 struct DecodingParams {
   Geometry geometry;
   Sequence* decoding;

@@ -39,7 +39,8 @@ DEVICE bool has_missing_page(const Pages& pages, int batch, int keys) {
   if (!pages.table) return false;
   const int* const row = pages.table + batch * pages.table_stride;
   int missing = false;
-  UNROLL_4_FOR (int i = thread_index(); i < ceil_div(keys, pages.size); i += SEQUENCE_THREADS)
+  const int entries = ceil_div(keys, pages.size.value);
+  UNROLL_4_FOR (int i = thread_index(); i < entries; i += SEQUENCE_THREADS)
     missing |= !is_in_pool(pages, row[i]);
   return reduce_over_group<Max, SEQUENCE_THREADS>(missing);
 }
@@ -95,7 +96,7 @@ DEVICE void write_sequence(const SequenceParams& p, int batch) {
 
 // A sequence with one query goes to `decoding`, where the heads that share a KV head are its
 // queries, and the causal mask and the window bound its keys. In the other array it has no queries.
-DEVICE void part_sequence(const DecodingParams& p, int batch) {
+DEVICE void separate_if_decoding(const DecodingParams& p, int batch) {
   const Geometry& g = p.geometry;
   Sequence other = sequence_of(g, batch), decoding = other;
   const KeptTokens keys = BlockInfo::of<true, false>(g, {batch, 0, 0}).visible;

@@ -39,6 +39,7 @@ struct alignas(16) Tile<SPANS, true> : Tile<SPANS, false> {
 template <int SPANS, bool MASKED>
 struct alignas(16) TokenMaskTile : Tile<SPANS, MASKED> {
   int entries[SPANS];
+  int batch, first_query;  // From a Q block's index, they would take two divisions for each tile.
 };
 
 template <class Config, int SPANS = ceil_div(Config::TILE_KEYS, SPAN),
@@ -60,7 +61,8 @@ class TileWalk {
  public:
   DEVICE TileWalk(const AttentionParams& p, const QBlock& q_block, int split)
       : info_(BlockInfo::of<MASKED, TOKEN_MASK>(p.geometry, q_block)),
-        blocks_(blocks_of_split(p, q_block, split)) {
+        blocks_(blocks_of_split(p, q_block, split)), batch_(q_block.batch),
+        first_query_(q_block.first_query(p.geometry)) {
     const Geometry& g = p.geometry;
     info_.diagonal = uniform(info_.diagonal);
     next_key_ = next_block_start(g);
@@ -74,6 +76,7 @@ class TileWalk {
     tile.flags = flags_;
     tile.diagonal = info_.diagonal;
     flags_ = 0;
+    if constexpr (TOKEN_MASK) tile.batch = batch_, tile.first_query = first_query_;
     if (has_weighted() && next_key_ == g.sk) {
       UNROLL_FOR (int span = 0; span < SPANS; ++span, next_weighted_ += SPAN_KEYS) {
         tile.first_key[span] = next_weighted_;
@@ -194,6 +197,7 @@ class TileWalk {
 
   BlockInfo info_;
   LutWalk blocks_;
+  int batch_, first_query_;
   int next_key_, next_entry_, flags_ = FIRST_TILE, next_weighted_ = 0, end_of_weighted_ = 0;
 };
 

@@ -48,9 +48,7 @@ struct Divisor {
 struct Pages {
   const int* table;  // [batch, entries]: the page of every `size` keys; or null
   i64 table_stride;
-  u64 multiplier;  // key / size = key * multiplier >> shift
-  int shift;
-  int size;
+  Divisor size;
   int count;
 };
 

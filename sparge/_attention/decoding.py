@@ -10,7 +10,10 @@ from sparge._attention.copies import OnCopies
 from sparge._attention.fields import MASK_FIELDS, SPAN
 from sparge._attention.given import GivenMap, keeps_every_block
 from sparge._attention.inputs import DeviceInputs
+from sparge._attention.kernels import uses_triton
+from sparge._attention.kernels.warp_tiles import LONE_WAVE_QUERIES
 from sparge._attention.problem import Problem
+from sparge._runtime.arch import Arch
 from sparge._runtime.device import Device
 from sparge._runtime.launcher import Launcher, Workspace
 from sparge._runtime.params import new_params, struct_types
@@ -32,6 +35,17 @@ def _every_block(problem: Problem) -> BlockLayout:
     return BlockLayout(problem, 1, 1, blkq, SPAN, problem.is_uniform)
 
 
+def _decoding(arch: Arch, problem: Problem) -> BlockLayout:
+    """Widening an FP8 cache through shared memory would take NVIDIA longer than reading it. So
+    there each warp is a workgroup of the mma.sync loop, and widens its own keys in registers."""
+    packed = problem.with_packed_heads()
+    has_loop = problem.backend == "cuda" and not uses_triton(arch, problem.main_loop)
+    fitting = [x for x in LONE_WAVE_QUERIES if x >= packed.sq]
+    if has_loop and problem.kv.fp8_dtype and fitting:
+        return _every_block(replace(packed, main_loop="cuda-mma"))._replace(blkq=fitting[0])
+    return _every_block(packed)
+
+
 class DecodingPlan(SelectPlan):
     """In the decoding launch, a GQA group's heads share a Q block, and the keys are split."""
 
@@ -40,7 +54,7 @@ class DecodingPlan(SelectPlan):
         decodes = (is_mixed or problem.sq == 1) and problem.can_pack_heads
         layouts = {"others": _every_block(problem)} if problem.sq > 1 or not decodes else {}
         if decodes:
-            layouts["decoding"] = _every_block(problem.with_packed_heads())
+            layouts["decoding"] = _decoding(device.arch, problem)
         self._layouts = layouts
         first, *later = layouts.values()
         size = problem.batch * ctypes.sizeof(struct_types()["Sequence"])
@@ -52,7 +66,9 @@ class DecodingPlan(SelectPlan):
             p = new_params("DecodingParams")
             fields.set_geometry(p.geometry, problem, SPAN, SPAN)
             self._launcher = Launcher(p, MASK_FIELDS, self._space)
-            self._launches = [device.bind(SUPPORT, "part_sequences", p, problem.batch, device.wave)]
+            self._launches = [
+                device.bind(SUPPORT, "separate_decoding", p, problem.batch, device.wave)
+            ]
 
     def launch(self, stream: int, inputs: DeviceInputs, workspace: int) -> SparseBlocks:
         if not self._launches:

@@ -13,6 +13,7 @@ from sparge._core.checks import DenseRanges
 from sparge._core.shapes import Strides
 from sparge._masks.tables import MaskLayout, element_strides
 from sparge._runtime.jit.source import constant
+from sparge._runtime.params import set_divisor
 from sparge._runtime.sending import value_fields
 
 SPAN = constant("SPAN")
@@ -63,9 +64,8 @@ def set_geometry(geometry: Any, problem: Problem, blkq: int, blkk: int) -> None:
 
 
 def set_pages(pages: Any, kv: KvLayout) -> None:
-    pages.count, pages.size, pages.table_stride = kv.batch, kv.tokens, kv.table_entries
-    pages.shift = 31 + (kv.tokens - 1).bit_length()  # The quotient is exact below 2**31.
-    pages.multiplier = count_blocks(1 << pages.shift, kv.tokens)
+    pages.count, pages.table_stride = kv.batch, kv.table_entries
+    set_divisor(pages.size, kv.tokens)
 
 
 def _set_token_mask(mask: Any, layout: MaskLayout, sq: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from host_ref.geometry import count_blocks
 from sparge._attention import fields
 from sparge._attention.blocks import BlockLayout, SparseBlocks
-from sparge._attention.fields import MASK_FIELDS, SLAB_FIELDS, means_pitch
+from sparge._attention.fields import MASK_FIELDS, SLAB_FIELDS, SPAN, means_pitch
 from sparge._attention.inputs import option_fields
 from sparge._attention.kernels import choose_kernel
 from sparge._attention.kernels.features import Features
@@ -32,18 +32,19 @@ def combine_program(dtype: str, features: Features) -> Program:
     return Program("attention/combine.hip", dtype, constants)
 
 
-def count_splits(problem: Problem, q_blocks: int, workers: int) -> int:
+def count_splits(problem: Problem, blkq: int, q_blocks: int, workers: int) -> int:
     """Into how many splits to cut the keys, so that few Q blocks still keep all workers busy."""
     if problem.kv.has_lists and problem.is_causal:  # The last Q block is dense, the others short.
         q_blocks = max(q_blocks // 3, problem.batch * problem.q_heads)
     if q_blocks > workers // 2 and q_blocks > problem.batch * problem.q_heads:
         return 1  # With many queries, the partial results would cost more than they gain.
+    fewest_keys = MIN_KEYS_IN_SPLIT * min(blkq, SPAN) // SPAN  # A lone wave takes longer for each.
 
     def time(splits: int) -> float:
         rounds = count_blocks(q_blocks * splits, workers) + problem.has_lengths  # An uneven end
         return rounds * (problem.sk / splits + MIN_KEYS_IN_SPLIT / 2)
 
-    best = min(range(1, max(min(problem.sk // MIN_KEYS_IN_SPLIT, MAX_SPLITS), 1) + 1), key=time)
+    best = min(range(1, max(min(problem.sk // fewest_keys, MAX_SPLITS), 1) + 1), key=time)
     return best if time(best) < 0.9 * time(1) and q_blocks < 8 * workers else 1
 
 
@@ -65,7 +66,7 @@ class AttentionPlan:
         kernel = kernel or choose_kernel(device.arch, problem)
         self.main_loop = main_loop = kernel(device, problem, blkq, blkk)
         # Not by the slab, on whose size no result may depend
-        self.splits = splits = count_splits(problem, batch * heads * nq, main_loop.workers)
+        self.splits = splits = count_splits(problem, blkq, batch * heads * nq, main_loop.workers)
 
         p = main_loop.params
         fields.set_geometry(p.geometry, problem, blkq, blkk)

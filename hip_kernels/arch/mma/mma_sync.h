@@ -45,6 +45,25 @@ DEVICE Vec128 ldmatrix(u32 address) {
   return x;
 }
 
+// The same for two matrices.
+template <bool TRANSPOSES>
+DEVICE Vector<u32, 2> ldmatrix_x2(u32 address) {
+  Vector<u32, 2> x;
+  if constexpr (TRANSPOSES)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(x[0]), "=r"(x[1]) : "r"(address) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];" : "=r"(x[0]), "=r"(x[1])
+                 : "r"(address) : "memory");
+  return x;
+}
+
+// Transposes a matrix of 8 x 8 16-bit elements, of which each lane holds a pair.
+DEVICE u32 movmatrix(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // The key at this byte of an 8-bit P, if each lane packs its accumulator registers in order.
 DEVICE constexpr u32 key_in_operand(u32 byte) {
   return (byte & ~14) | (byte & 2) << 2 | (byte & 12) >> 1;

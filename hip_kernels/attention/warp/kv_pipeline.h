@@ -4,6 +4,7 @@
 //   KvPipeline(...)                           starts on the first LOOKAHEAD tiles
 //   for_each_key_operand(tiles, multiply)     calls multiply(step, operand) for the current tile,
 //   for_each_value_operand(tiles, multiply)   where step = depth * groups + group
+//   Mma, V_OPERAND                            the WarpMma that takes those, and V's element in it
 //   Columns                                   the output's Layout, for first_column, column_of,
 //                                             register_of and CONTIGUOUS
 //   key_scales()                              with IN_QUANTIZED_ROWS, after the key operands

@@ -16,13 +16,14 @@ namespace sparge {
 
 template <class Config>
 class MainLoop {
-  using Mma = WarpMmaFor<Config>;
-  using Layout = typename Mma::Layout;
   using Pipeline = KvPipeline<Config>;
+  using Mma = typename Pipeline::Mma;
+  using Layout = typename Mma::Layout;
   using Tiles = typename Pipeline::Tiles;
   using Operand = typename Mma::Operand;
-  static constexpr Element ELEMENT = Config::ELEMENT, QK = Config::QK_ELEMENT;
-  static constexpr bool FP8_PV = is_byte(Config::V_ELEMENT);
+  static constexpr Element QK = Config::QK_ELEMENT, V = Pipeline::V_OPERAND;
+  static constexpr bool FP8_PV = is_byte(V);
+  static constexpr Element P = FP8_PV ? Element::E4M3 : V;
   static constexpr int KEYS = Config::TILE_KEYS, LOOKAHEAD = Pipeline::LOOKAHEAD;
   static constexpr int KEY_GROUPS = KEYS / Mma::SIDE, COLUMN_GROUPS = Config::V_DIM / Mma::SIDE;
   static constexpr int SCORES = KEYS * Config::WAVE_QUERIES / WAVE;
@@ -39,7 +40,7 @@ class MainLoop {
         sequence_(sequence_of<Config::MASKED>(g_, q_block_.batch)), logits_(p_),
         softmax_(logits_.softmax_scale(), HAS_INTEGER_EXP<Config> ? LOG_LARGEST_P
                                           : FP8_PV                ? LOG_FP8_MAX
-                                                                  : LOG_GAIN_FOR<ELEMENT>) {}
+                                                                  : LOG_GAIN_FOR<P>) {}
 
   DEVICE void run() {
     if (Config::MASKED && q_block_.first_query(g_) >= sequence_.sq) return;
@@ -131,27 +132,26 @@ class MainLoop {
       if constexpr (HAS_INTEGER_EXP<Config>)
         words[depth][word] = pack_bytes(x[0], x[1], x[2], x[3]);
       else if constexpr (FP8_PV) words[depth][word] = pack_fp8(x[0], x[1], x[2], x[3]);
-      else words[depth][word] = pack<ELEMENT, true>(x[0], x[1]);  // row_sum keeps any NaN.
+      else words[depth][word] = pack<P, true>(x[0], x[1]);  // row_sum keeps any NaN.
     };
     UNROLL_FOR (int word = 0; word < WORDS; ++word)
       if (needs_pv) exp_word(0, word);
     typename Mma::Rows p;
-    typename Mma::template Sums<ELEMENT> row_sums = {};
+    typename Mma::template Sums<V> row_sums = {};
     pipeline.for_each_value_operand(tiles, [&](int step, const Operand& values) {
       const int depth = step / COLUMN_GROUPS, group = step % COLUMN_GROUPS;
       if constexpr (SPECULATES)
         if (group == 0)
           slice_.commit(softmax_, scores + depth * IN_SLICE, [&](const float* x) {
             UNROLL_FOR (int word = 0; word < WORDS; ++word)
-              words[depth][word] = pack<ELEMENT, true>(x[2 * word], x[2 * word + 1]);
+              words[depth][word] = pack<P, true>(x[2 * word], x[2 * word + 1]);
             rescale();
           });
       if (group == 0) p = Mma::as_rows(words[depth]);
       if (!needs_pv) return;
       if constexpr (HAS_INTEGER_EXP<Config>)
         if (group == 0) Mma::template multiply<Element::E4M3, Element::E4M3>(row_sums, ones(), p);
-      Mma::template multiply<Config::V_ELEMENT, FP8_PV ? Element::E4M3 : ELEMENT>(out_[group],
-                                                                                  values, p);
+      Mma::template multiply<V, P>(out_[group], values, p);
       UNROLL_FOR (int word = 0; word < WORDS; ++word)
         if (depth + 1 < DEPTHS && word * COLUMN_GROUPS / WORDS == group) exp_word(depth + 1, word);
     });
@@ -178,9 +178,9 @@ class MainLoop {
   PvSkip<Config, Layout> pv_skip_;
   OnlineSoftmax<Layout, FP8_PV, SPECULATES ? SPECULATIVE_THRESHOLD : USUAL_RESCALE_THRESHOLD>
       softmax_;
-  SpeculativeSlice<ELEMENT, IN_SLICE> slice_;
+  SpeculativeSlice<P, IN_SLICE> slice_;
   float offset_[Layout::ROWS];
-  typename Mma::template Sums<ELEMENT> out_[COLUMN_GROUPS] = {};
+  typename Mma::template Sums<V> out_[COLUMN_GROUPS] = {};
 };
 
 }  // namespace sparge

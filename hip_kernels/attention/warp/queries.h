@@ -7,7 +7,7 @@ namespace sparge {
 
 template <class Config>
 class Queries {
-  using Mma = WarpMmaFor<Config>;
+  using Mma = typename KvPipeline<Config>::Mma;
   using Layout = typename Mma::Layout;
   static constexpr int COLUMNS = Mma::VECS * VEC_ELEMENTS;
   static constexpr int IN_REGISTERS = Config::Q_REGISTER_STEPS * 16 / COLUMNS;

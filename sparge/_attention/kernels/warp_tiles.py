@@ -13,6 +13,7 @@ from sparge._runtime.jit.source import Program
 
 KIB = 1024
 MI300 = arch_of("gfx942")
+LONE_WAVE_QUERIES = 8, 16  # The `blkq` with which NVIDIA decodes on an FP8 cache
 SPARE_REGISTERS, SPARE_FOR_VARIANT = 40, 12  # Addresses, P and the like
 
 
@@ -80,6 +81,8 @@ class WarpConfig:
 
     @property
     def tile_bytes(self) -> int:
+        if self.waves == 1:  # Its rows stay FP8, and fill whole cache lines.
+            return self.tile_keys * sum(x + -x % 128 for x in (self.qk_dim, self.v_dim))
         return self.tile_keys * sum(self.features.row_bytes(self.qk_dim, self.v_dim))
 
     @property
@@ -111,6 +114,7 @@ class WarpConfig:
             held += 4 * (features.v_bytes == 2)  # A slice's scores outlast its P.
         else:  # Masks are in vector registers there.
             variants += [features.masked or features.token_mask, "softcap" in features.options]
+            variants += [self.waves == 1 and self.v_dim > 192]  # Its widened operands
         held += 32 * bool(features.bias_dtype) * self.is_amd  # Its loads
         spare = SPARE_REGISTERS + 3 * (in_step - 4)
         return held + spare + SPARE_FOR_VARIANT * sum(map(bool, variants))
@@ -170,6 +174,14 @@ def _for_nvidia(base: WarpConfig, blkq: int) -> Iterator[WarpConfig]:
                 yield replace(config, tile_keys=keys, q_register_steps=steps)
 
 
+def _for_lone_wave(base: WarpConfig, blkq: int) -> Iterator[WarpConfig]:
+    """Each wave has one tile in flight, and three on a SIMD keep the memory busy."""
+    config = partial(replace, base, waves=1, wave_queries=blkq, tile_keys=32)
+    fewest_steps = base.q_steps if blkq == 8 else 0  # Shared memory takes 16 bytes of a lane's Q.
+    for on_simd, steps in product((3, 2, 1), range(base.q_steps, fewest_steps - 1, -2)):
+        yield config(waves_per_simd=on_simd, q_register_steps=steps)
+
+
 def _candidates(
     dim: int, v_dim: int, blkq: int, features: Features, arch: Arch
 ) -> list[WarpConfig]:
@@ -177,6 +189,8 @@ def _candidates(
     base = replace(base, features=features, arch=arch)
     base = replace(base, q_register_steps=base.q_steps)
     family = {"mfma": _for_cdna, "wmma": _for_rdna, "mma_sync": _for_nvidia}[arch.mma]
+    if blkq in LONE_WAVE_QUERIES:
+        family = _for_lone_wave
     return [x for x in family(base, blkq) if x.divides_evenly()]
 
 

@@ -4,8 +4,12 @@ import pytest
 import torch
 
 import sparge
-from tests.inputs import make_qkv, random_map, sized
+from sparge._attention import first_use
+from sparge._attention.decoding import DecodingPlan
+from sparge._attention.problem import describe
+from tests.inputs import BACKEND, make_qkv, random_map, sized
 from tests.paged import as_fp8_cache, as_pages, checked_paged, mixed_batch
+from tests.stress.spy import gpu_of, record_launches
 from tests.truth import assert_attention, checked_blockmap, real_values
 from tests.variant_inputs import make_blocks
 from tests.varlen import sequences, varlen_qkv
@@ -28,11 +32,43 @@ def test_a_mixed_batch(device, dim, v_dim, dtype):
 @pytest.mark.every_entry
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("fp8", FP8_DTYPES)
-def test_every_value_is_widened_exactly(device, fp8, dtype):
+@pytest.mark.parametrize("queries", [1, 2])
+def test_every_value_is_widened_exactly(device, queries, fp8, dtype):
     v = torch.arange(256, dtype=torch.uint8, device=device).view(fp8).view(4, 1, 1, 64)
-    q = torch.zeros(4, 1, 1, 64, dtype=dtype, device=device)
-    out = sparge.attention(q, q.to(fp8), v)
-    torch.testing.assert_close(out, v.to(dtype), rtol=0, atol=0, equal_nan=True)
+    q = torch.zeros(4, 1, queries, 64, dtype=dtype, device=device)
+    out = sparge.attention(q, q[:, :, :1].to(fp8), v)
+    torch.testing.assert_close(out, v.to(dtype).expand_as(q), rtol=0, atol=0, equal_nan=True)
+
+
+# The heads for each KV head, the shape, the cache and the options
+DECODING = {
+    "plain": (4, {"dim": 128}, (E4M3, 16, "vLLM"), {}),
+    "sinks": (8, {"dim": 64}, (E5M2, 1, "FlashAttention"), {"sinks": [*range(-8, 8)]}),
+    "window": (16, {"dim": 144, "v_dim": 48}, (E4M3, 100, "apart"), {"window_size": (700, 0)}),
+    "softcap": (1, {"dim": 256, "dtype": torch.float16}, (E4M3, 7, "vLLM"), {"softcap": 3.0}),
+    "many heads": (17, {"dim": 128}, (E4M3, 16, "vLLM"), {}),
+}
+
+
+@pytest.mark.parametrize("case", DECODING)
+def test_decoding(gpu, case, monkeypatch):
+    """On NVIDIA, up to 16 heads on a KV head take a workgroup of one warp."""
+    group, shape, (fp8, *pools), options = DECODING[case]
+    k_lens = [5000, 1, 0, 31, 33, 1025]
+    qkv, lengths, offsets = mixed_batch(gpu, [1] * 6, k_lens, heads=2 * group, kv_heads=2, **shape)
+    qkv, scales = as_fp8_cache(qkv, fp8)
+    plans = record_launches(monkeypatch)
+    checked_paged(qkv, None, lengths, *pools, is_causal=True, q_offset=offsets, **scales, **options)
+    (plan,) = plans
+    assert plan.splits > 1
+    assert (plan.main_loop.params.geometry.blkq <= 16) == (BACKEND[gpu] == "cuda" and group <= 16)
+
+
+def test_decoding_passes_the_first_use_check(gpu, monkeypatch):
+    monkeypatch.setenv(first_use.SWITCH, "1")
+    (q, k, v), _ = as_fp8_cache(make_qkv(gpu, 1, 100))
+    device, problem = gpu_of(gpu), describe((q, k, v), "BHSD", False, None, "auto")
+    first_use.check_first_use(device, DecodingPlan(device, problem).layout)
 
 
 @pytest.mark.parametrize("name", ["decoding", "a map", "softcap"])

@@ -8,10 +8,10 @@ import torch
 
 from sparge._attention.kernels import sm90
 from sparge._attention.kernels.features import Features
-from sparge._attention.kernels.warp_tiles import choose_config
+from sparge._attention.kernels.warp_tiles import LONE_WAVE_QUERIES, choose_config
 from sparge._runtime.arch import arch_of
 from sparge._runtime.jit import nvrtc
-from tests.compilers import clang
+from tests.compilers import SMALL_SPILL, assert_clean, clang
 from tests.isa.code_object import read_notes
 from tests.paged import as_fp8_cache, checked_paged, mixed_batch
 from tests.tiers import full
@@ -57,3 +57,13 @@ def test_no_spill_on_hopper(kind, blkq):
     )[1]
     assert re.findall(r"(\d+) bytes spill stores", log) == ["0"]
     assert "serialized" not in log
+
+
+@pytest.mark.parametrize("dim", [128, *full([64, 256])])
+@pytest.mark.parametrize("target", ["sm_90a", *full(["sm_80", "sm_89", "sm_120"])])
+@pytest.mark.parametrize("blkq", LONE_WAVE_QUERIES)
+def test_the_registers_of_a_lone_wave(blkq, target, dim):
+    arch = arch_of(target).for_loop("cuda-mma")
+    config = choose_config(dim, dim, blkq, KINDS["FP8"], arch)
+    assert config.waves == 1
+    assert_clean(nvrtc.build(config.program("bfloat16"), target)[1], SMALL_SPILL)

@@ -19,11 +19,12 @@ class KvPipeline {
   using V =
       conditional_t<V_IN_SPANS, ByteTile<Config, Config::V_DIM, SPAN, true>, ValueTile<Config>>;
   using Slice = SliceOf<Config>;
-  using Mma = WarpMmaFor<Config>;
   static constexpr bool HAS_WEIGHT_PRODUCT = WEIGHS_BY_PRODUCT<Config> && WAVE == 64;
 
  public:
   static constexpr int LOOKAHEAD = 2;
+  static constexpr Element V_OPERAND = Config::V_ELEMENT;
+  using Mma = WarpMmaFor<Config>;
   using Columns = typename V::Columns;
 
   struct KvTile : TileOf<Config> {

@@ -1,9 +1,10 @@
 // NVIDIA's KvPipeline. Shared memory holds one tile of K and one of V. While ldmatrix reads one,
-// cp_async replaces the other.
+// cp_async replaces the other. A lone wave has both in flight, since it waits for little else.
 #pragma once
 #include "arch/mma.h"
 #include "attention/mask.h"
 #include "attention/nvidia/gather.h"
+#include "attention/warp/nvidia/lone_wave.h"
 #include "attention/weight_product.h"
 
 #define MAIN_LOOP_KERNEL(NAME, PARAMS) \
@@ -103,28 +104,40 @@ class ByteTile {
 
 template <class Config>
 class KvPipeline {
-  using K = conditional_t<IN_QUANTIZED_SPANS<Config, Config::QK_ELEMENT>,
-                          ByteTile<Config, SPAN, Config::QK_DIM>,
-                          GatheredTile<Config, QK_COLUMNS<Config>, false>>;
+  static constexpr bool IS_LONE = Config::WAVES == 1;
+
+ public:
+  static constexpr int LOOKAHEAD = 1;
+  // FP8 becomes float16 in a quarter of the instructions that bfloat16 takes.
+  static constexpr Element V_OPERAND = IS_LONE ? Element::F16 : Config::V_ELEMENT;
+  using Mma = conditional_t<IS_LONE, LoneWaveMma<Config::WAVE_QUERIES>, WarpMmaFor<Config>>;
+  using Columns = typename Mma::Layout;
+
+ private:
+  template <int COLUMNS, bool IS_V>
+  using RowTile =
+      conditional_t<IS_LONE, Fp8Tile<Config, COLUMNS, IS_V, IS_V ? V_OPERAND : Config::QK_ELEMENT>,
+                    GatheredTile<Config, COLUMNS, IS_V>>;
+  using K =
+      conditional_t<IN_QUANTIZED_SPANS<Config, Config::QK_ELEMENT>,
+                    ByteTile<Config, SPAN, Config::QK_DIM>, RowTile<QK_COLUMNS<Config>, false>>;
   using V = conditional_t<IN_QUANTIZED_SPANS<Config, Config::V_ELEMENT>,
-                          ByteTile<Config, Config::V_DIM, SPAN>,
-                          GatheredTile<Config, Config::V_DIM, true>>;
-  using Layout = typename WarpMmaFor<Config>::Layout;
+                          ByteTile<Config, Config::V_DIM, SPAN>, RowTile<Config::V_DIM, true>>;
+  using Layout = typename Mma::Layout;
   using Gather = RowGather<Config::WAVES, Config::TILE_KEYS>;
   static constexpr int SCALE_BYTES = IN_QUANTIZED_ROWS<Config> * Config::TILE_KEYS * sizeof(float);
   static constexpr int WEIGHT_BYTES = HAS_WEIGHTS<Config> * Config::TILE_KEYS * sizeof(u16);
 
  public:
-  static constexpr int LOOKAHEAD = 1;
-  using Columns = Layout;
-
   struct KvTile : TileOf<Config> {
     KeyPlace<Config> lane_key;  // That of RowGather's `lane_row`
   };
   using Tiles = KvTile[1 + LOOKAHEAD];
 
   DEVICE static KvTile describe(const AttentionParams& p, KvLayout kv, const TileOf<Config>& tile) {
-    return {tile, kv.find<Config>(p.geometry, key_in_column<Config>(p, tile, Gather::lane_row()))};
+    int column = Gather::lane_row();
+    if constexpr (IS_LONE) column = Mma::key_in_row(column);
+    return {tile, kv.find<Config>(p.geometry, key_in_column<Config>(p, tile, column))};
   }
 
   DEVICE KvPipeline(const StridedAttentionParams& params, int q_block, KvLayout kv,
@@ -133,6 +146,11 @@ class KvPipeline {
         k_(shared_address(dynamic_shared()), p_, kv.keys<Config>(params, sequence)),
         v_(shared_address(dynamic_shared()) + K::BYTES, p_, kv.values<Config>(params, sequence)) {
     copy_keys(tiles[0]);
+    if constexpr (IS_LONE) {
+      cp_async_commit();
+      v_.copy(tiles[0]);
+      cp_async_commit();
+    }
   }
 
   // A thread must outlive its copies.
@@ -140,12 +158,14 @@ class KvPipeline {
 
   template <class Multiply>
   DEVICE void for_each_key_operand(const Tiles& tiles, Multiply multiply) const {
-    multiply_and_copy(k_, multiply, [&] { v_.copy(tiles[0]); });
+    if constexpr (IS_LONE) multiply_and_replace(k_, multiply, tiles[1]);
+    else multiply_and_copy(k_, multiply, [&] { v_.copy(tiles[0]); });
   }
 
   template <class Multiply>
   DEVICE void for_each_value_operand(const Tiles& tiles, Multiply multiply) const {
-    multiply_and_copy(v_, multiply, [&] { copy_keys(tiles[1]); });
+    if constexpr (IS_LONE) multiply_and_replace(v_, multiply, tiles[1]);
+    else multiply_and_copy(v_, multiply, [&] { copy_keys(tiles[1]); });
   }
 
   DEVICE static const float* key_scales() {
@@ -199,6 +219,17 @@ class KvPipeline {
     group_barrier();
     copy_other();
     UNROLL_FOR (int step = 0; step < Current::STEPS; ++step) multiply(step, current.operand(step));
+  }
+
+  template <class Current, class Multiply>
+  DEVICE static void multiply_and_replace(const Current& current, Multiply multiply,
+                                          const KvTile& next) {
+    cp_async_wait<1>();
+    __syncwarp();
+    UNROLL_FOR (int step = 0; step < Current::STEPS; ++step) multiply(step, current.operand(step));
+    __syncwarp();
+    current.copy(next);
+    cp_async_commit();
   }
 
   const AttentionParams& p_;
