@@ -50,7 +50,7 @@ def blockmap(
     )
     defaults = np.where(topks > 0, -np.inf, CDF_SIMILARITY)
     similarities = np.where(np.isnan(similarities), defaults, similarities).astype(np.float32)
-    needs_similarity = (similarities >= 0).any()
+    needs_similarity = bool((similarities >= 0).any())
 
     kept = np.empty((batch, q_heads, nq, nk), np.uint8)
     dense_q_blocks = any_in_block(dense_tokens(dense_ranges, QUERIES, sq), blkq)

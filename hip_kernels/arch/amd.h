@@ -136,20 +136,18 @@ DEVICE u32 pack_fp8(float a, float b, float c, float d) {
 #endif
 }
 
-// Converts the first (HALF = 0) or last two of four OCP e4m3 numbers to float16. gfx942's own
-// conversion is for FNUZ, so this shifts the bits into a float16 and multiplies by 256. Adding 1 to
-// the magnitude carries into the top exponent bit only for a NaN.
+// Converts the first (HALF = 0) or last two of four OCP e4m3 numbers to float16.
+#ifdef __gfx950__
+#define HAS_CVT_E4M3
 template <int HALF>
 DEVICE u32 e4m3_to_halves(u32 bytes) {
-#ifdef __gfx950__
   return __builtin_bit_cast(u32, __builtin_amdgcn_cvt_scalef32_pk_f16_fp8(bytes, 1, HALF));
-#else
-  using Halves = Registers<_Float16, 2>;
-  const u32 spread = byte_perm<0, 2 * HALF, 0, 2 * HALF + 1>(bytes, bytes);
-  const u32 size = spread >> 1 & 0x3f803f80;
-  const u32 pair = (spread & 0x80008000) | size | ((size + 0x00800080) & 0x40004000);
-  return __builtin_bit_cast(u32, __builtin_bit_cast(Halves, pair) * _Float16(256));
+}
 #endif
+
+DEVICE u32 multiply_halves(u32 a, u32 b) {
+  using Halves = Registers<_Float16, 2>;
+  return __builtin_bit_cast(u32, __builtin_bit_cast(Halves, a) * __builtin_bit_cast(Halves, b));
 }
 
 // Marks an address as global. A flat load would also count in the waits for LDS.
@@ -167,7 +165,7 @@ DEVICE T load_constant(const T* x) {
 }
 
 // Exact, or correctly rounded.
-DEVICE float magnitude(float x) { return __builtin_fabsf(x); }  // A modifier of an operand
+DEVICE float fabs(float x) { return __builtin_fabsf(x); }  // A modifier of an operand
 DEVICE float floor(float x) { return __builtin_floorf(x); }
 DEVICE float rint(float x) { return __builtin_rintf(x); }
 DEVICE float sqrt(float x) { return __builtin_sqrtf(x); }

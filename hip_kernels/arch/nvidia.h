@@ -98,20 +98,21 @@ DEVICE u32 pack_fp8(float a, float b, float c, float d) {
   return bytes;
 }
 
+#if __CUDA_ARCH__ >= 890
+#define HAS_CVT_E4M3
 template <int HALF>
 DEVICE u32 e4m3_to_halves(u32 bytes) {
   u32 pair;
-#if __CUDA_ARCH__ >= 890
   u16 halves[2];
   asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(bytes));
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[HALF]));
-#else
-  const u32 spread = byte_perm<0, 2 * HALF, 0, 2 * HALF + 1>(bytes, bytes);
-  const u32 size = spread >> 1 & 0x3f803f80;
-  pair = (spread & 0x80008000) | size | ((size + 0x00800080) & 0x40004000);
-  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00));
-#endif
   return pair;
+}
+#endif
+
+DEVICE u32 multiply_halves(u32 a, u32 b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
 }
 
 DEVICE u32 shared_address(const void* x) { return u32(__cvta_generic_to_shared(x)); }
@@ -129,7 +130,7 @@ DEVICE float half_to_float(u16 bits) {
   return x;
 }
 
-DEVICE float magnitude(float x) { return fabsf(x); }
+DEVICE float fabs(float x) { return fabsf(x); }
 DEVICE float floor(float x) { return floorf(x); }
 DEVICE float rint(float x) { return rintf(x); }
 DEVICE float sqrt(float x) { return __fsqrt_rn(x); }

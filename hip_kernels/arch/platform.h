@@ -82,7 +82,6 @@ template <class T> DEVICE T clamp(T x, T low, T high) { return min(max(x, low), 
 DEVICE float fclamp(float x, float low, float high) {  // A NaN becomes `low`.
   return -fmax(-fmax(x, low), -high);
 }
-DEVICE float fabs(float x) { return fmax(x, -x); }
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE float minus_infinity() { return bits_to_float(0xff800000u); }
 

@@ -46,6 +46,6 @@ class Keys {
 };
 
 // Unlike fmax it keeps a NaN. Callers halve the weights.
-DEVICE float twice_relu(float x) { return x + magnitude(x); }
+DEVICE float twice_relu(float x) { return x + fabs(x); }
 
 }  // namespace sparge::indexer

@@ -15,8 +15,12 @@ def check_out(out: Array, shape: Sequence[int], dtype: str, place: Place) -> Non
         )
     if dtype_name(out.dtype) != dtype:
         raise TypeError(f"out is {dtype_name(out.dtype)}, but the output is {dtype}.")
+    check_writable(out)
+
+
+def check_writable(out: Array) -> None:
     steps = out.stride() if is_tensor(out) else out.strides
-    repeats = any([step == 0 and size > 1 for step, size in zip(steps, shape, strict=True)])
+    repeats = any([step == 0 and size > 1 for step, size in zip(steps, out.shape, strict=True)])
     if repeats or not (is_tensor(out) or out.flags.writeable):
         raise ValueError("out is read-only or broadcast. Pass an array that can be written.")
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from sparge._core.arrays import Array, from_numpy, is_tensor, numpy_dtype
 from sparge._core.errors import SlowPathWarning
+from sparge._core.out import check_writable
 from sparge._gemm import host
 from sparge._gemm.plan import plan_gemm
 from sparge._gemm.problem import Operands, Segments, Settings, describe
@@ -22,7 +23,8 @@ def segment_gemm(
         empty = np.empty(shape, numpy_dtype(problem.out_dtype))
         return from_numpy(empty, problem.place) if out is None else out
     if out is not None:
-        _check_writable(out, *operands[:2])
+        check_writable(out)
+        _check_apart(out, *operands[:2])
     if problem.backend == "host":
         return host.segment_gemm(problem, operands, out, segments)
 
@@ -44,9 +46,7 @@ def segment_gemm(
         return out
 
 
-def _check_writable(out: Array, *inputs: Array) -> None:
-    if not is_tensor(out) and not out.flags.writeable:
-        raise ValueError("out is read-only. Pass an array that can be written, or leave out out.")
+def _check_apart(out: Array, *inputs: Array) -> None:
     start = (lambda x: x.data_ptr()) if is_tensor(out) else (lambda x: x.ctypes.data)
     if start(out) in map(start, inputs):
         raise ValueError("out is x or weights, which are read while it is written. Pass another.")

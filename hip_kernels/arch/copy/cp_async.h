@@ -16,8 +16,8 @@ DEVICE void cp_async_word(u32 to, const void* from) {
 }
 
 DEVICE void cp_async_word(u32 to, const void* from, bool exists) {
-  asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, p;}"
-               : : "r"(to), "l"(from), "r"(u32(exists)) : "memory");
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, p;}" :
+               : "r"(to), "l"(from), "r"(u32(exists)) : "memory");
 }
 
 DEVICE Vec128 load_shared(u32 from) {

@@ -60,7 +60,7 @@ class QkWarpgroup {
   }
 
   // Waits for a half of a tile, and returns its stage. Signals let the PV warpgroups use the
-  // time. cp_async needs no fence, but dequantized keys and the previous tile's P do.
+  // time. The fences are for dequantized keys and the previous tile's P. See docs/dev/races.md.
   DEVICE int next_keys(PipelineState<ROPE_STAGES> tile, int half) {
     const auto at = halves_.advance();
     Mbarrier& ready =
