@@ -137,12 +137,16 @@ DEVICE u32 pack_fp8(float a, float b, float c, float d) {
 }
 
 // Converts the first (HALF = 0) or last two of four OCP e4m3 numbers to float16.
-#ifdef __gfx950__
-#define HAS_CVT_E4M3
 template <int HALF>
-DEVICE u32 e4m3_to_halves(u32 bytes) {
+DEVICE u32 cvt_e4m3(u32 bytes);
+#ifdef __gfx950__
+constexpr bool HAS_CVT_E4M3 = true;
+template <int HALF>
+DEVICE u32 cvt_e4m3(u32 bytes) {
   return __builtin_bit_cast(u32, __builtin_amdgcn_cvt_scalef32_pk_f16_fp8(bytes, 1, HALF));
 }
+#else
+constexpr bool HAS_CVT_E4M3 = false;
 #endif
 
 DEVICE u32 multiply_halves(u32 a, u32 b) {

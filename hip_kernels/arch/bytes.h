@@ -15,18 +15,17 @@ DEVICE float fp8_to_float(u32 byte) {
   return half_to_float(is_e5m2(ELEMENT) ? byte << 8 : (byte + (byte & 0x80)) << 7) * FACTOR;
 }
 
-#ifndef HAS_CVT_E4M3
 // The same for the first (HALF = 0) or last two of four OCP e4m3 numbers. Adding 1 to the magnitude
 // carries into the top exponent bit only for a NaN.
 template <int HALF>
 DEVICE u32 e4m3_to_halves(u32 bytes) {
+  if constexpr (HAS_CVT_E4M3) return cvt_e4m3<HALF>(bytes);
   constexpr u32 PAIR_OF_256 = 0x5c005c00;
   const u32 spread = byte_perm<0, 2 * HALF, 0, 2 * HALF + 1>(bytes, bytes);
   const u32 size = spread >> 1 & 0x3f803f80;
   const u32 pair = (spread & 0x80008000) | size | ((size + 0x00800080) & 0x40004000);
   return multiply_halves(pair, PAIR_OF_256);
 }
-#endif
 
 // The first (half 0) or last two of four FP8 numbers, in 16 bits. That is exact.
 template <Element FROM, Element TO>

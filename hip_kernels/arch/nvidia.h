@@ -15,7 +15,7 @@
 namespace sparge {
 
 constexpr int WAVE = 32;
-enum { SHARED_KIB = 100 };  // The least that an SM has
+enum { SHARED_KIB = __CUDA_ARCH__ == 900 ? 228 : 100 };  // The least that an SM has
 constexpr int SHARED_BANKS = 32;
 constexpr bool FP8_IS_FNUZ = false;
 using LaneMask = u32;
@@ -98,17 +98,15 @@ DEVICE u32 pack_fp8(float a, float b, float c, float d) {
   return bytes;
 }
 
-#if __CUDA_ARCH__ >= 890
-#define HAS_CVT_E4M3
+constexpr bool HAS_CVT_E4M3 = __CUDA_ARCH__ >= 890;
 template <int HALF>
-DEVICE u32 e4m3_to_halves(u32 bytes) {
+DEVICE u32 cvt_e4m3(u32 bytes) {
   u32 pair;
   u16 halves[2];
   asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(bytes));
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[HALF]));
   return pair;
 }
-#endif
 
 DEVICE u32 multiply_halves(u32 a, u32 b) {
   asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));

@@ -80,15 +80,21 @@ DEVICE void quantize_block(const QuantizeParams& p, u32 index) {
   };
 
   const u32 kv_head = IS_Q ? block.batch_head / u32(g.q_heads / g.kv_heads) : block.batch_head;
+  Pooler<DIM> pooler;
+  const bool pools = p.pooled[!IS_Q].rows;
+  constexpr bool POOLS_FIRST = DIM > 128;  // One pass for both would spill.
+  if (POOLS_FIRST && pools) {
+    Rows::for_each(block, p.dims[!IS_Q], [&](const Rows& x) { pooler.add(x); });
+    pooler.finish(p.pooled[!IS_Q], index, block);
+  }
   Slice mean_key, balance;
   if constexpr (!is_byte(ELEMENT)) {
     mean_key = Slice::load(p.mean_key + i64(kv_head) * DIM);
     balance = Slice::load(p.balance + i64(kv_head) * DIM);
     if (!IS_Q) balance.for_each([](float& x) { x = fast_reciprocal(VEC_ELEMENTS * x); });
   }
-  Pooler<DIM> pooler;
   Rows::for_each(block, p.dims[!IS_Q], [&](const Rows& x) {
-    if (p.pooled[!IS_Q].rows) pooler.add(x);
+    if (!POOLS_FIRST && pools) pooler.add(x);
     if constexpr (is_byte(ELEMENT)) {
       const float scale = value_at(p.scales[!IS_Q], block.head) * NativeFp8<ELEMENT>::SCALE;
       UNROLL_FOR (int i = 0; i < COUNT; ++i) {
@@ -116,7 +122,7 @@ DEVICE void quantize_block(const QuantizeParams& p, u32 index) {
       }
     }
   });
-  if (p.pooled[!IS_Q].rows) pooler.finish(p.pooled[!IS_Q], index, block);
+  if (!POOLS_FIRST && pools) pooler.finish(p.pooled[!IS_Q], index, block);
 }
 
 // One workgroup quantizes one span of V, in panels of 64 columns. Each thread transposes 8 keys x 8

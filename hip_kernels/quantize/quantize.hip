@@ -10,13 +10,14 @@ KERNEL(reduce_head_stats, QuantizeParams, POOL_THREADS) {
   if constexpr (!is_byte(ELEMENT)) {
     const u32 each = p.geometry.batch * p.geometry.kv_heads * p.splits;
     const u32 step = group_index() / each + !Config::FP8_PV, index = group_index() % each;
-    if (Config::FP8_PV && step == 0) reduce_stats<ELEMENT, Config::V_DIM, 2>(p, index);
-    else if (step == 1) reduce_stats<ELEMENT, Config::DIM, 0>(p, index);
-    else reduce_stats<ELEMENT, Config::DIM, 1>(p, index);
+    if (Config::FP8_PV && step == 0)
+      reduce_stats<ELEMENT, Config::V_DIM, 2>(reload_params(p), index);
+    else if (step == 1) reduce_stats<ELEMENT, Config::DIM, 0>(reload_params(p), index);
+    else reduce_stats<ELEMENT, Config::DIM, 1>(reload_params(p), index);
   }
 }
 
-KERNEL(combine_head_stats, QuantizeParams, POOL_THREADS) {
+KERNEL(combine_head_stats, QuantizeParams, POOL_THREADS, 1) {
   const int v_index = group_index() - p.geometry.batch * p.geometry.kv_heads;
   if (v_index < 0) combine_qk_stats<Config::DIM>(p, group_index());
   else combine_v_stats<Config::V_DIM>(p, v_index);

@@ -50,7 +50,8 @@ def test_wide_accumulators_stay_where_they_are(device, compiler):
 def test_8_bits_take_gfx950s_deepest_products(gfx950):
     report = measure(128, 128, "bfloat16", precision="int8_fp8")
     mfmas = {name: count for name, count in report.opcodes.items() if "mfma" in name}
-    assert mfmas == {"v_mfma_i32_32x32x32_i8": 8, "v_mfma_f32_32x32x64_f8f6f4": 4}
+    pv, row_sums = 4, 1
+    assert mfmas == {"v_mfma_i32_32x32x32_i8": 8, "v_mfma_f32_32x32x64_f8f6f4": pv + row_sums}
     assert (report.conflicts, report.opcodes["v_permlane32_swap_b32"]) == (0, 1)
 
 

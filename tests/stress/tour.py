@@ -59,6 +59,8 @@ def blockmap(device):
     yield sparge.blockmap(q[:1], k[:1], **VARLEN).lut
     yield random_map(q, k).lut
     yield sparge.blockmap(*make_qkv(device, 1, 8300, heads=3)[:2], topk=0.5).lut  # Long rows
+    yield sparge.blockmap(*make_qkv(device, 1, 8300, heads=6, dim=8)[:2]).lut  # Large tiles
+    yield sparge.blockmap(*make_qkv(device, 1, 64 * 4097, heads=1, dim=8)[:2], topk=0.5).lut
 
 
 def attention(device, **options):

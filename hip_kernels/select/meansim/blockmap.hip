@@ -17,7 +17,7 @@ KERNEL(pool_raw_keys, BlockMapParams, POOL_THREADS) {
 KERNEL(find_mean_key, BlockMapParams, POOL_THREADS) { average_keys<Config>(p); }
 KERNEL(pool_smoothed, BlockMapParams, POOL_THREADS) { pool_q_or_k<Config, true>(p); }
 
-KERNEL(score_blocks, BlockMapParams, SCORE_THREADS, 4) {
+KERNEL(score_blocks, BlockMapParams, SCORE_THREADS, LARGE_TILE_GROUPS) {
   score_tile<Config, LARGE_TILE_Q, LARGE_TILE_K>(p);
 }
 // With smaller tiles, for a map whose large tiles would not fill the chip.

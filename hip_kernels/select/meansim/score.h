@@ -8,6 +8,7 @@
 namespace sparge {
 
 constexpr int SCORE_THREADS = 128;
+constexpr int LARGE_TILE_GROUPS = SHARED_KIB > 100 ? 4 : 3;  // On an SM, at 28 KiB each
 // The Q blocks and the K blocks that a workgroup scores
 constexpr int LARGE_TILE_Q = 64, LARGE_TILE_K = 128, SMALL_TILE_Q = 16, SMALL_TILE_K = 64;
 
@@ -89,7 +90,7 @@ template <class Config, int TILE_Q, int TILE_K>
 DEVICE void score_tile(const BlockMapParams& p) {
   constexpr int DIM = Config::DIM, K_THREADS = 16, EACH_K = TILE_K / K_THREADS;
   constexpr int Q_THREADS = SCORE_THREADS / K_THREADS, EACH_Q = TILE_Q / Q_THREADS;
-  // Narrow enough for four workgroups to share a compute unit.
+  // Narrow enough for several workgroups to share a compute unit.
   constexpr int COLUMNS = SHARED_KIB > 64 || TILE_K < LARGE_TILE_K ? 32 : 16;
   // A quad is loaded into four consecutive registers, and NVIDIA's even and odd ones are two banks.
   // With Q's columns swapped in pairs, the factors of a product never share one.
@@ -125,24 +126,22 @@ DEVICE void score_tile(const BlockMapParams& p) {
         const auto a = q.quads[q_row(i)][quad];
         UNROLL_FOR (int d = 0; d < 4; ++d)
           UNROLL_FOR (int j = 0; j < EACH_K; ++j) scores[i][j] += a[d ^ 1] * b[j][d];
+        sched_barrier();
       }
-      sched_barrier();
     }
     group_barrier();
   }
 
-  UNROLL_FOR (auto& of_row : scores)
-    UNROLL_FOR (float& score : of_row) score *= scale;
-  if (p.softcap > 0) {
-    UNROLL_FOR (auto& of_row : scores)
-      UNROLL_FOR (float& score : of_row) score = capped(score, p.softcap);
-  }
   float* to = scores_of(p, first_index + q_row(0)) + first_k + k_row(0);
-  UNROLL_FOR (int i = 0; i < EACH_Q; ++i, to += Q_THREADS * g.nk)
+  UNROLL_FOR (int i = 0; i < EACH_Q; ++i, to += Q_THREADS * g.nk) {
+    UNROLL_FOR (float& score : scores[i]) score *= scale;
+    if (p.softcap > 0)
+      UNROLL_FOR (float& score : scores[i]) score = capped(score, p.softcap);
     UNROLL_FOR (int j = 0; j < EACH_K; ++j) {
       const float score = finite(scores[i][j]) + terms[k_row(j)];
       if (q_row(i) < q_rows && k_row(j) < k_rows) to[j * K_THREADS] = score;
     }
+  }
 }
 
 }  // namespace sparge
