@@ -54,6 +54,7 @@ def test_random_shapes_and_options(device, seed):
 def test_each_way_to_score(any_gpu, monkeypatch, kernel, few_products, compute_units):
     q, k, _ = make_qkv(any_gpu, *sized(any_gpu, (4500, 9000), (1100, 4200)), kv_heads=1, dim=72)
     monkeypatch.setattr(plans, "FEW_PRODUCTS", few_products)
+    monkeypatch.setattr(plans, "SHORT_ROW", 256)
     monkeypatch.setattr(gpu_of(any_gpu), "compute_units", compute_units)
     plans.plan_blockmap.cache_clear()
     with watching(any_gpu) as seen:

@@ -232,11 +232,25 @@ def test_no_bit_depends_on_slabs_or_rounds(any_gpu, limit, options):
         assert reused.density == stats.density
 
 
+def long_problem(tokens, heads, is_causal):
+    def map_shape(blkq, blkk):
+        return 1, heads, tokens // blkq, tokens // blkk
+
+    return SimpleNamespace(map_shape=map_shape, is_causal=is_causal)
+
+
+@pytest.mark.parametrize("fitting", [6, 9, 13])
+def test_causal_slabs_are_as_few_as_fit(fitting):
+    """Each takes at least as long as a head's last Q block, which is dense."""
+    found = slabs.cut_into_slabs(long_problem(2**17, 16, True), slabs.SLAB_BYTES // fitting)
+    assert len(found) == math.ceil(sum(x.segments for x in found) / fitting)
+
+
 @pytest.mark.parametrize("density", [0.003, 0.1, 0.25])
 @pytest.mark.parametrize("tokens", [2**16, 2**17, 2**18])
 def test_slabs_are_whole_multiples_of_what_the_splits_suit(tokens, density):
     """Otherwise a round of workgroups leaves much of the GPU idle."""
-    problem = SimpleNamespace(map_shape=lambda blkq, blkk: (1, 40, tokens // blkq, tokens // blkk))
+    problem = long_problem(tokens, 40, is_causal=False)
     size = int(slabs.segment_q_blocks(problem) * tokens * (1.2 + plan.ENTRY_BYTES * density))
     most = max(x.segments for x in slabs.cut_into_slabs(problem, size))
     assert most % slabs.usual_segments(problem) == 0

@@ -69,7 +69,7 @@ class QkWarpgroup {
     if (any_lane(!ready.test(phase))) {
       if (half == 0) fence();
       signal_p(0);
-      if (IS_FP8) signal_p(1);
+      if (Config::SCALES == FLOAT_SCALES) signal_p(1);  // Those take longest to apply.
       ready.wait(phase);
     }
     if (IS_FP8 || half == 0) fence();

@@ -8,7 +8,7 @@ from sparge._attention.problem import Problem
 
 SEGMENT_PAIRS = 7 << 23  # Of a Q block and a key. So many fit in a slab at any density.
 SLAB_BYTES = 480 << 20
-USUAL_SLAB_PAIRS = 5 << 25  # So many fit at a density of 0.25.
+USUAL_SLAB_PAIRS, USUAL_CAUSAL_PAIRS = 5 << 25, 8 << 25  # About so many fit at a usual density.
 
 
 class Slab(NamedTuple):
@@ -30,7 +30,8 @@ def usual_segments(problem: Problem) -> int:
     batch, heads, nq, nk = problem.map_shape(BLKQ, BLKK)
     size = segment_q_blocks(problem)
     segments = batch * heads * count_blocks(nq, size)
-    most = max(USUAL_SLAB_PAIRS // (size * nk * BLKK), 1)
+    pairs = USUAL_CAUSAL_PAIRS if problem.is_causal else USUAL_SLAB_PAIRS
+    most = max(pairs // (size * nk * BLKK), 1)
     return count_blocks(segments, count_blocks(segments, most))
 
 
@@ -41,7 +42,9 @@ def cut_into_slabs(problem: Problem, bytes_in_segment: int) -> list[Slab]:
     in_head = count_blocks(nq, size)
     segments = batch * heads * in_head
     most, usual = max(SLAB_BYTES // bytes_in_segment, 1), usual_segments(problem)
-    if usual < most < segments:  # Whole multiples leave no round of workgroups half empty.
+    # Whole multiples leave no round of workgroups half empty. But a causal slab takes at least as
+    # long as a head's last Q block, which is dense, so those had better be few.
+    if usual < most < segments and not problem.is_causal:
         most -= most % usual
     slabs = count_blocks(segments, most)
     edges = [i * segments // slabs for i in range(slabs + 1)]
