@@ -19,7 +19,7 @@ from sparge._select.order import TokenOrder
 from sparge._select.results import BlockMap, KeySelection, Selection
 from sparge._select.selectors import Budget, MeanSim, Within
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AttentionStats",
     "BlockMap",
