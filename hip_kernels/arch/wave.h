@@ -54,12 +54,6 @@ DEVICE T reduce_over_group(T x) {
   return x;
 }
 
-// For terms below 2**52. They are added in two halves, which 64 lanes cannot overflow.
-DEVICE u64 wave_sum(u64 x) {
-  constexpr int HALF = 26;
-  return (u64(sum_lanes(u32(x >> HALF))) << HALF) + sum_lanes(u32(x) & ((1 << HALF) - 1));
-}
-
 template <class Op>
 DEVICE u32 inclusive_scan(u32 x, Op op) {
   UNROLL_FOR (int distance = 1; distance < WAVE; distance *= 2) {

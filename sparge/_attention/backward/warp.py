@@ -78,6 +78,7 @@ class WarpBackwardConfig:
             held += 32  # ptxas keeps more operands in flight there.
         else:
             held += 16 * (self.wave_rows == 32 and features.masked)
+            held += 12 * (self.columns == 64 and (features.block_means or features.token_mask))
         variants = features.score_mod or features.options, features.masked, features.bias_dtype
         return held + SPARE_REGISTERS + in_step + SPARE_FOR_VARIANT * sum(map(bool, variants))
 
