@@ -78,7 +78,7 @@ def choose_config(dim: int, v_dim: int, blkq: int, features: Features = PLAIN) -
     warpgroups, size = blkq // 64, features.v_bytes
     # Two 64-row workgroups share an SM where each still has room for three tiles.
     groups_per_sm = 2 if warpgroups == 1 and max(qk_dim, v_dim) <= 192 - 64 * features.paged else 1
-    would_spill = qk_dim > v_dim == 128 and not features.scale_is_usual
+    would_spill = qk_dim > v_dim == 128 and not (features.scale_is_usual or features.paged)
     pv_width = 128 if v_dim % 128 == 0 and size == 2 and not would_spill else 64
     # An 8-bit softmax needs spare registers to overlap its steps, and a producer more for masks.
     producer = (24 if groups_per_sm == 2 or size == 1 else 40) + 16 * features.masked
