@@ -56,8 +56,7 @@ struct RowSlice {
 
   // Adds `other * factor`, with the product rounded first.
   DEVICE void add(const RowSlice& other, float factor = 1) {
-    UNROLL_FOR (int c = 0; c < VECS; ++c)
-      UNROLL_FOR (int i = 0; i < VEC_ELEMENTS; ++i) vecs[c][i] += other.vecs[c][i] * factor;
+    for_each(other, [&](float& sum, float x) { sum += x * factor; });
   }
 
   DEVICE void add_squares(const RowSlice& other, float factor = 1) {
@@ -65,9 +64,7 @@ struct RowSlice {
   }
 
   DEVICE void max_abs(const RowSlice& other) {
-    UNROLL_FOR (int c = 0; c < VECS; ++c)
-      UNROLL_FOR (int i = 0; i < VEC_ELEMENTS; ++i)
-        vecs[c][i] = fmax(vecs[c][i], fabs(other.vecs[c][i]));
+    for_each(other, [](float& largest, float x) { largest = fmax(largest, fabs(x)); });
   }
 
   DEVICE float dot(const RowSlice& other) const {

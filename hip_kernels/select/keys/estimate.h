@@ -45,8 +45,8 @@ struct PairExtras {
   static constexpr int VECS = GROUP_PAIRS / VEC_ELEMENTS, VALUE_COPIES = SPAN * VECS / MMA_THREADS;
   static constexpr int COPIES = VALUE_COPIES + 2;
   KeptTokens kept;
-  SpanRange plain;         // For the lane's pair
-  KvRows<Config> columns;  // Those that this thread copies
+  SpanRange plain;            // For the lane's pair
+  RowLoader<Config> columns;  // Those that this thread copies
   const Vec128 *scores, *value_scores;
 
   DEVICE bool is_plain(int span) const { return !any_lane(!plain.has(span)); }

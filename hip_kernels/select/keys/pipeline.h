@@ -30,9 +30,9 @@ DEVICE int key_in_row(u32 row) {
 
 // A head's keys or values, from a column on. Outside pages an address takes one instruction.
 template <class Config>
-class KvRows {
+class RowLoader {
  public:
-  DEVICE KvRows(const Geometry& g, const Tensor& x, const QBlock& head, int column)
+  DEVICE RowLoader(const Geometry& g, const Tensor& x, const QBlock& head, int column)
       : tokens_(kv_tokens<Config>(g, x, head, column)), row_bytes_(2 * u32(x.token_stride)) {
     if constexpr (Config::PAGED) return;
     const u64 first = reinterpret_cast<u64>(tokens_.address(0));  // Opaque, or it is taken apart.
@@ -85,7 +85,7 @@ class TileCopies {
   DEVICE static int first_row() { return thread_index() / 8; }
   DEVICE static int first_vec() { return thread_index() % 8; }
 
-  KvRows<Config> rows_;
+  RowLoader<Config> rows_;
   bool has_last_line_;
 };
 

@@ -3,7 +3,7 @@
 
 using namespace sparge;
 
-KERNEL(place_levels, KeyParams, SEGMENT_THREADS, 1) { survey_segment<Config>(p); }
+KERNEL(survey_segments, KeyParams, SEGMENT_THREADS, 1) { survey_segment<Config>(p); }
 KERNEL(estimate_errors, KeyParams, MMA_THREADS, 2) { compute_pairs<Config>(p); }
 KERNEL(sum_pair_errors, KeyParams, ERROR_THREADS) { write_pair_errors(p); }
 KERNEL(choose_for_error, KeyParams, SEGMENT_THREADS, 1) { meet_error<Config>(p); }

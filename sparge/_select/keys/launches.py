@@ -163,7 +163,7 @@ class KeyKernels:
             "density": [*scoring, ("keys", "choose_for_density", segments, SEGMENT_THREADS)],
             "rel_l1": [
                 *scoring,
-                ("within", "place_levels", segments * SURVEY_GROUPS, SEGMENT_THREADS),
+                ("within", "survey_segments", segments * SURVEY_GROUPS, SEGMENT_THREADS),
                 (
                     "within",
                     "estimate_errors",
