@@ -18,12 +18,14 @@ from pathlib import Path
 import pytest
 
 from sparge._runtime.jit import rtc, triton
-from tests import compilers
+from tests.compilers import clang_22, newer
 from tests.isa import interpreter
 
 ROOT = Path(__file__).parents[1]
 RECORD = ROOT / "build/cover.jsonl"
 TUNED_TARGETS = "gfx942", "sm_90a"  # A value counts for each of these, and once for all others.
+# In a toolchain's description. A libLLVM compiles clang's IR, and so counts as clang.
+SIGNS = {"clang": r"clang version|(?i:llvm)\S*\.so", "NVRTC": "NVRTC"}
 VERBS = "builds", "launches", "executes"  # One for each kind of fact
 
 
@@ -42,8 +44,8 @@ def pytest_configure(config):
 class Recorder:
     def __init__(self):
         self.facts = set()
-        self._spy(rtc, "cached_build", _facts_of_build)
-        self._spy(compilers, "cached_build", _facts_of_build)
+        for module in (rtc, clang_22, newer):
+            self._spy(module, "cached_build", _facts_of_build)
         self._spy(triton, "build", _facts_of_triton_build)
         decode = interpreter.decode
         interpreter.decode = lambda kernel: _WatchedProgram(kernel, decode(kernel), self.facts)
@@ -74,7 +76,7 @@ def _cpu_seconds():
 
 def _facts_of_build(name, source, toolchain, build):
     target = "".join(re.findall(r"arch=(\w+)", toolchain))
-    compiler = next((x for x in ("clang", "NVRTC") if x in toolchain), "hipRTC")
+    compiler = next((x for x, sign in SIGNS.items() if re.search(sign, toolchain)), "hipRTC")
     file = ["a test's source", *re.findall(r'#include "(.*)"', source)][-1]
     config = "".join(re.findall(r"(?s)struct Config {(.*?)}", source))
     values = re.findall(r"(\w+ = .*);", config) + re.findall(r"struct (ScoreMod)\b", source)
