@@ -1,5 +1,7 @@
 """Models that choose their own keys, like DeepSeek-V3.2 and V4."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -31,25 +33,37 @@ def keep_indices(mask: Tensor, indices: Tensor, sk: int) -> Tensor:
     return torch.where(chosen, mask, torch.finfo(mask.dtype).min)
 
 
-def attend_to_latents(call: SdpaCall, sinks: Tensor | None) -> Tensor | None:
-    """`[B, Sq, H, 512]` by sparse MLA, or None unless it can compute the call."""
+def has_latents(call: SdpaCall) -> bool:
+    """Whether it has MLA's shape: one KV head of 512 values, and one mask for all heads."""
     q, latents, mask = call.query, call.key, call.attn_mask
-    (batch, heads, sq, dim), sk = q.shape, latents.shape[2]
-    if (
-        mask is None
-        or (dim, latents.shape[1], mask.shape[1]) != (V_DIM, 1, 1)
-        or q.dtype != latents.dtype
-        or dtype_name(q.dtype) not in (HOST_DTYPES if q.is_cpu else GPU_DTYPES)
-        or "MLA" in missing_at(q.device)
-        or call.dropout_p
-        or is_in_graph(q)
-        or is_differentiated([x for x in (q, latents, sinks) if x is not None])
-    ):
-        return None
-    visible = mask if mask.dtype == torch.bool else mask == 0
-    if visible is not mask and not (visible | (mask <= torch.finfo(mask.dtype).min)).all():
-        return None
+    return mask is not None and (q.shape[3], latents.shape[1], mask.shape[1]) == (V_DIM, 1, 1)
 
+
+def _mla_obstacle(call: SdpaCall, sinks: Tensor | None) -> str | None:
+    q, latents, mask = call.query, call.key, cast(Tensor, call.attn_mask)
+    dtypes = HOST_DTYPES if q.is_cpu else GPU_DTYPES
+    if "MLA" in missing_at(q.device):
+        return "this GPU lacks"
+    if q.dtype != latents.dtype or dtype_name(q.dtype) not in dtypes:
+        return f"takes q and k in one dtype, which must be {' or '.join(dtypes)}"
+    if is_differentiated([x for x in (q, latents, sinks) if x is not None]):
+        return "has no backward pass"
+    if call.dropout_p:
+        return "has no dropout"
+    if is_in_graph(q):
+        return "reads the mask, and so cannot be compiled or captured"
+    if mask.dtype != torch.bool and not ((mask == 0) | (mask <= torch.finfo(mask.dtype).min)).all():
+        return "takes no mask that adds a bias"
+    return None
+
+
+def attend_to_latents(call: SdpaCall, sinks: Tensor | None) -> Tensor | str:
+    """`[B, Sq, H, 512]` by sparse MLA, or the reason why it cannot compute the call."""
+    if obstacle := _mla_obstacle(call, sinks):
+        return f"its head size of {V_DIM} needs sparse MLA, which {obstacle}"
+    q, latents, mask = call.query, call.key, cast(Tensor, call.attn_mask)
+    (batch, heads, sq, dim), sk = q.shape, latents.shape[2]
+    visible = mask if mask.dtype == torch.bool else mask == 0
     visible = visible[:, 0].expand(batch, sq, sk)
     counts = visible.sum(2)
     keys = visible.to(torch.int8).topk(max(int(counts.max()), 1)).indices

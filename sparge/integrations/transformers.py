@@ -20,7 +20,12 @@ from sparge._dropin.router import MIN_TOKENS, TOO_SHORT, Router
 from sparge._dropin.router_impl import RouterImpl
 from sparge._masks.dense import ParsedMask, with_diagonal
 from sparge.integrations._transformers_masks import LazyMask, describe_mask, follows_sdpa
-from sparge.integrations._transformers_sparse import BY_MLA, attend_to_latents, keep_indices
+from sparge.integrations._transformers_sparse import (
+    BY_MLA,
+    attend_to_latents,
+    has_latents,
+    keep_indices,
+)
 
 __all__ = ["register"]
 
@@ -95,9 +100,12 @@ class _Attention:
         call, parsed = _with_mask(call, mask, is_causal, self._router.trains)
         if others.get("position_bias") is not None:
             parsed = "it has a position bias"
-        elif key is value and not softcap and (out := attend_to_latents(call, s_aux)) is not None:
-            self._router.record_dense(call, BY_MLA)
-            return out, None
+        elif key is value and not softcap and has_latents(call):
+            result = attend_to_latents(call, s_aux)
+            if not isinstance(result, str):
+                self._router.record_dense(call, BY_MLA)
+                return result, None
+            parsed = result
         if not isinstance(parsed, str):
             parsed = ParsedMask({**parsed.options, "softcap": softcap}, parsed.active_queries)
             out = self._compute(module, call, parsed, mask, s_aux)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AttentionInterface
 
+from sparge.integrations import _transformers_sparse
 from sparge.integrations._transformers_sparse import BY_MLA
 from sparge.integrations.transformers import register
 from tests.sparge.integrations.test_transformers import (
@@ -14,6 +15,7 @@ from tests.sparge.integrations.test_transformers import (
     small,
     with_attention,
 )
+from tests.supports import require_feature
 
 COMMON = {"moe_intermediate_size": 32, "q_lora_rank": 32, "index_n_heads": 16, "index_head_dim": 64}
 COMMON |= {"n_routed_experts": 2, "num_experts_per_tok": 2}
@@ -48,6 +50,8 @@ def deepseek(version, device, **config):
 @pytest.mark.every_case
 @pytest.mark.parametrize(("version", "head_dim"), [("v32", 64), ("v4", 64), ("v4", 512)])
 def test_prefill_and_decoding_match_eager_attention(device, version, head_dim):
+    if head_dim == 512:
+        require_feature(device, "MLA")
     router, model = register(), deepseek(version, device, head_dim=head_dim)
     inputs = padded(device, (90, 61))
     real = inputs["attention_mask"].bool()
@@ -80,6 +84,14 @@ def test_training_v4_raises_with_advice_that_works():
     register()
     model, ids = deepseek("v4", "cpu", head_dim=512), padded("cpu", [20])["input_ids"]
     with torch.enable_grad():
-        with pytest.raises(ValueError, match='attn_implementation="eager"'):
+        with pytest.raises(ValueError, match=r'MLA, which has no backward.*implementation="eager"'):
             with_attention(model, "sparge")(ids)
         with_attention(model, "eager")(ids).logits.sum().backward()
+
+
+def test_v4_on_a_gpu_without_mla_names_that_as_the_cause(monkeypatch):
+    register()
+    monkeypatch.setattr(_transformers_sparse, "missing_at", lambda _: ["MLA"])
+    model = with_attention(deepseek("v4", "cpu", head_dim=512), "sparge")
+    with pytest.raises(ValueError, match=r'MLA, which this GPU lacks.*implementation="eager"'):
+        model(padded("cpu", [20])["input_ids"])
