@@ -68,7 +68,9 @@ def gpu():
         open_device(BACKEND["cuda"], 0)
     except sparge.UnsupportedError as error:
         pytest.skip(str(error))
-    return "cuda"
+    yield "cuda"
+    if torch.cuda.memory_reserved() > 2**32:  # The other workers share the GPU.
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")

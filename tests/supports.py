@@ -41,8 +41,8 @@ def _device_of(item):
 def pytest_runtest_call(item):
     try:
         return (yield)
-    except Exception as error:
-        # `pytest.raises` turns a refusal that it did not expect into an AssertionError.
+    except (Exception, pytest.fail.Exception) as error:
+        # `pytest.raises` and `pytest.warns` turn a refusal that they did not expect into a failure.
         refusals = [x for x in (error, error.__context__) if isinstance(x, sparge.UnsupportedError)]
         if refusals and missing_on(_device_of(item)):
             pytest.skip(str(refusals[0]))

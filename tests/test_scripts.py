@@ -67,7 +67,7 @@ def test_the_whole_mi300_check_in_the_interpreter(script, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     report = (tmp_path / "my report.md").read_text()
     assert report.startswith("# sparge on gfx942 interpreter")
-    assert report.count("| passed |") == report.count("\n## ") == 15 + 2 * len(PRECISIONS)
+    assert report.count("| passed |") == report.count("\n## ") == 17 + 2 * len(PRECISIONS)
     assert "meaningless" in report.splitlines()[2]
 
 

@@ -13,8 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 import sparge
 from sparge import patterns
+from sparge._support import BACKWARD
 from tests.inputs import make_qkv, random_map
 from tests.sparge.backward.calls import gradients_of
+from tests.supports import require_feature
 from tests.truth import assert_gradients, relative_l1
 from tests.truth.gradients import noise_like
 from tests.variant_inputs import as_fp8
@@ -75,6 +77,7 @@ def test_compiled_with_no_graph_break(device, blocks, dynamic):
 @pytest.mark.parametrize("attend", [sparge.attention, sparge.scaled_dot_product_attention])
 @each_selector
 def test_checkpointing(device, blocks, attend, use_reentrant):
+    require_feature(device, BACKWARD)
     qkv = [x.requires_grad_() for x in make_qkv(device, 300)]
     out = checkpoint(partial(attend, blocks=blocks), *qkv, use_reentrant=use_reentrant)
     out.backward(noise_like(out))
@@ -84,6 +87,7 @@ def test_checkpointing(device, blocks, attend, use_reentrant):
 @on_host_and_gpu
 @pytest.mark.parametrize("attend", [sparge.attention, sparge.scaled_dot_product_attention])
 def test_autocast(device, attend):
+    require_feature(device, BACKWARD)
     qkv = make_qkv(device, 300, dtype=torch.float32)
     with torch.autocast(device, torch.bfloat16):
         found = gradients_of(attend, qkv, blocks=BUDGET)
@@ -169,6 +173,7 @@ def test_patterns(device, name):
     "kind", ["padding", "padded queries", "additive", "a shared batch", "3 axes"]
 )
 def test_the_drop_in_has_torchs_gradients(device, kind):
+    require_feature(device, BACKWARD)
     q, k, v = make_qkv(device, 200, batch=2)
     kept = torch.arange(200, device=device) < torch.tensor([[150], [70]], device=device)
     mask = {

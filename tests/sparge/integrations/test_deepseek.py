@@ -50,8 +50,7 @@ def deepseek(version, device, **config):
 @pytest.mark.every_case
 @pytest.mark.parametrize(("version", "head_dim"), [("v32", 64), ("v4", 64), ("v4", 512)])
 def test_prefill_and_decoding_match_eager_attention(device, version, head_dim):
-    if head_dim == 512:
-        require_feature(device, "MLA")
+    require_feature(device, "MLA" if head_dim == 512 else "token masks")
     router, model = register(), deepseek(version, device, head_dim=head_dim)
     inputs = padded(device, (90, 61))
     real = inputs["attention_mask"].bool()
