@@ -52,7 +52,7 @@ def block_rows(side, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", FEATURES)
 @pytest.mark.parametrize("dim", [128, *full([64, 192, 256])])
 def test_hopper_neither_spills_nor_serializes(dim, name):
     for side in sides(dim, name):
@@ -62,7 +62,7 @@ def test_hopper_neither_spills_nor_serializes(dim, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES[:4])
+@pytest.mark.parametrize("name", [*FEATURES][:4])
 @pytest.mark.parametrize("dim", [128, *full([64])])
 @pytest.mark.parametrize("target", ["sm_89", *full(["sm_80", "sm_120"])])
 def test_mma_sync_fits_an_rtx_card(target, dim, name):

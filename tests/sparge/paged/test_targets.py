@@ -60,7 +60,7 @@ def test_no_spill_on_hopper(kind, blkq):
 
 
 @pytest.mark.parametrize("dim", [128, *full([64, 256])])
-@pytest.mark.parametrize("target", ["sm_90a", *full(["sm_80", "sm_89", "sm_120"])])
+@pytest.mark.parametrize("target", ["sm_90a", "sm_89", *full(["sm_80", "sm_120"])])
 @pytest.mark.parametrize("blkq", LONE_WAVE_QUERIES)
 def test_the_registers_of_a_lone_wave(blkq, target, dim):
     arch = arch_of(target).for_loop("cuda-mma")
