@@ -31,7 +31,6 @@ FEATURES = {
     "additive": replace(MASKED, token_mask=True, bias_dtype="bfloat16"),
     "variants": Features(options=("softcap",), score_mod=RELATIVE),
 }
-NAMES = ["plain", *full([*FEATURES][1:])]
 # The mask, the kind of blocks, the shape and the options
 CASES = {
     "MeanSim": ("holes", "MeanSim", {"dim": 128}, {"layout": "BSHD"}),
