@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[1]
 RECORD = ROOT / "build/cover.jsonl"
 TUNED_TARGETS = "gfx942", "sm_90a"  # A value counts for each of these, and once for all others.
 # In a toolchain's description. A libLLVM compiles clang's IR, and so counts as clang.
-SIGNS = {"clang": r"clang version|(?i:llvm)\S*\.so", "NVRTC": "NVRTC"}
+COMPILER_PATTERNS = {"clang": r"clang version|(?i:llvm)\S*\.so", "NVRTC": "NVRTC"}
 VERBS = "builds", "launches", "executes"  # One for each kind of fact
 
 
@@ -76,7 +76,8 @@ def _cpu_seconds():
 
 def _facts_of_build(name, source, toolchain, build):
     target = "".join(re.findall(r"arch=(\w+)", toolchain))
-    compiler = next((x for x, sign in SIGNS.items() if re.search(sign, toolchain)), "hipRTC")
+    matching = (x for x, pattern in COMPILER_PATTERNS.items() if re.search(pattern, toolchain))
+    compiler = next(matching, "hipRTC")
     file = ["a test's source", *re.findall(r'#include "(.*)"', source)][-1]
     config = "".join(re.findall(r"(?s)struct Config {(.*?)}", source))
     values = re.findall(r"(\w+ = .*);", config) + re.findall(r"struct (ScoreMod)\b", source)

@@ -21,7 +21,6 @@ print(*recorder.facts)
 """
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("name", ALL_COMPILERS)
 def test_each_compiler_is_recorded(amd_tools, name):
     require(getattr(ALL_COMPILERS[name], "is_installed", True), f"needs {name}")

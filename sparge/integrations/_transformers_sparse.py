@@ -15,6 +15,7 @@ from sparge._dropin.call import SdpaCall
 from sparge._support import missing_at
 
 BY_MLA = "the model chooses its keys, which sparse MLA computes exactly"
+_NEEDS_MLA = f"its head size of {V_DIM} needs sparse MLA"
 
 
 def keep_indices(mask: Tensor, indices: Tensor, sk: int) -> Tensor:
@@ -40,7 +41,7 @@ def has_latents(call: SdpaCall) -> bool:
 
 
 def _mla_obstacle(call: SdpaCall, sinks: Tensor | None) -> str | None:
-    q, latents, mask = call.query, call.key, cast(Tensor, call.attn_mask)
+    q, latents = call.query, call.key
     dtypes = HOST_DTYPES if q.is_cpu else GPU_DTYPES
     if "MLA" in missing_at(q.device):
         return "this GPU lacks"
@@ -52,18 +53,19 @@ def _mla_obstacle(call: SdpaCall, sinks: Tensor | None) -> str | None:
         return "has no dropout"
     if is_in_graph(q):
         return "reads the mask, and so cannot be compiled or captured"
-    if mask.dtype != torch.bool and not ((mask == 0) | (mask <= torch.finfo(mask.dtype).min)).all():
-        return "takes no mask that adds a bias"
     return None
 
 
 def attend_to_latents(call: SdpaCall, sinks: Tensor | None) -> Tensor | str:
     """`[B, Sq, H, 512]` by sparse MLA, or the reason why it cannot compute the call."""
     if obstacle := _mla_obstacle(call, sinks):
-        return f"its head size of {V_DIM} needs sparse MLA, which {obstacle}"
+        return f"{_NEEDS_MLA}, which {obstacle}"
     q, latents, mask = call.query, call.key, cast(Tensor, call.attn_mask)
     (batch, heads, sq, dim), sk = q.shape, latents.shape[2]
     visible = mask if mask.dtype == torch.bool else mask == 0
+    if visible is not mask and not (visible | (mask <= torch.finfo(mask.dtype).min)).all():
+        return f"{_NEEDS_MLA}, which takes no mask that adds a bias"
+
     visible = visible[:, 0].expand(batch, sq, sk)
     counts = visible.sum(2)
     keys = visible.to(torch.int8).topk(max(int(counts.max()), 1)).indices
